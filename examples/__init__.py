@@ -1,0 +1,1 @@
+"""Short, runnable examples. Run one with ``python -m examples.NAME``."""

@@ -1,0 +1,1 @@
+"""Exact, composable memory and network savers for PyTorch Lightning."""

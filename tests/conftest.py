@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from tests.ranks import Ranks
+
+torch.set_num_threads(1)  # tiny tensors and several ranks: threads only contend
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """``ranks(3).run(function)``: a shared group of that many gloo ranks."""
+    groups = {}
+    yield lambda world_size: groups.setdefault(world_size, Ranks(world_size))
+    for group in groups.values():
+        group.close()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

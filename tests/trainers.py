@@ -1,0 +1,47 @@
+"""Quiet Trainers, in this process or on the ranks of ``tests.ranks``."""
+
+import lightning as L
+import torch.distributed as dist
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+
+
+def make_trainer(ddp=None, **settings):
+    """On a rank this uses DDP, with ``ddp`` as the keyword arguments of its strategy."""
+    defaults = {
+        "accelerator": "cpu",
+        "devices": 1,
+        "max_epochs": 1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        "use_distributed_sampler": False,
+    }
+    if dist.is_initialized():
+        defaults |= {"devices": dist.get_world_size(), "strategy": DDPStrategy(**(ddp or {}))}
+    return L.Trainer(**defaults | settings)
+
+
+def loader(batches):
+    """Serve ready-made batches as they are."""
+    return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+
+
+class MemoryLogger(Logger):
+    """``history[tag]`` maps each logged step to its value."""
+
+    name, version = "memory", 0
+
+    def __init__(self):
+        super().__init__()
+        self.history = {}
+
+    def log_metrics(self, metrics, step=None):
+        for tag, value in metrics.items():
+            self.history.setdefault(tag, {})[step] = value
+
+    def log_hyperparams(self, params):
+        pass
