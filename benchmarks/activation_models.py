@@ -1,0 +1,118 @@
+"""The models of the activation benchmark. Each maps a batch to its loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+VOCABULARY = 256
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    batch: tuple[Tensor, ...]
+    budgets: tuple[str, ...]
+    chain: str | None
+    """The attribute that holds all blocks as one ``nn.Sequential``, if the model has one."""
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, width: int, heads: int = 4) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.projection = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3 * self.heads, -1)).transpose(1, 2)
+        query, key, value = qkv.chunk(3, dim=1)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.projection(attended.transpose(1, 2).flatten(2))
+        return x.add(self.mlp(x))
+
+
+class Transformer(nn.Module):
+    def __init__(self, depth: int = 12, width: int = 256, vocabulary: int = VOCABULARY) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.blocks = nn.Sequential(*(TransformerBlock(width) for _ in range(depth)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits = self.head(self.blocks(self.embedding(tokens)))
+        return F.cross_entropy(logits.flatten(0, 1), tokens.roll(-1, dims=1).flatten())
+
+
+class Llama(nn.Module):
+    def __init__(self, depth: int = 8, width: int = 192) -> None:
+        import transformers
+
+        super().__init__()
+        config = transformers.LlamaConfig(
+            vocab_size=VOCABULARY,
+            hidden_size=width,
+            intermediate_size=width * 8 // 3,
+            num_hidden_layers=depth,
+            num_attention_heads=4,
+            use_cache=False,  # torch's own checkpoint, which the peers use, would fill it twice
+        )
+        self.llama = transformers.LlamaForCausalLM(config)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        loss: Tensor = self.llama(tokens, labels=tokens).loss
+        return loss
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.branch = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+        )
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.branch(x) + self.shortcut(x), inplace=True)
+
+
+class ResNet(nn.Module):
+    """Each stage has twice the channels of the one before it, on a quarter of the pixels."""
+
+    def __init__(self, depths: Sequence[int] = (3, 4, 6, 3), width: int = 16) -> None:
+        super().__init__()
+        widths = [width * 2**stage for stage, depth in enumerate(depths) for _ in range(depth)]
+        self.stem = nn.Conv2d(3, width, 3, padding=1)
+        self.blocks = nn.Sequential(*map(ResidualBlock, [width, *widths], widths))
+        self.head = nn.Linear(widths[-1], 10)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.head(self.blocks(self.stem(images)).mean((2, 3))), labels)
+
+
+def transformer() -> Workload:
+    tokens = torch.randint(VOCABULARY, (8, 256))
+    return Workload(Transformer(), (tokens,), ("75%", "50%", "35%", "25%"), "blocks")
+
+
+def llama() -> Workload:
+    return Workload(Llama(), (torch.randint(VOCABULARY, (4, 256)),), ("65%", "50%", "30%"), None)
+
+
+def resnet() -> Workload:
+    batch = torch.randn(8, 3, 64, 64), torch.randint(10, (8,))
+    return Workload(ResNet(), batch, ("75%", "60%", "45%"), "blocks")
+
+
+WORKLOADS = {make.__name__: make for make in (transformer, llama, resnet)}

@@ -1,0 +1,236 @@
+"""Step time against peak memory: the planner and its peers, interleaved in one run.
+
+python -m benchmarks.activations [--device cuda] [--model transformer] [--repeats 7]
+"""
+
+import argparse
+import copy
+import functools
+import logging
+import random
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import lightning as L
+import torch
+import torch._dynamo
+import torch._functorch.config
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+from torch.utils.checkpoint import (
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
+
+from benchmarks.activation_models import WORKLOADS, Workload
+from benchmarks.activation_referee import count_flops, peak_bytes
+from benchmarks.report import write_plot, write_table
+from lightning_efficient.activations import ActivationCheckpointing, checkpoint_modules
+from lightning_efficient.activations.blocks import choose_blocks
+from lightning_efficient.activations.plan import Plan
+
+COMPILER_BUDGETS = (0.45, 0.2)
+OURS, EAGER, COMPILED = "lightning_efficient", "eager peers", "torch.compile (aot_eager)"
+
+_aten = torch.ops.aten
+_MATMULS = [
+    _aten.mm.default,
+    _aten.addmm.default,
+    _aten.bmm.default,
+    _aten.convolution.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+]
+
+
+@dataclass
+class Entry:
+    name: str
+    family: str
+    model: Callable[..., Tensor]
+    plan: Plan | None = None
+    peak: int = 0
+    flops: int | None = None
+    seconds: list[float] = field(default_factory=list)
+
+
+class Task(L.LightningModule):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
+        loss: Tensor = self.model(*batch)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=0.0)
+
+
+def twin(model: nn.Module) -> nn.Module:
+    """A copy with the same parameters, so that no entry gains from where its weights lie."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def planned(workload: Workload, budget: str, device: str) -> Entry:
+    """Plan in a Trainer, then run the plan in the same bare loop as the peers."""
+    callback = ActivationCheckpointing(memory_budget=budget)
+    trainer = L.Trainer(
+        accelerator=device, devices=1, max_steps=1, barebones=True, callbacks=[callback]
+    )
+    trainer.fit(Task(copy.deepcopy(workload.model)), iter([workload.batch]))
+    assert callback.plan is not None
+    model = twin(workload.model)
+    callback.plan.apply(checkpoint_modules(Task(model)).forwards)
+    return Entry(f"memory_budget={budget}", OURS, model, callback.plan)
+
+
+def with_torch_checkpoint(workload: Workload, every: int = 1, **options: Any) -> nn.Module:
+    model = twin(workload.model)
+    for block in list(choose_blocks(model, None).values())[::every]:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, **options)
+    return model
+
+
+def in_segments(workload: Workload, chain: str, segments: int) -> nn.Module:
+    model = twin(workload.model)
+    blocks = model.get_submodule(chain)
+    blocks.forward = functools.partial(
+        checkpoint_sequential, list(blocks.children()), segments, use_reentrant=False
+    )
+    return model
+
+
+def compiled(workload: Workload, budget: float) -> Callable[..., Tensor]:
+    """aot_eager keeps eager's kernels, so that only the choice of what to recompute differs."""
+    model = twin(workload.model)
+    # A backend object of its own keeps this entry from reusing another budget's graph.
+    backend = functools.partial(torch._dynamo.lookup_backend("aot_eager"))
+    function = torch.compile(model, backend=backend, dynamic=False)
+    with torch._functorch.config.patch(
+        activation_memory_budget=budget, enable_autograd_cache=False
+    ):
+        function(*workload.batch).backward()
+    return function
+
+
+def entries(workload: Workload, device: str, compiler: bool) -> Iterator[Entry]:
+    yield Entry("no checkpointing", EAGER, workload.model)
+    for every in (1, 2, 3):
+        name = "every block" if every == 1 else f"one block in {every}"
+        yield Entry(name, EAGER, with_torch_checkpoint(workload, every))
+    for segments in (2, 4) if workload.chain else ():
+        model = in_segments(workload, str(workload.chain), segments)
+        yield Entry(f"checkpoint_sequential, {segments} segments", EAGER, model)
+    keep = functools.partial(create_selective_checkpoint_contexts, _MATMULS)
+    yield Entry("keep the matmuls", EAGER, with_torch_checkpoint(workload, context_fn=keep))
+    for share in COMPILER_BUDGETS if compiler else ():
+        yield Entry(f"activation_memory_budget={share}", COMPILED, compiled(workload, share))
+
+    checkpoint_modules(model := twin(workload.model))
+    yield Entry("no budget", OURS, model)
+    for budget in workload.budgets:
+        try:
+            yield planned(workload, budget, device)
+        except ValueError as error:
+            print(f"memory_budget={budget}: {error}")
+
+
+def compare(workload: Workload, device: str, repeats: int, compiler: bool) -> list[Entry]:
+    def step(entry: Entry, samples: int | None = None) -> Callable[[], None]:
+        def run() -> None:
+            entry.model(*(tensor[:samples] for tensor in workload.batch)).backward()
+            if device == "cuda":
+                torch.cuda.synchronize()
+
+        workload.model.zero_grad()
+        return run
+
+    compared = list(entries(workload, device, compiler))
+    for entry in compared:
+        if entry.family != COMPILED:
+            entry.flops = count_flops(step(entry, samples=1))  # only their ratios are shown
+        entry.peak = peak_bytes(step(entry), device)  # this also warms the entry up
+    for repeat in range(repeats):
+        for entry in random.Random(repeat).sample(compared, len(compared)):
+            run, start = step(entry), time.perf_counter()
+            run()
+            entry.seconds.append(time.perf_counter() - start)
+    return compared
+
+
+def relative_time(entry: Entry, baseline: Entry) -> float:
+    """The median over rounds of the ratio within a round, which cancels slow drift."""
+    pairs = zip(entry.seconds, baseline.seconds, strict=True)
+    return statistics.median(own / theirs for own, theirs in pairs)
+
+
+def tabulate(name: str, compared: list[Entry]) -> None:
+    baseline = compared[0]
+    rows = [
+        (
+            entry.name,
+            f"{entry.peak / 2**20:.1f}",
+            f"{entry.peak / baseline.peak:.3f}",
+            f"{entry.peak / entry.plan.budget:.3f}" if entry.plan and entry.plan.budget else "",
+            f"{entry.flops / baseline.flops:.3f}" if entry.flops and baseline.flops else "",
+            f"{relative_time(entry, baseline):.3f}",
+            f"{1000 * statistics.median(entry.seconds):.0f}",
+        )
+        for entry in compared
+    ]
+    header = ("Policy", "Peak, MiB", "Peak", "Peak / budget", "FLOPs", "Time", "Time, ms")
+    write_table(name, header, rows)
+
+
+def plot(name: str, results: dict[str, list[Entry]]) -> None:
+    figure = Figure(figsize=(5.5 * len(results), 4.5))
+    panels = figure.subplots(1, len(results), squeeze=False)[0]
+    for axes, (model, compared) in zip(panels, results.items(), strict=True):
+        baseline = compared[0]
+        for family, style in ((OURS, "o-"), (EAGER, "s"), (COMPILED, "^")):
+            members = sorted((e for e in compared if e.family == family), key=lambda e: e.peak)
+            points = [(e.peak / baseline.peak, relative_time(e, baseline)) for e in members]
+            if points:
+                axes.plot(*zip(*points, strict=True), style, label=family)
+            for entry, point in zip(members, points, strict=True):
+                label = entry.name.rpartition("=")[2].replace("checkpoint_sequential, ", "")
+                offset = (4, -10) if family == OURS else (4, 4)
+                axes.annotate(label, point, xytext=offset, textcoords="offset points", fontsize=7)
+        axes.set(title=model, xlabel="Relative peak memory", ylabel="Relative step time")
+        axes.set_xlim(0, 1.25)
+    panels[0].legend()
+    write_plot(name, figure)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--model", choices=WORKLOADS, action="append", help="default: all")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+
+    results = {}
+    for name in options.model or WORKLOADS:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        workload = WORKLOADS[name]()
+        workload.model.to(options.device)
+        workload.batch = tuple(tensor.to(options.device) for tensor in workload.batch)
+        results[name] = compare(workload, options.device, options.repeats, not options.no_compile)
+        tabulate(f"activations_{name}_{options.device}", results[name])
+    plot(f"activations_{options.device}", results)
+
+
+if __name__ == "__main__":
+    main()

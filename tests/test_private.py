@@ -1,0 +1,141 @@
+"""Each private name still exists, and still means what the package takes it to mean."""
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_efficient import _private
+from tests.trainers import MemoryLogger, loader, make_trainer
+
+
+class Observed(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(1, 1)
+        self.seen, self.stepped = [], []
+
+    def training_step(self, batch, batch_idx):
+        self.log("index", float(batch_idx))
+        return self.layer(batch).sum()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.stepped.append(len(self.seen))
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        questions = _private.logger_step, _private.ends_window, _private.ends_epoch
+        self.seen.append([question(self.trainer) for question in questions])
+        self.arguments = _private.step_arguments(self.trainer, "batch", 7)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def observe(model):
+    logger = MemoryLogger()
+    trainer = make_trainer(
+        logger=logger, log_every_n_steps=1, accumulate_grad_batches=2, limit_train_batches=5
+    )
+    trainer.fit(model, loader([torch.ones(1)] * 8))
+    return model, logger
+
+
+def test_logger_step_is_the_axis_of_self_log():
+    model, logger = observe(Observed())
+    logged = logger.history["index"]
+    assert {model.seen[int(index)][0]: index for index in logged.values()} == logged
+    assert [*logged] == [0, 1, 2]
+
+
+def test_ends_window_marks_the_optimizer_steps():
+    model, _ = observe(Observed())
+    assert [i for i, (_, ends, _) in enumerate(model.seen) if ends] == model.stepped == [1, 3, 4]
+
+
+def test_ends_epoch_sees_a_limit():
+    model, _ = observe(Observed())
+    assert [ends for _, _, ends in model.seen] == [False] * 4 + [True]
+
+
+def test_step_arguments_follow_the_signature():
+    class WithoutIndex(Observed):
+        def training_step(self, batch):
+            return self.layer(batch).sum()
+
+    assert observe(Observed())[0].arguments == ["batch", 7]
+    assert observe(WithoutIndex())[0].arguments == ["batch"]
+
+
+def test_version_counts_changes_in_place():
+    tensor = torch.zeros(2)
+    before = _private.version(tensor)
+    tensor.detach()[0].add_(1)
+    assert _private.version(tensor) == before + 1
+    with torch.inference_mode():
+        assert _private.version(torch.zeros(2)) == 0
+
+
+def test_own_parameters_is_the_live_table():
+    layer, stand_in = nn.Linear(1, 1), torch.zeros(1)
+    _private.own_parameters(layer)["bias"] = stand_in
+    assert layer.bias is stand_in
+
+
+def test_module_bookkeeping_leaves_out_buffers_mode_and_forward_hooks():
+    module, buffer = nn.Module(), torch.zeros(1)
+    module.register_buffer("state", buffer)
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(repr)
+    rest = {k: v for k, v in vars(module).items() if k not in _private.MODULE_BOOKKEEPING}
+    assert rest.pop("training") is True
+    assert {item for table in rest.values() for item in table.values()} == {buffer, print, repr}
+
+
+class Writes(_private.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.written = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert isinstance(func, _private.Operator)
+        self.written.append(_private.written_arguments(func, args, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_dispatch_mode_sees_operators_and_what_they_write():
+    a, b = torch.zeros(1), torch.ones(1)
+    with Writes() as mode:
+        a.add(b)
+        a.add_(b)
+        torch.neg(a, out=b)
+    assert [[id(tensor) for tensor in written] for written in mode.written] == [
+        [],
+        [id(a)],
+        [id(b)],
+    ]
+
+
+def test_saved_tensor_hooks_are_the_innermost():
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    with hooks(print, print), hooks(repr, str):
+        assert _private.saved_tensor_hooks() == (repr, str)
+
+
+def test_in_function_transform():
+    assert not _private.in_function_transform()
+    assert torch.func.grad(lambda x: x * _private.in_function_transform())(torch.ones(())) == 1
+
+
+def all_reduce_that_never_runs():
+    class Skip(_private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return args[0], _private.finished_work()
+
+    tensor = torch.ones(1)
+    with Skip():
+        dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def test_finished_work_stands_in_for_a_collective(ranks):
+    assert ranks(2).run(all_reduce_that_never_runs) == [1.0, 1.0]
