@@ -35,7 +35,8 @@ class TransformerBlock(nn.Module):
         query, key, value = qkv.chunk(3, dim=1)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.projection(attended.transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class Transformer(nn.Module):

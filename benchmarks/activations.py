@@ -204,8 +204,8 @@ def plot(name: str, results: dict[str, list[Entry]]) -> None:
                 offset = (4, -10) if family == OURS else (4, 4)
                 axes.annotate(label, point, xytext=offset, textcoords="offset points", fontsize=7)
         axes.set(title=model, xlabel="Relative peak memory", ylabel="Relative step time")
-        axes.set_xlim(0, 1.25)
-    panels[0].legend()
+        axes.set_xlim(0, 1.35)
+    panels[0].legend(loc="upper right", fontsize=8)
     write_plot(name, figure)
 
 

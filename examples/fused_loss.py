@@ -53,10 +53,10 @@ def main() -> None:
     if not hasattr(F, "linear_cross_entropy"):
         raise SystemExit(f"torch {torch.__version__} has no F.linear_cross_entropy. Upgrade it.")
     try:
-        train(LanguageModel(fused=False), "20MiB")
+        train(LanguageModel(fused=False), "12MiB")
     except ValueError as error:
         print(f"With F.cross_entropy:\n{error}\n")
-    plan = train(LanguageModel(fused=True), "20MiB").plan
+    plan = train(LanguageModel(fused=True), "12MiB").plan
     print(f"With F.linear_cross_entropy:\n{plan}")
 
 

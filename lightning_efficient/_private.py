@@ -75,6 +75,12 @@ def written_arguments(
     ]
 
 
+def run_cpu_kernel(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Skip the dispatch modes for this operator, so that they see the ones that it calls."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    return operator.redispatch(keys, *args, **kwargs)
+
+
 def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]:
     """The innermost pack and unpack hooks. Hooks do not chain, so an observer must call them."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)

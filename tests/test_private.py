@@ -115,6 +115,18 @@ def test_a_dispatch_mode_sees_operators_and_what_they_write():
     ]
 
 
+def test_run_cpu_kernel_shows_a_mode_what_is_inside_an_operator():
+    @torch.library.custom_op("tests::doubled_sine", mutates_args=())
+    def doubled_sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin().mul_(2)
+
+    x = torch.ones(1)
+    with Writes() as mode:
+        result = _private.run_cpu_kernel(torch.ops.tests.doubled_sine.default, [x], {})
+    assert result.equal(doubled_sine(x))
+    assert [len(written) for written in mode.written] == [0, 1]
+
+
 def test_saved_tensor_hooks_are_the_innermost():
     hooks = torch.autograd.graph.saved_tensors_hooks
     with hooks(print, print), hooks(repr, str):

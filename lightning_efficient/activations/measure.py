@@ -26,6 +26,8 @@ from lightning_efficient.activations.trace import (
 )
 from lightning_efficient.activations.wrap import RECOMPUTE, CheckpointedForward
 
+_BUILT_IN = frozenset({"aten", "prim", "profiler", "c10d", "_c10d_functional"})
+
 Probe: TypeAlias = Callable[[_private.DispatchMode], Sequence[Tensor | None]]
 """Runs forward and backward inside the given mode, leaves no mark, and returns the gradients."""
 
@@ -131,13 +133,23 @@ class _Tracker(_private.DispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if not self.is_paused:
-            written = list(tensors_in(_private.written_arguments(func, args, kwargs)))
-            self._record(operators.name_of(func), (*args, *kwargs.values()), written, result)
+        if self.is_paused:
+            return func(*args, **kwargs)
+        name, arguments = operators.name_of(func), (*args, *kwargs.values())
+        if self._device_type == "cpu" and _is_custom_cpu_operator(func, arguments):
+            with _Tracker(torch.device("cpu")) as inner:
+                result = _private.run_cpu_kernel(func, args, kwargs)
+            scratch = inner.peak - inner._live_bytes
+        else:
+            result = func(*args, **kwargs)
+            scratch = operators.estimate_scratch(name, arguments, result)
+        written = list(tensors_in(_private.written_arguments(func, args, kwargs)))
+        self._record(name, arguments, written, result, scratch)
         return result
 
-    def _record(self, name: str, args: Sequence[Any], written: list[Tensor], result: Any) -> None:
+    def _record(
+        self, name: str, args: Sequence[Any], written: list[Tensor], result: Any, scratch: int
+    ) -> None:
         trace, tick = self.trace, self.trace.ticks
         given = {id(tensor.untyped_storage()) for tensor in tensors_in(args) if is_plain(tensor)}
         allocations = [
@@ -146,7 +158,7 @@ class _Tracker(_private.DispatchMode):
             if is_plain(tensor) and tensor.device.type == self._device_type
             if id(tensor.untyped_storage()) not in given and self.find(tensor) is None
         ]
-        if scratch := operators.estimate_scratch(name, args, result):
+        if scratch:
             trace.allocations.append(Allocation(scratch, tick, tick + 1))
         self.peak = max(self.peak, self._live_bytes + scratch)
         moved = bool(allocations or written)
@@ -185,6 +197,14 @@ class _Tracker(_private.DispatchMode):
 
     def _free(self, storage_id: int) -> None:
         self._live_bytes -= self._live.pop(storage_id).size
+
+
+def _is_custom_cpu_operator(func: Any, args: Sequence[Any]) -> bool:
+    """Such an operator, torch's fused loss for one, is built from others and has temporaries."""
+    if not isinstance(func, _private.Operator) or func.namespace in _BUILT_IN:
+        return False
+    tensors = list(tensors_in(args))
+    return bool(tensors) and all(is_plain(tensor) and tensor.is_cpu for tensor in tensors)
 
 
 class _MeasuredRecomputation(Recomputation):

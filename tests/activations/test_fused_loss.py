@@ -23,7 +23,7 @@ def test_the_example_fits_a_budget_that_the_plain_loss_cannot(capsys):
     fused_loss.main()
     plain, fused = capsys.readouterr().out.split("With F.linear_cross_entropy:")
     assert "smallest reachable peak" in plain
-    assert "Measured peak" in fused
+    assert "recompute" in fused
 
 
 @needs_fused_loss

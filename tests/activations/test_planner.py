@@ -99,6 +99,21 @@ def test_a_gradient_penalty_is_seen_to_gain_nothing():
         plan_for(task, batch, "50%")
 
 
+def test_the_temporaries_inside_a_custom_operator_count():
+    @torch.library.custom_op("tests::wasteful_sum", mutates_args=())
+    def wasteful_sum(x: torch.Tensor) -> torch.Tensor:
+        return x.repeat(100, 1).sum()
+
+    class Wasteful(Task):
+        def loss(self, batch):
+            return super().loss(batch) + wasteful_sum(batch)
+
+    task, batch = Wasteful(), torch.randn(256, WIDTH)
+    peak = peak_bytes(lambda: task.loss(batch).backward())
+    assert peak > 100 * batch.nbytes
+    assert plan_for(task, batch, "1GB").measured_peak == pytest.approx(peak, rel=0.01)
+
+
 @pytest.mark.parametrize("every", [1, 2, 3])
 def test_checkpointing_every_nth_block_is_not_cheaper_at_its_own_peak(every):
     task, batch = transformer()
