@@ -3,23 +3,30 @@
 ``tests/test_private.py`` fails when one of them moves.
 """
 
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.plugins import Precision
 
 DispatchMode: TypeAlias = _python_dispatch.TorchDispatchMode
 """The documented way to see every operator, backward's included, has no public import path."""
 
 Operator: TypeAlias = OpOverload
 """What a dispatch mode receives; the class has no public name."""
+
+if TYPE_CHECKING:  # torch.distributed has this name, but does not show it to type checkers
+    from torch._C._distributed_c10d import GradBucket as GradBucket
+else:
+    GradBucket = getattr(torch.distributed, "GradBucket", None)
 
 
 def logger_step(trainer: "Trainer") -> int:
@@ -99,3 +106,71 @@ def finished_work() -> object:
     future.set_result([])
     c10d: Any = torch._C._distributed_c10d
     return c10d._create_work_from_future(future).boxed()
+
+
+def has_strategy_comm_hook(trainer: "Trainer") -> bool:
+    """``DDPStrategy`` keeps its ``ddp_comm_hook`` argument under no public name."""
+    return getattr(trainer.strategy, "_ddp_comm_hook", None) is not None
+
+
+def in_requeue_handler() -> bool:
+    """SLURM's requeue saves from a signal handler, wherever each rank is, and sets no flag."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "_slurm_sigusr_handler_fn" for frame, _ in frames)
+
+
+def unscale_and_check(tensors: Sequence[Tensor], inverse_scale: float, found: Tensor) -> None:
+    """``GradScaler``'s fused kernel. The class would also own the scale and the decision to skip.
+
+    ``tensors`` share a device and a dtype. ``found`` becomes 1 if any value is not finite.
+    """
+    inverse = torch.full_like(found, inverse_scale)
+    torch._amp_foreach_non_finite_check_and_unscale_(list(tensors), found, inverse)
+
+
+def multiply_all(tensors: Sequence[Tensor], factor: float) -> None:
+    """Multiply in place with a few kernel launches rather than one for each tensor."""
+    if tensors and factor != 1:
+        torch._foreach_mul_(list(tensors), factor)
+
+
+def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy with a few kernel launches rather than one for each tensor."""
+    if destinations:
+        torch._foreach_copy_(list(destinations), list(sources))
+
+
+def run_step_hooks(plugin: "Precision", module: "LightningModule", optimizer: Any) -> None:
+    """Call ``on_before_optimizer_step`` and clip, as Lightning's own scaling plugin does."""
+    plugin._after_closure(module, optimizer)
+
+
+def unscales_in_step(optimizer: Any) -> bool:
+    """Fused optimizers say so by this flag, and Lightning then leaves their gradients scaled."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def training_loaders(trainer: "Trainer") -> list[Any]:
+    """The loaders in use as a flat list; ``trainer.train_dataloader`` may be any nesting."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def distrust_length(trainer: "Trainer") -> None:
+    """Make this epoch's fetcher look one batch ahead, as it does when it knows no length.
+
+    Lightning otherwise learns too late that a loader has ended early, and drops the open window.
+    """
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    if fetcher.length is None or fetcher.done or not hasattr(fetcher, "batches"):
+        return
+    fetcher.length = None
+    try:
+        fetcher.batches.append(next(fetcher))
+    except StopIteration:
+        trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+
+def clean_steps_of_grad_scaler(state: dict[str, Any]) -> int:
+    """The progress toward growth in a stock ``MixedPrecision`` checkpoint."""
+    return int(state["_growth_tracker"])

@@ -5,12 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import (
-    DeepSpeedStrategy,
-    FSDPStrategy,
-    ModelParallelStrategy,
-    XLAStrategy,
-)
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies.xla import XLAStrategy
 
 from lightning_efficient import _private
 
@@ -24,6 +20,12 @@ def loss_scale(trainer: Trainer) -> float:
     if (scaler := getattr(plugin, "scaler", None)) is not None:
         return float(scaler.get_scale())
     return float(getattr(plugin, "loss_scale", 1.0))
+
+
+def gradient_scale(trainer: Trainer) -> float:
+    """The factor that ``.grad`` carries between a window's first backward pass and its step."""
+    scale = getattr(trainer.precision_plugin, "gradient_scale", None)
+    return loss_scale(trainer) if scale is None else float(scale)
 
 
 def refuse_sharding(trainer: Trainer, piece: str) -> None:
@@ -41,6 +43,19 @@ def refuse_duplicate(trainer: Trainer, callback: object) -> None:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if sum(isinstance(other, type(callback)) for other in callbacks) > 1:
         raise ValueError(f"The Trainer has more than one {type(callback).__name__}. Keep one.")
+
+
+def all_ranks_are_saving(trainer: Trainer) -> bool:
+    """Whether ``state_dict`` may communicate. After a failure or a signal, it would stall."""
+    return not (trainer.interrupted or _private.in_requeue_handler())
+
+
+def overflow_sources(trainer: Trainer) -> list[str]:
+    """The parameters that first went non-finite, if a hook has since spread that to the rest."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if names := getattr(getattr(callback, "state", None), "non_finite_parameters", None):
+            return list(names)
+    return []
 
 
 def is_reported(trainer: Trainer) -> bool:

@@ -37,13 +37,13 @@ class Ranks:
         self.backend = backend
         self.processes, self.pipes = [], []
 
-    def run(self, function, *args, timeout=120, **kwargs):
+    def run(self, function, *args, timeout=90, may_die=(), **kwargs):
         if not self.processes:
             self._start()
         try:
             for pipe in self.pipes:
                 pipe.send_bytes(pickle.dumps((warnings.filters, function, args, kwargs)))
-            return self._collect(time.monotonic() + timeout)
+            return self._collect(time.monotonic() + timeout, may_die)
         except BaseException:
             self.close()
             raise
@@ -70,7 +70,7 @@ class Ranks:
             self.processes.append(process)
             self.pipes.append(ours)
 
-    def _collect(self, deadline):
+    def _collect(self, deadline, may_die):
         results = {}
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             ready = wait(waiting, timeout=max(deadline - time.monotonic(), 0))
@@ -80,7 +80,8 @@ class Ranks:
                 try:
                     failure, results[pipe] = pickle.loads(pipe.recv_bytes())
                 except EOFError:
-                    failure = "it died"
+                    expected = self.pipes.index(pipe) in may_die
+                    failure, results[pipe] = None if expected else "it died", None
                 if failure:
                     raise RankError(f"rank {self.pipes.index(pipe)}: {failure}")
         return [results[pipe] for pipe in self.pipes]

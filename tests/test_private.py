@@ -1,8 +1,12 @@
 """Each private name still exists, and still means what the package takes it to mean."""
 
+import signal
+
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from lightning_efficient import _private
@@ -151,3 +155,65 @@ def all_reduce_that_never_runs():
 
 def test_finished_work_stands_in_for_a_collective(ranks):
     assert ranks(2).run(all_reduce_that_never_runs) == [1.0, 1.0]
+
+
+def test_fused_kernels():
+    clean, spoiled, found = [torch.full((2,), 8.0)], [torch.tensor([torch.inf])], torch.zeros(())
+    _private.unscale_and_check(clean, 0.25, found)
+    assert (clean[0].tolist(), found.item()) == ([2, 2], 0)
+    _private.unscale_and_check(spoiled, 0.25, found)
+    assert found.item() == 1
+    copies = [torch.zeros(2)]
+    _private.multiply_all(clean, 3)
+    _private.copy_all(copies, clean)
+    assert copies[0].tolist() == [6, 6]
+
+
+def test_flags_of_optimizers_scalers_and_strategies():
+    weights = [torch.zeros(1, requires_grad=True)]
+    assert _private.unscales_in_step(torch.optim.Adam(weights, fused=True))
+    assert not _private.unscales_in_step(torch.optim.Adam(weights))
+    assert _private.clean_steps_of_grad_scaler(torch.amp.GradScaler("cpu").state_dict()) == 0
+    assert _private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy(ddp_comm_hook=print)))
+    assert not _private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy()))
+
+
+def test_step_hooks_and_loaders():
+    model, _ = observe(Observed())
+    trainer, steps = model.trainer, len(model.stepped)
+    _private.run_step_hooks(trainer.precision_plugin, model, trainer.optimizers[0])
+    assert len(model.stepped) == steps + 1
+    assert _private.training_loaders(trainer) == [trainer.train_dataloader]
+
+
+def test_distrust_length_finds_the_true_end():
+    class Overstated:
+        def __iter__(self):
+            return iter([torch.ones(1)] * 3)
+
+        def __len__(self):
+            return 9
+
+    class Distrustful(Observed):
+        def on_train_batch_start(self, batch, batch_idx):
+            _private.distrust_length(self.trainer)
+
+    model = Distrustful()
+    make_trainer().fit(model, Overstated())
+    assert [ends_epoch for *_, ends_epoch in model.seen] == [False, False, True]
+
+
+def test_requeue_handler_is_recognised(tmp_path):
+    class RequeueError(Exception):
+        pass
+
+    class Requeued(Observed):
+        def on_train_end(self):
+            assert not _private.in_requeue_handler()
+            self.trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
+
+        def on_save_checkpoint(self, checkpoint):
+            raise RequeueError(_private.in_requeue_handler())  # before SLURM is called
+
+    with pytest.raises(RequeueError, match="True"):
+        make_trainer(default_root_dir=tmp_path).fit(Requeued(), loader([torch.ones(1)]))

@@ -1,0 +1,62 @@
+"""What must stay in float32: trainable weights, and the modules that the user names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_efficient._selectors import Selector, select_modules
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def refuse_reduced_weights(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.dtype not in (torch.float32, torch.complex64):
+            raise ValueError(
+                f"LossScalingPrecision updates fp32 master weights, but the trainable parameter "
+                f"{name!r} is {parameter.dtype}. Call `model.float()`, or freeze the parameter."
+            )
+
+
+def keep_in_fp32(
+    model: nn.Module, selectors: Sequence[Selector], device_type: str
+) -> list[RemovableHandle]:
+    """Run the selected modules outside autocast until the handles are removed."""
+    handles = []
+    for name, module in select_modules("fp32_modules", model, selectors).items():
+        if any(parameter.dtype in _HALVES for parameter in module.parameters()):
+            raise ValueError(
+                f"`fp32_modules` selects {name!r}, whose weights are in half precision. Call "
+                "`.float()` on that module, or leave it out."
+            )
+        pause = _AutocastPause(device_type)
+        handles += [
+            module.register_forward_pre_hook(pause.enter, with_kwargs=True, prepend=True),
+            module.register_forward_hook(pause.leave, always_call=True),
+        ]
+    return handles
+
+
+class _AutocastPause:
+    """An object rather than closures, so that a hooked model can still be copied and pickled."""
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+        self._was_enabled: list[bool] = []
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._was_enabled.append(torch.is_autocast_enabled(self._device_type))
+        torch.set_autocast_enabled(self._device_type, False)
+        return apply_to_collection((args, kwargs), Tensor, _widen, allow_frozen=True)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._was_enabled:
+            torch.set_autocast_enabled(self._device_type, self._was_enabled.pop())
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALVES else tensor
