@@ -1,0 +1,72 @@
+"""How many items a micro-batch's loss averages."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from numbers import Real
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor, nn
+
+from lightning_efficient.accumulation.tokens import TokenCounter
+
+Weight: TypeAlias = Literal["samples", "tokens"] | Callable[[Any], float | Tensor] | None
+
+
+def check_weight(weight: Weight) -> Weight:
+    if weight is None or callable(weight) or weight in ("samples", "tokens"):
+        return weight
+    error = ValueError if isinstance(weight, str) else TypeError
+    raise error(
+        f"`weight` must be None, 'samples', 'tokens' or a function of the batch, got {weight!r}."
+    )
+
+
+class Weigher:
+    def __init__(self, weight: Weight) -> None:
+        self._weight = weight
+        self._tokens = TokenCounter()
+
+    def run(self, step: Callable[[], Any], batch: Any, model: nn.Module) -> tuple[Any, float]:
+        """The step's output and the batch's weight, read before the step can change the batch."""
+        if self._weight == "tokens":
+            return self._tokens.run(step, batch, model)
+        weight = 1.0
+        if callable(self._weight):
+            weight = _as_weight(self._weight(batch))
+        elif self._weight == "samples":
+            weight = _count_samples(batch)
+        return step(), weight
+
+
+def _as_weight(value: object) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, Real):
+        raise TypeError(f"`weight` must return one number for a batch, got {value!r}.")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"`weight` must return a finite number of at least 0, got {value!r}.")
+    return float(value)
+
+
+def _count_samples(batch: Any) -> int:
+    sizes = set(_tensor_lengths(batch))
+    if len(sizes) != 1:
+        found = f"tensors of lengths {sorted(sizes)}" if sizes else "no tensor with a length"
+        raise ValueError(
+            f"`weight='samples'` cannot tell the batch size: the batch has {found}. Pass a "
+            "function instead, such as `weight=lambda batch: len(batch[0])`."
+        )
+    return sizes.pop()
+
+
+def _tensor_lengths(item: Any) -> Iterator[int]:
+    if isinstance(item, Tensor):
+        yield from item.shape[:1]
+    elif isinstance(item, Mapping):
+        yield from _tensor_lengths(list(item.values()))
+    elif is_dataclass(item):
+        yield from _tensor_lengths([getattr(item, field.name) for field in fields(item)])
+    elif isinstance(item, list | tuple):
+        for member in item:
+            yield from _tensor_lengths(member)
