@@ -1,0 +1,45 @@
+"""The passes over whole gradients and bit streams, and the choice of who runs them."""
+
+import functools
+import importlib
+import importlib.util
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from lightning_efficient.compression import torch_kernels
+from lightning_efficient.compression.spans import Entries, Parcel
+
+
+class Kernels(Protocol):
+    """``torch_kernels`` and ``numba_kernels`` give identical results, bit for bit."""
+
+    def select(
+        self, parcel: Parcel, threshold: float, unscale: float, ceiling: float
+    ) -> Entries | None:
+        """The entries of residual + gradient x ``unscale`` that reach the threshold.
+
+        None if any is not finite or exceeds ``ceiling``. Nothing is written, so a step that some
+        rank finds non-finite has nothing to undo.
+        """
+
+    def absorb(self, parcel: Parcel, unscale: float) -> None:
+        """Move the gradient into the residual, leaving zeros, and update its running size."""
+
+    def rice_encode(self, numbers: Tensor, shift: int, unary_total: int) -> Tensor:
+        """Bytes of each number's ``shift`` low bits, then of each rest in unary."""
+
+    def rice_decode(self, data: Tensor, count: int, shift: int) -> Tensor: ...
+
+
+def kernels_for(parcel: Parcel) -> Kernels:
+    wide = all(span.gradient.dtype in (torch.float32, torch.float64) for span in parcel.spans)
+    return (wide and parcel.device.type == "cpu" and _numba_kernels()) or torch_kernels
+
+
+@functools.cache
+def _numba_kernels() -> Kernels | None:
+    if importlib.util.find_spec("numba") is None:
+        return None
+    return cast(Kernels, importlib.import_module(f"{__package__}.numba_kernels"))
