@@ -188,6 +188,10 @@ class GradientCompression(Callback):
         else:  # Lightning loads callbacks before it builds the DDP model
             self._saved = state_dict
 
+    def __repr__(self) -> str:
+        settings = self._settings.describe() | {"momentum": repr(self._momentum)}
+        return f"GradientCompression({', '.join(map('='.join, settings.items()))})"
+
     def __getstate__(self) -> dict[str, Any]:
         """A process group cannot be pickled, so a copy starts without the last run."""
         return self.__dict__ | {"state": None, "_trainer": None, "_module": None}

@@ -28,17 +28,18 @@ class ThresholdControl:
         initial_threshold = getattr(rule, "initial_threshold", None)
         self.threshold: float | None = initial_threshold and float(initial_threshold)
         self._band: tuple[float, float] | None = getattr(rule, "density_band", None)
+        self._rules_density = math.sqrt(math.prod(self._band)) if self._band else DEFAULT_DENSITY
         self._steps = self._flooded_steps = self._dry_steps = 0
 
     @property
     def wanted_density(self) -> float:
-        density = math.sqrt(math.prod(self._band)) if self._band else DEFAULT_DENSITY
-        return _multiply_odds(density, self._boost)
+        return _multiply_odds(self._rules_density, self._boost)
 
     @property
     def _boost(self) -> float:
-        early_factor: float = getattr(self.rule, "early_factor", 1.0)
-        return self._allowance * (1 + (early_factor - 1) * math.exp(-self._steps / _EARLY_STEPS))
+        initial_density = getattr(self.rule, "initial_density", None) or self._rules_density
+        excess = initial_density / self._rules_density - 1
+        return self._allowance * (1 + excess * math.exp(-self._steps / _EARLY_STEPS))
 
     @property
     def needs_calibration(self) -> bool:

@@ -3,7 +3,7 @@
 # No `from __future__ import annotations` here: DDP compares the hook's annotations with types.
 import math
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lightning_efficient._private import GradBucket
 from lightning_efficient.compression.control import ThresholdControl, threshold_for_count
-from lightning_efficient.compression.kernels import kernels_for
 from lightning_efficient.compression.ledger import split_span
 from lightning_efficient.compression.routes import Route
 from lightning_efficient.compression.spans import Parcel, Span
@@ -52,7 +51,6 @@ class _Step:
         self.state = state
         self.network = state.network
         self.scale = 1.0 if state.scaler is None else float(state.scaler.get_scale())
-        self.unscale = 1 / self.scale if self.scale else math.inf
         # Beyond this, the ranks' scaled sum could overflow after the residuals were committed.
         headroom = 4 * self.network.world_size * max(self.scale, 1.0)
         self.ceiling = torch.finfo(torch.float32).max / headroom
@@ -89,7 +87,7 @@ class _Step:
         if self.waiting and (is_last or (full and not self.state.control.needs_calibration)):
             self._send()
 
-        devices = None if buffer.device.type == "cpu" else [buffer.device]
+        devices: list[Any] | None = None if buffer.device.type == "cpu" else [buffer.device]
         future: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)
         self.futures.append((future, buffer))
         return future
@@ -97,7 +95,9 @@ class _Step:
     def finish(self) -> None:
         state = self.state
         whole = Parcel(
-            [span for route in self.routes for span in route.parcel.spans], state.scratch
+            [span for route in self.routes for span in route.parcel.spans],
+            self.scale,
+            state.scratch,
         )
         finite = self._finish_uncompressed() and all(route.finite for route in self.routes)
         state.ledger.settle_sizes(self.seeded, keep=finite)
@@ -119,13 +119,13 @@ class _Step:
 
     def _send(self) -> None:
         state = self.state
-        parcel = Parcel(self._used(self.waiting), state.scratch)
+        parcel = Parcel(self._used(self.waiting), self.scale, state.scratch)
         self.waiting = []
-        self.seeded |= state.ledger.seed_sizes(parcel.spans, self.unscale)
+        self.seeded |= state.ledger.seed_sizes(parcel.spans, parcel.unscale)
         if state.control.needs_calibration:
             self.threshold = self._calibrate(parcel, state.control, parcel.length)
         route = Route(self.network, parcel, state.settings.encoding)
-        route.send(self.threshold, self.unscale, self.ceiling)
+        route.send(self.threshold, self.ceiling)
         self.routes.append(route)
 
     def _used(self, spans: list[Span]) -> list[Span]:
@@ -142,7 +142,7 @@ class _Step:
     def _calibrate(self, parcel: Parcel, control: ThresholdControl, entries: float) -> float:
         """The geometric mean of the ranks' own thresholds, or infinity if all have only zeros."""
         count = control.wanted_density * entries
-        own = threshold_for_count(score_histogram(parcel, self.unscale), count)
+        own = threshold_for_count(score_histogram(parcel), count)
         everyone = self.network.swap_rows(own.repeat(self.network.world_size)).tolist()
         logarithms = [math.log(threshold) for threshold in everyone if threshold > 0]
         return math.exp(math.fsum(logarithms) / len(logarithms)) if logarithms else math.inf
@@ -160,9 +160,7 @@ class _Step:
         """Turn gradients into residuals and messages into gradients. Returns the density."""
         state, world_size = self.state, self.network.world_size
         for route in self.routes:
-            kernels_for(route.parcel).absorb(route.parcel, self.unscale)
-        for route in self.routes:
-            route.deliver(self.scale)
+            route.deliver()
         density = sum(route.selected for route in self.routes) / world_size / whole.length
         state.control.update(self.threshold, density)
 
@@ -183,7 +181,7 @@ class _Step:
         if control.needs_calibration:
             threshold = self._calibrate(whole, control, whole.length / world_size)
         route = Route(self.network, whole, encoding)
-        route.broadcast_own_shard(threshold, self.scale)
+        route.broadcast_own_shard(threshold)
         control.update(threshold / stride, route.selected / whole.length)
         return threshold
 
@@ -194,7 +192,8 @@ class _Step:
         parts = [part for span in whole.spans for part in split_span(span)]
         if parts:
             within = [
-                (part.gradient.abs().float() * self.unscale <= self.ceiling).all() for part in parts
+                (part.gradient.abs().float() * whole.unscale <= self.ceiling).all()
+                for part in parts
             ]
             flags = self.network.any((~torch.stack(within)).tolist(), whole.device)
             self.state.non_finite_parameters = [

@@ -3,29 +3,28 @@
 import functools
 import importlib
 import importlib.util
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from lightning_efficient.compression import torch_kernels
-from lightning_efficient.compression.spans import Entries, Parcel
+from lightning_efficient.compression.spans import Entries, Parcel, Posting
 
 
 class Kernels(Protocol):
     """``torch_kernels`` and ``numba_kernels`` give identical results, bit for bit."""
 
-    def select(
-        self, parcel: Parcel, threshold: float, unscale: float, ceiling: float
-    ) -> Entries | None:
-        """The entries of residual + gradient x ``unscale`` that reach the threshold.
+    def select(self, parcel: Parcel, threshold: float, ceiling: float) -> Entries | None:
+        """The entries of residual + unscaled gradient that reach the threshold.
 
         None if any is not finite or exceeds ``ceiling``. Nothing is written, so a step that some
         rank finds non-finite has nothing to undo.
         """
 
-    def absorb(self, parcel: Parcel, unscale: float) -> None:
-        """Move the gradient into the residual, leaving zeros, and update its running size."""
+    def absorb(self, parcel: Parcel, postings: Sequence[Posting]) -> None:
+        """Move the gradient into the residual, update its running size, then add the postings."""
 
     def rice_encode(self, numbers: Tensor, shift: int, unary_total: int) -> Tensor:
         """Bytes of each number's ``shift`` low bits, then of each rest in unary."""

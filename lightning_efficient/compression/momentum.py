@@ -13,20 +13,20 @@ Momentum = Literal["auto", "keep"]
 # Exact types: a subclass may use `betas` in some other way.
 _KNOWN_OPTIMIZERS = (torch.optim.Adam, torch.optim.AdamW)
 
-# How many of an entry's arrivals Adam's second moment should remember, at the least.
-_REMEMBERED_ARRIVALS = 8
+# The shortest memory that Adam's second moment may have, as a share of the wait between arrivals.
+_LEAST_MEMORY = 0.25
 
 
 def compressed_betas(beta1: float, beta2: float, density: float) -> tuple[float, float]:
     """The betas to use when each entry arrives about once in ``1 / density`` steps.
 
     Momentum delays a gradient by ``beta1 / (1 - beta1)`` steps. The wait in the residual counts
-    toward that delay, or the two add up and training suffers. The second moment must not forget an
-    entry between its arrivals, or every arrival is normalised to the same, too small, step.
+    toward that delay, or the two add up and training suffers. A second moment that forgets an entry
+    long before its next arrival would normalise every arrival to the same, too small, step.
     """
     wait = (1 - density) / max(density, 1e-4)
     delay = max(beta1 / (1 - beta1) - wait, 0.0)
-    return delay / (1 + delay), max(beta2, 1 - 1 / (1 + _REMEMBERED_ARRIVALS * wait))
+    return delay / (1 + delay), max(beta2, 1 - 1 / (1 + _LEAST_MEMORY * wait))
 
 
 class BetaOverride:

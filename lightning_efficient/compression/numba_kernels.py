@@ -1,6 +1,6 @@
 """The kernels, fused and vectorised, for CPUs. See ``kernels.Kernels`` for their contracts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numba
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_efficient.compression import torch_kernels
-from lightning_efficient.compression.spans import Entries, Parcel, Span
+from lightning_efficient.compression.spans import Entries, Parcel, Posting, Span
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,7 +30,7 @@ def _compiled(function: Function) -> Function:
         return cast(Function, numba.njit(nogil=True)(function))
 
 
-def select(parcel: Parcel, threshold: float, unscale: float, ceiling: float) -> Entries | None:
+def select(parcel: Parcel, threshold: float, ceiling: float) -> Entries | None:
     indices, values, count = np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.float32), 0
     for span, offset in zip(parcel.spans, parcel.bounds, strict=False):
         with np.errstate(over="ignore"):
@@ -38,16 +38,29 @@ def select(parcel: Parcel, threshold: float, unscale: float, ceiling: float) -> 
                 threshold if span.size is None else torch_kernels.reciprocal(threshold)
             )
         indices, values, count = _select(
-            *_arrays(span, unscale), limit, np.float32(ceiling), offset, indices, values, count
+            *_arrays(span, parcel.unscale),
+            limit,
+            np.float32(ceiling),
+            offset,
+            indices,
+            values,
+            count,
         )
         if count < 0:
             return None
     return Entries(torch.from_numpy(indices[:count]), torch.from_numpy(values[:count]))
 
 
-def absorb(parcel: Parcel, unscale: float) -> None:
-    for span in parcel.spans:
-        _absorb(*_arrays(span, unscale))
+def absorb(parcel: Parcel, postings: Sequence[Posting]) -> None:
+    indices = np.concatenate([each.entries.indices.numpy() for each in postings])
+    values = np.concatenate([each.entries.values.numpy() for each in postings])
+    bounds = np.cumsum([0, *(len(each.entries.indices) for each in postings)])
+    cursors, ends = bounds[:-1].copy(), bounds[1:]
+    to_gradient = np.array([each.target == "gradient" for each in postings])
+    for span, offset in zip(parcel.spans, parcel.bounds, strict=False):
+        arrays = _arrays(span, parcel.unscale)
+        factors = np.array([each.factor for each in postings], arrays[1].dtype)
+        _absorb(*arrays, offset, indices, values, cursors, ends, factors, to_gradient)
 
 
 def rice_encode(numbers: Tensor, shift: int, unary_total: int) -> Tensor:
@@ -144,13 +157,39 @@ def _select(
 
 
 @_compiled
-def _absorb(gradient: Array, residual: Array, size: Array | None, unscale: Any) -> None:
-    for i in range(len(gradient)):
-        unscaled = gradient[i] * unscale
-        gradient[i] = 0
-        residual[i] += unscaled
-        if size is not None:
-            size[i] = _next_size(size[i], unscaled)
+def _absorb(
+    gradient: Array,
+    residual: Array,
+    size: Array | None,
+    unscale: Any,
+    offset: int,
+    indices: Array,
+    values: Array,
+    cursors: Array,
+    ends: Array,
+    factors: Array,
+    to_gradient: Array,
+) -> None:
+    """Posts to each block while it is in the cache, which saves a pass for each posting."""
+    for start in range(0, len(gradient), _BLOCK):
+        stop = min(start + _BLOCK, len(gradient))
+        for local in range(np.uint64(stop - start)):
+            i = np.uint64(start) + np.uint64(local)
+            unscaled = gradient[i] * unscale
+            gradient[i] = 0
+            residual[i] += unscaled
+            if size is not None:
+                size[i] = _next_size(size[i], unscaled)
+        for posting in range(len(cursors)):
+            cursor = cursors[posting]
+            while cursor < ends[posting] and indices[cursor] < offset + stop:
+                amount = values[cursor] * factors[posting]
+                if to_gradient[posting]:
+                    gradient[indices[cursor] - offset] += amount
+                else:
+                    residual[indices[cursor] - offset] += amount
+                cursor += 1
+            cursors[posting] = cursor
 
 
 @_compiled

@@ -11,7 +11,7 @@ from lightning_efficient.compression.codec import Codec, Encoding, quantize
 from lightning_efficient.compression.exchange import Network, Transfer
 from lightning_efficient.compression.kernels import kernels_for
 from lightning_efficient.compression.shards import Shards
-from lightning_efficient.compression.spans import Entries, Parcel
+from lightning_efficient.compression.spans import Entries, Parcel, Posting
 from lightning_efficient.compression.torch_kernels import SMALLEST_SENT
 
 
@@ -40,9 +40,9 @@ class Route:
         """Entries chosen, over all ranks."""
         return self._transfer.selected
 
-    def send(self, threshold: float, unscale: float, ceiling: float) -> None:
+    def send(self, threshold: float, ceiling: float) -> None:
         """Start sending what reaches ``threshold``. This changes no residual."""
-        chosen, finite = self._choose(threshold, unscale, ceiling)
+        chosen, finite = self._choose(threshold, ceiling)
         if self._shards is None:
             self._sent = [chosen]
             messages = self._codec.encode([chosen]) * self._network.world_size
@@ -53,35 +53,39 @@ class Route:
             messages = self._codec.encode(dealt)
         self._transfer = Transfer(self._network, messages, len(chosen.indices), finite)
 
-    def deliver(self, scale: float) -> None:
-        """Book what was sent and received, once the gradient has moved into the residual."""
-        self.parcel.add_to_residual(self._sent, -1)
+    def deliver(self) -> None:
+        """Move the gradient into the residual, and book what was sent and received."""
+        postings = [Posting(entries, -1, "residual") for entries in self._sent]
         received = self._receive(self._sent[0])
         if self._shards is None:
-            self.parcel.add_to_gradient(received, scale, self._network.world_size)
+            postings += self._as_mean_gradient(received)
         else:
-            rank, peers = self._network.rank, self._network.peers
-            owned = [self._shards.expand(received[peer], rank) for peer in peers]
-            self.parcel.add_to_residual(owned, +1)
+            for peer in self._network.peers:
+                owned = self._shards.expand(received[peer], self._network.rank)
+                postings.append(Posting(owned, +1, "residual"))
+        self._kernels.absorb(self.parcel, postings)
 
     def abandon(self) -> None:
         """Leave no collective unfinished."""
         if self.finite:
             self._transfer.receive()
 
-    def broadcast_own_shard(self, threshold: float, scale: float) -> None:
+    def broadcast_own_shard(self, threshold: float) -> None:
         """The second half of a sharded exchange, which writes the gradient."""
         assert self._shards is not None
         rank, world_size = self._network.rank, self._network.world_size
-        own = self._shards.deal(self._choose(threshold, 0.0, math.inf)[0])[rank]
+        own = self._shards.deal(self._choose(threshold, math.inf)[0])[rank]
         messages = self._codec.encode([own]) * world_size
         self._transfer = Transfer(self._network, messages, len(own.indices), finite=True)
         sums = [self._shards.expand(part, owner) for owner, part in enumerate(self._receive(own))]
-        self.parcel.add_to_residual([sums[rank]], -1)
-        self.parcel.add_to_gradient(sums, scale, world_size)
+        self.parcel.post([Posting(sums[rank], -1, "residual"), *self._as_mean_gradient(sums)])
 
-    def _choose(self, threshold: float, unscale: float, ceiling: float) -> tuple[Entries, bool]:
-        chosen = self._kernels.select(self.parcel, threshold, unscale, ceiling)
+    def _as_mean_gradient(self, vectors: list[Entries]) -> list[Posting]:
+        factor = self.parcel.scale / self._network.world_size
+        return [Posting(entries, factor, "gradient") for entries in vectors]
+
+    def _choose(self, threshold: float, ceiling: float) -> tuple[Entries, bool]:
+        chosen = self._kernels.select(self.parcel, threshold, ceiling)
         if chosen is None:
             return Entries.empty(self.parcel.device), False
         indices, values = chosen

@@ -4,7 +4,7 @@ from typing import Protocol, runtime_checkable
 
 from lightning_efficient._arguments import check_number
 
-DEFAULT_DENSITY = 0.006
+DEFAULT_DENSITY = 0.018
 _HALF_IN_20_STEPS: float = 0.5 ** (1 / 20)
 
 
@@ -14,7 +14,7 @@ class ThresholdRule(Protocol):
 
     Three attributes are optional. ``initial_threshold`` replaces calibration from the first
     gradients. ``density_band``, a pair ``(lowest, highest)``, says what to calibrate to, and lets a
-    threshold that is orders of magnitude off be calibrated again. ``early_factor`` is as in
+    threshold that is orders of magnitude off be calibrated again. ``initial_density`` is as in
     ``TargetDensityThreshold``.
     """
 
@@ -98,8 +98,8 @@ class TargetDensityThreshold(AdaptiveThreshold):
         density: The fraction of entries to send on each step.
         initial_threshold: The first step's threshold. None calibrates it from the gradients.
         decay_rate: In [0.5, 1). The default moves the threshold by a factor of 2 in 20 steps.
-        early_factor: Aim this many times higher at first, while gradients change fastest. The
-            excess fades by a factor of e every 100 steps.
+        initial_density: Aim for this at first, while gradients change fastest. The gap to
+            ``density`` shrinks by a factor of e every 100 steps.
     """
 
     def __init__(
@@ -108,12 +108,12 @@ class TargetDensityThreshold(AdaptiveThreshold):
         *,
         initial_threshold: float | None = None,
         decay_rate: float = _HALF_IN_20_STEPS,
-        early_factor: float = 1.0,
+        initial_density: float | None = None,
     ) -> None:
         self.density = _check_density("density", density)
-        self.early_factor = check_number(
-            "early_factor", early_factor, "of at least 1", lambda x: x >= 1
-        )
+        if initial_density is not None:
+            initial_density = _check_density("initial_density", initial_density)
+        self.initial_density = initial_density
         super().__init__(
             initial_threshold, min_density=density, max_density=density, decay_rate=decay_rate
         )
@@ -121,12 +121,12 @@ class TargetDensityThreshold(AdaptiveThreshold):
     def __repr__(self) -> str:
         return (
             f"TargetDensityThreshold({self.density}, initial_threshold={self.initial_threshold}, "
-            f"decay_rate={self.decay_rate}, early_factor={self.early_factor})"
+            f"decay_rate={self.decay_rate}, initial_density={self.initial_density})"
         )
 
 
 def default_rule() -> TargetDensityThreshold:
-    return TargetDensityThreshold(early_factor=6)
+    return TargetDensityThreshold(initial_density=0.04)
 
 
 def _check_density(name: str, value: float) -> float:

@@ -1,8 +1,9 @@
 """Runs of a bucket's entries, addressed together by one sparse index."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,14 @@ class Entries(NamedTuple):
         return cls(indices, indices.float())
 
 
+class Posting(NamedTuple):
+    """``entries`` times ``factor``, to be added to a parcel's residual or gradient."""
+
+    entries: Entries
+    factor: float
+    target: Literal["residual", "gradient"]
+
+
 class Span(NamedTuple):
     """Flat views of neighbouring parameters in a bucket."""
 
@@ -33,9 +42,11 @@ class Span(NamedTuple):
 class Parcel:
     """The spans that travel in one message, numbered end to end."""
 
-    def __init__(self, spans: Sequence[Span], scratch: Tensor) -> None:
-        """``scratch`` is a bool tensor on the spans' device that outlives the step."""
+    def __init__(self, spans: Sequence[Span], scale: float, scratch: Tensor) -> None:
+        """``scale`` is the loss scale; ``scratch`` a bool tensor on the device, kept over steps."""
         self.spans = spans
+        self.scale = scale
+        self.unscale = 1 / scale if scale else math.inf  # GradScaler can fall to zero
         self.device = scratch.device
         self.bounds = list(accumulate((span.gradient.numel() for span in spans), initial=0))
         self.length = self.bounds[-1]
@@ -67,24 +78,16 @@ class Parcel:
                 sizes[place] = span.size[local]
         return sizes
 
-    def add_to_residual(self, vectors: Sequence[Entries], sign: int) -> None:
-        for span, indices, values in self._scatter(vectors):
-            span.residual.index_add_(0, indices, values if sign > 0 else -values)
-
-    def add_to_gradient(self, vectors: Sequence[Entries], scale: float, world_size: int) -> None:
-        """Add the vectors' mean over ranks, in order, so that every rank rounds alike."""
-        for span, indices, values in self._scatter(vectors):
-            shares = values / world_size * scale
-            if span.gradient.dtype == shares.dtype:
-                span.gradient.index_add_(0, indices, shares)
+    def post(self, postings: Sequence[Posting]) -> None:
+        """Add the postings in order, so that every rank rounds alike."""
+        for which, span, indices, place in self.split([each.entries.indices for each in postings]):
+            entries, factor, target = postings[which]
+            amounts = entries.values[place].to(span.residual.dtype) * factor
+            array = span.gradient if target == "gradient" else span.residual
+            if array.dtype == amounts.dtype:
+                array.index_add_(0, indices, amounts)
                 continue
+            exact, largest = array[indices] + amounts, torch.finfo(array.dtype).max
+            array[indices] = rounded = exact.clamp(-largest, largest).to(array.dtype)
             # What half precision cannot hold returns to the residual, on every rank.
-            exact = span.gradient[indices] + shares
-            largest = torch.finfo(span.gradient.dtype).max
-            rounded = exact.clamp(-largest, largest).to(span.gradient.dtype)
-            span.gradient[indices] = rounded
-            span.residual.index_add_(0, indices, (exact - rounded) / scale)
-
-    def _scatter(self, vectors: Sequence[Entries]) -> Iterator[tuple[Span, Tensor, Tensor]]:
-        for which, span, local, place in self.split([vector.indices for vector in vectors]):
-            yield span, local, vectors[which].values[place].to(span.residual.dtype)
+            span.residual.index_add_(0, indices, (exact - rounded) * self.unscale)

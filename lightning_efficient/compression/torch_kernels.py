@@ -4,13 +4,13 @@ Multiplications and additions are kept apart: a fused one would round unlike the
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_efficient.compression.spans import Entries, Parcel
+from lightning_efficient.compression.spans import Entries, Parcel, Posting
 
 SIZE_DECAY = 0.99
 # Bounds on a squared gradient. Its running mean must not overflow, nor decay to slow denormals.
@@ -20,10 +20,10 @@ LARGEST_SQUARE = 1e35
 SMALLEST_SENT = torch.finfo(torch.float32).tiny
 
 
-def select(parcel: Parcel, threshold: float, unscale: float, ceiling: float) -> Entries | None:
+def select(parcel: Parcel, threshold: float, ceiling: float) -> Entries | None:
     hits = parcel.mask()
     largest = torch.zeros((), dtype=torch.float32, device=parcel.device)
-    for place, gradient, residual, size in _chunks(parcel, unscale):
+    for place, gradient, residual, size in _chunks(parcel):
         magnitude = (residual + gradient).float().abs_()
         largest = torch.maximum(largest, magnitude.max())
         if size is None:
@@ -39,7 +39,7 @@ def select(parcel: Parcel, threshold: float, unscale: float, ceiling: float) -> 
     values = torch.empty_like(indices, dtype=torch.float32)
     for _, span, local, place in parcel.split([indices]):
         values[place] = (
-            span.residual[local] + span.gradient[local].to(span.residual.dtype) * unscale
+            span.residual[local] + span.gradient[local].to(span.residual.dtype) * parcel.unscale
         )
     return Entries(indices, values)
 
@@ -49,21 +49,22 @@ def reciprocal(threshold: float) -> float:
     return 1 / threshold if threshold > SMALLEST_SENT else math.inf
 
 
-def absorb(parcel: Parcel, unscale: float) -> None:
-    for _, gradient, residual, size in _chunks(parcel, unscale):
+def absorb(parcel: Parcel, postings: Sequence[Posting]) -> None:
+    for _, gradient, residual, size in _chunks(parcel):
         residual.add_(gradient)
         if size is not None:
             size.copy_(_next_size(size, gradient))
     for span in parcel.spans:
         span.gradient.zero_()
+    parcel.post(postings)
 
 
-def score_histogram(parcel: Parcel, unscale: float) -> Tensor:
+def score_histogram(parcel: Parcel) -> Tensor:
     """Count the thresholds that entries would just reach, by the upper 16 bits of their float."""
     bins = 1 << 15
     histogram = torch.zeros(bins, dtype=torch.int64, device=parcel.device)
     one = histogram.new_ones(1)
-    for _, gradient, residual, size in _chunks(parcel, unscale):
+    for _, gradient, residual, size in _chunks(parcel):
         score = (residual + gradient).float()
         if size is not None:
             score /= _next_size(size, gradient).sqrt_()
@@ -73,7 +74,7 @@ def score_histogram(parcel: Parcel, unscale: float) -> Tensor:
 
 
 def clip_residual(parcel: Parcel, limit: float) -> None:
-    for _, _, residual, size in _chunks(parcel, 0.0):
+    for _, _, residual, size in _chunks(parcel):
         if size is None:
             residual.clamp_(-limit, limit)
         else:
@@ -118,9 +119,7 @@ def _next_size(size: Tensor, gradient: Tensor) -> Tensor:
     return square.mul_(1 - SIZE_DECAY).add_(size * SIZE_DECAY)
 
 
-def _chunks(
-    parcel: Parcel, unscale: float
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | None]]:
+def _chunks(parcel: Parcel) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | None]]:
     """Pieces of fixed size bound the temporaries: cache-sized on a CPU, launch-sized elsewhere."""
     step = 1 << 17 if parcel.device.type == "cpu" else 1 << 23
     for span, offset in zip(parcel.spans, parcel.bounds, strict=False):
@@ -129,7 +128,7 @@ def _chunks(
             residual = span.residual[local]
             yield (
                 slice(offset + start, offset + start + len(residual)),
-                span.gradient[local].to(residual.dtype) * unscale,
+                span.gradient[local].to(residual.dtype) * parcel.unscale,
                 residual,
                 None if span.size is None else span.size[local],
             )

@@ -9,7 +9,7 @@ import torch
 from lightning_efficient.compression import numba_kernels, torch_kernels
 from lightning_efficient.compression.codec import Codec, quantize
 from lightning_efficient.compression.shards import Shards
-from lightning_efficient.compression.spans import Entries, Parcel, Span
+from lightning_efficient.compression.spans import Entries, Parcel, Posting, Span
 
 ENCODINGS = ["exponent", "sign", "bfloat16", "float32"]
 
@@ -74,22 +74,25 @@ def random_parcel(seed, dtype, relative):
         gradient[::7] = 0
         size = size.square().float() if relative else None
         spans.append(Span(gradient * 3, residual, size, ["p"], torch.tensor([length])))
-    return Parcel(spans, torch.empty(0, dtype=torch.bool))
+    return Parcel(spans, 3.0, torch.empty(0, dtype=torch.bool))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize("threshold", [0.0, 1.0, 3.7, math.inf])
 def test_kernels_agree_bit_for_bit(dtype, relative, threshold):
-    parcels, chosen = [], []
+    parcels, chosen, other = [], [], random_entries(146_089, 3000, "float32")
     for kernels in (torch_kernels, numba_kernels):
         parcels.append(random_parcel(1, dtype, relative))
-        chosen.append(kernels.select(parcels[-1], threshold, 1 / 3, 1e30))
-        kernels.absorb(parcels[-1], 1 / 3)
+        chosen.append(kernels.select(parcels[-1], threshold, 1e30))
+        postings = [Posting(chosen[-1], -1, "residual"), *[Posting(other, 0.3, "gradient")] * 2]
+        kernels.absorb(parcels[-1], postings)
     torch.testing.assert_close(*chosen, rtol=0, atol=0)
     for first, second in zip(parcels[0].spans, parcels[1].spans, strict=True):
         torch.testing.assert_close(first[:3], second[:3], rtol=0, atol=0)
-        assert not first.gradient.any()
+    gradient = torch.cat([span.gradient for span in parcels[0].spans])
+    assert torch.equal(gradient.nonzero()[:, 0], other.indices)
+    torch.testing.assert_close(gradient[other.indices], 0.6 * other.values.to(dtype))
 
     spans = random_parcel(1, dtype, relative).spans
     total = torch.cat([span.residual + span.gradient * (1 / 3) for span in spans]).float()
@@ -104,7 +107,7 @@ def test_select_finds_any_non_finite_value(kernels, poison):
     for span, position in [(0, 0), (3, 2500), (4, -1)]:
         parcel = random_parcel(0, torch.float32, relative=True)
         parcel.spans[span].gradient[position] = poison
-        assert kernels.select(parcel, 2.0, 1.0, 1e30) is None
+        assert kernels.select(parcel, 2.0, 1e30) is None
 
 
 @pytest.mark.parametrize("world_size", [3, 8])

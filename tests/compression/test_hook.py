@@ -231,8 +231,8 @@ def default_densities():
 
 def test_the_default_starts_denser(ranks):
     densities = ranks(2).run(default_densities)[0]
-    assert densities[0] == pytest.approx(0.035, rel=0.1)
-    assert sum(densities[-50:]) / 50 == pytest.approx(0.007, rel=0.35)
+    assert densities[0] == pytest.approx(0.04, rel=0.1)
+    assert sum(densities[-50:]) / 50 == pytest.approx(0.0185, rel=0.2)
 
 
 def own_rule():
@@ -259,7 +259,7 @@ def test_residual_clip(ranks):
 
 
 def traffic_per_step(shapes=((300, 200), (40_000,)), **settings):
-    experiment = Experiment(Probe(shapes), threshold=TargetDensityThreshold(), **settings)
+    experiment = Experiment(Probe(shapes), threshold=TargetDensityThreshold(0.006), **settings)
     experiment.run(range(40))
     return experiment.state.sent_bytes / 40, experiment.state.dense_bytes / 40
 

@@ -65,5 +65,5 @@ def test_a_given_threshold_is_absolute(threshold):
 def test_betas_follow_the_delay():
     assert compressed_betas(0.9, 0.95, density=1.0) == pytest.approx((0.9, 0.95))
     assert compressed_betas(0.9, 0.95, density=0.5) == pytest.approx((8 / 9, 0.95))
-    assert compressed_betas(0.9, 0.95, density=0.01) == pytest.approx((0, 792 / 793))
+    assert compressed_betas(0.9, 0.95, density=0.01) == pytest.approx((0, 24.75 / 25.75))
     assert compressed_betas(0.9, 0.9999, density=0.01)[1] == 0.9999
