@@ -1,0 +1,99 @@
+"""One run of a task through a real Trainer, on the ranks of ``benchmarks.launch``."""
+
+import math
+import time
+from typing import Any, NamedTuple
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+from torch.utils.data import DataLoader, RandomSampler
+from torchmetrics import MeanMetric
+
+from benchmarks.peers import Peer, ddp_settings
+from benchmarks.tasks import Task, loss_and_logits
+from examples.language_model import warmup_cosine
+from lightning_efficient import GradientCompression, TargetDensityThreshold
+
+
+class Outcome(NamedTuple):
+    loss: float
+    accuracy: float
+    byte_ratio: float
+    seconds: float
+
+
+class TaskModule(L.LightningModule):
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.task = task
+        self.network = task.network()
+
+    def training_step(self, batch: dict[str, Tensor]) -> Tensor:
+        return loss_and_logits(self.network, batch)[0]
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        return warmup_cosine(self.task.optimizer(self.parameters()), self.task.steps)
+
+    @torch.no_grad()
+    def evaluate(self) -> tuple[float, float]:
+        """Validation loss and accuracy. The ranks share the work."""
+        loss, accuracy = MeanMetric(nan_strategy=math.inf), MeanMetric()
+        held_out = self.task.data[1]
+        share = range(dist.get_rank(), len(held_out), dist.get_world_size())
+        self.eval()
+        for batch in DataLoader(held_out, batch_size=128, sampler=share):
+            batch_loss, logits = loss_and_logits(self.network, batch)
+            loss.update(batch_loss, len(logits))
+            accuracy.update(logits.argmax(-1) == batch["labels"].flatten())
+        self.train()
+        return float(loss.compute()), float(accuracy.compute())
+
+
+def train(task: Task, method: str, seed: int, *callbacks: L.Callback) -> Outcome:
+    """``method`` is "ours", "ours DENSITY [from INITIAL_DENSITY]" or the name of a peer."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(seed)
+    module = TaskModule(task)
+    torch.manual_seed(seed * world_size + rank)  # dropout differs between ranks
+    order = RandomSampler(
+        task.data[0],
+        num_samples=task.steps * task.batch_size,
+        generator=torch.Generator().manual_seed(seed),
+    )
+    loader = DataLoader(
+        task.data[0], task.batch_size // world_size, sampler=list(order)[rank::world_size]
+    )
+    hook: Any = Peer(method)
+    if method.startswith("ours"):
+        hook = GradientCompression(_rule(method.removeprefix("ours")))
+    trainer = L.Trainer(
+        accelerator="cpu",
+        devices=world_size,
+        strategy=DDPStrategy(**ddp_settings(method)),
+        callbacks=[hook, *callbacks],
+        max_epochs=1,
+        gradient_clip_val=task.clip,
+        use_distributed_sampler=False,
+        barebones=True,
+    )
+    start = time.perf_counter()
+    trainer.fit(module, loader)
+    seconds = time.perf_counter() - start
+    if isinstance(hook, Peer):
+        byte_ratio = hook.byte_ratio(trainer.global_step)
+    else:
+        totals = torch.tensor([hook.state.dense_bytes, hook.state.sent_bytes])
+        dist.all_reduce(totals)
+        byte_ratio = float(totals[0] / totals[1])
+    return Outcome(*module.evaluate(), byte_ratio, seconds)
+
+
+def _rule(densities: str) -> TargetDensityThreshold | None:
+    density, _, initial = densities.partition("from")
+    if not density:
+        return None
+    return TargetDensityThreshold(float(density), initial_density=float(initial or density))
