@@ -27,7 +27,11 @@ def make_trainer(ddp=None, **settings):
 
 def loader(batches):
     """Serve ready-made batches as they are."""
-    return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+    return DataLoader(batches, batch_size=None, collate_fn=_unchanged)
+
+
+def _unchanged(batch):
+    return batch
 
 
 class MemoryLogger(Logger):

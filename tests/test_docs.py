@@ -1,0 +1,67 @@
+"""The Python blocks of each page run, in order, and the pages' links lead somewhere."""
+
+import contextlib
+import re
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, StackDataset
+
+from examples.language_model import Block
+from tests.commands import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+class Tagger(L.LightningModule):
+    """What the pages call ``model``."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(Block(width=8, heads=2) for _ in range(8))
+
+    def forward(self, batch):
+        x = batch["inputs"]
+        for block in self.blocks:
+            x = block(x)
+        return nn.functional.cross_entropy(x.flatten(0, 1).float(), batch["labels"].flatten())
+
+    def training_step(self, batch):
+        return self(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def run_page(page, folder):
+    """Returns whether the page's model was trained."""
+    samples = StackDataset(inputs=torch.randn(64, 32, 8), labels=torch.randint(8, (64, 32)))
+    model = Tagger()
+    names = {"L": L, "torch": torch, "nn": nn, "model": model}
+    names["train_loader"] = DataLoader(samples, batch_size=4)
+    with contextlib.chdir(folder), contextlib.redirect_stdout(None):
+        for block in code_of(page):
+            exec(compile(block, page, "exec"), names)
+    return not all(map(torch.equal, model.parameters(), Tagger().parameters()))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the pages' Trainers would choose the GPU")
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
+def test_code_runs(page, ranks, tmp_path):
+    if "devices=2" in page.read_text():
+        assert ranks(2).run(run_page, page, tmp_path) == [True, True]
+    else:
+        assert run_page(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,110 @@
+"""The pieces with each other, in every subset."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+
+from tests.stack import PIECES, SaveAfterBatch, Stack, pieces
+from tests.trainers import loader, make_trainer
+
+SUBSETS = [names for size in range(5) for names in itertools.combinations(PIECES, size)]
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1.ckpt"
+TAGS = {
+    "precision": ["loss_scale", "skipped_steps", "consecutive_skips", "skip_rate"],
+    "accumulation": ["micro_batches", "weight", "loss", "grad_norm"],
+    "activations": ["checkpointed_modules", "predicted_peak_mib", "measured_peak_mib"],
+    "compression": ["threshold", "density", "ratio", "sent_mib", "residual_norm"],
+}
+
+
+def train(names, *callbacks, reverse=False, ckpt_path=None, **settings):
+    """Fourteen batches, so that the last window is short. One rank overflows if that is guarded."""
+    model = Stack(overflow_at=(4, 1) if "precision" in names else None)
+    settings |= pieces(names, *callbacks, reverse=reverse)
+    trainer = make_trainer(ddp={"bucket_cap_mb": 0.001}, **settings)
+    trainer.fit(model, loader([0] * 14), ckpt_path=ckpt_path)
+    return model.flat(), trainer
+
+
+def save_and_resume(names, path):
+    """The checkpoint falls inside a window. Returns the weights of several runs."""
+    whole = train(names, SaveAfterBatch(path, 7))[0]
+    reordered = train(names, SaveAfterBatch(path, 7), reverse=True)[0]
+    resumed = train(names, ckpt_path=path)[0]
+    others = [name for name in names if name != "activations"]
+    unwrapped = train(others, SaveAfterBatch(path, 7))[0] if "activations" in names else whole
+    return whole, reordered, resumed, unwrapped
+
+
+@pytest.mark.parametrize("names", SUBSETS, ids="+".join)
+def test_every_subset_in_either_order_through_save_and_resume(ranks, tmp_path, names):
+    first, second = ranks(2).run(save_and_resume, names, tmp_path / "middle.ckpt")
+    assert all(torch.equal(weights, first[0]) for weights in (*first, *second))
+    assert first[0].isfinite().all()
+    assert (first[0] - Stack().flat()).abs().max() > 0.01
+
+
+def log_to_tensorboard(folder):
+    logger = TensorBoardLogger(folder, "", "")
+    weights, trainer = train(PIECES, logger=logger, log_every_n_steps=1)
+    compression = trainer.callbacks[2].state
+    buckets = len(compression.ledger.arrays("residual"))
+    return weights, trainer.precision_plugin.statistics(), buckets
+
+
+def test_all_four_reach_the_event_file(ranks, tmp_path):
+    first, second = ranks(2).run(log_to_tensorboard, tmp_path)
+    assert torch.equal(first[0], second[0])
+    assert first[1] == second[1]
+    assert (first[1].total_steps, first[1].skipped_steps) == (5, 1)
+    assert first[2] >= 3
+
+    events = EventAccumulator(str(tmp_path)).Reload()
+    for tag in (f"{piece}/{name}" for piece, names in TAGS.items() for name in names):
+        skips_the_overflow = tag in ("accumulation/loss", "accumulation/grad_norm")
+        scalars = events.Scalars(tag)
+        assert [s.step for s in scalars] == ([0, 2, 3, 4] if skips_the_overflow else [*range(5)])
+        assert torch.tensor([scalar.value for scalar in scalars]).isfinite().all()
+    texts = {"activations/plan", "precision/summary", "compression/summary"}
+    assert {f"{tag}/text_summary" for tag in texts} <= set(events.Tags()["tensors"])
+    (layout,) = events.Tensors("custom_scalars__config__")
+    sections = Layout.FromString(layout.tensor_proto.string_val[0]).category
+    assert {section.title.lower() for section in sections} == set(TAGS)
+    charted = {tag for each in sections for chart in each.chart for tag in chart.multiline.tag}
+    assert charted <= set(events.Tags()["scalars"])
+
+
+def resume_format_1():
+    _, trainer = train(PIECES, ckpt_path=FORMAT_1, max_steps=2)  # loads, and takes no step
+    loaded = {callback.state_key: callback.state_dict() for callback in trainer.callbacks}
+    loaded["LossScalingPrecision"] = trainer.precision_plugin.state_dict()
+    weights, trainer = train(PIECES, ckpt_path=FORMAT_1)
+    return loaded, weights, trainer.precision_plugin.statistics()
+
+
+def test_a_checkpoint_of_format_1_opens_whole(ranks):
+    """Never regenerate the fixture. A new format adds a file, and a migration for this one."""
+    loaded, weights, statistics = ranks(2).run(resume_format_1)[0]
+    saved = torch.load(FORMAT_1, weights_only=True)
+    states = saved["callbacks"] | {"LossScalingPrecision": saved["LossScalingPrecision"]}
+    assert states["GradientAccumulator"]["window"]["micro_batches"] == 2
+    assert states["GradientCompression"]["residual"]["norm.weight"].any()
+    for key, state in states.items():
+        assert_same_state(loaded[key], state)
+    assert (statistics.total_steps, statistics.skipped_steps) == (5, 1)
+    assert weights.isfinite().all()
+
+
+def assert_same_state(actual, expected):
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_same_state(actual[key], value)
+    elif isinstance(expected, torch.Tensor | float):
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+    else:
+        assert actual == expected
