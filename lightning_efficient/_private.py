@@ -174,3 +174,8 @@ def distrust_length(trainer: "Trainer") -> None:
 def clean_steps_of_grad_scaler(state: dict[str, Any]) -> int:
     """The progress toward growth in a stock ``MixedPrecision`` checkpoint."""
     return int(state["_growth_tracker"])
+
+
+def takes_step_hooks(optimizer: Any) -> bool:
+    """Wrappers that skip ``Optimizer.__init__`` inherit the hook methods, but not their lists."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")

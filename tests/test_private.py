@@ -173,6 +173,8 @@ def test_flags_of_optimizers_scalers_and_strategies():
     weights = [torch.zeros(1, requires_grad=True)]
     assert _private.unscales_in_step(torch.optim.Adam(weights, fused=True))
     assert not _private.unscales_in_step(torch.optim.Adam(weights))
+    assert _private.takes_step_hooks(torch.optim.Adam(weights))
+    assert not _private.takes_step_hooks(torch.optim.Optimizer.__new__(torch.optim.Optimizer))
     assert _private.clean_steps_of_grad_scaler(torch.amp.GradScaler("cpu").state_dict()) == 0
     assert _private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy(ddp_comm_hook=print)))
     assert not _private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy()))

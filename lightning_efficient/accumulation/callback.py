@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_efficient import _private, _step
 from lightning_efficient._arguments import check_flag
 from lightning_efficient._format import check_format
-from lightning_efficient.accumulation.run import Run
+from lightning_efficient.accumulation.run import AccumulatorRun
 from lightning_efficient.accumulation.saving import adopt_mean_window, take_gradients
 from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
 from lightning_efficient.accumulation.weights import Weight, check_weight
@@ -52,7 +52,7 @@ class GradientAccumulator(Callback):
         self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
         self._normalize = check_flag("normalize", normalize)
         self._weight = check_weight(weight)
-        self._run: Run | None = None
+        self._run: AccumulatorRun | None = None
 
     def estimated_stepping_batches(self, trainer: Trainer) -> float:
         """The Trainer's property of this name, which knows of no schedule, corrected for it."""
@@ -69,7 +69,7 @@ class GradientAccumulator(Callback):
         self._refuse_conflicts(trainer, pl_module)
         if self._schedule is not None:  # now, so that `configure_optimizers` can count steps
             trainer.accumulate_grad_batches = self._schedule[0]
-        self._run = Run(trainer, self._normalize, self._weight)
+        self._run = AccumulatorRun(trainer, self._normalize, self._weight)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         longest = max((self._schedule or {0: trainer.accumulate_grad_batches}).values())
@@ -107,6 +107,12 @@ class GradientAccumulator(Callback):
             and any(map(_may_end_early, loaders))
         ):
             _private.distrust_length(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._run is not None and _private.ends_window(trainer):
+            self._run.set_aside()  # if there was no step, validation is about to clear gradients
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is None:
@@ -147,12 +153,12 @@ class GradientAccumulator(Callback):
             share = saved["world_size"] / run.trainer.world_size
             run.window = Window(saved["micro_batches"], divisor=saved["divisor"] * share)
             run.window.set_totals(saved["weight"] * share, saved["loss_sum"] * share)
-            run.carried = saved["gradients"]
+            run.window.is_shared, run.carried = True, saved["gradients"]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_run": None}
 
-    def _save_window(self, run: Run) -> dict[str, Any] | None:
+    def _save_window(self, run: AccumulatorRun) -> dict[str, Any] | None:
         trainer, window = run.trainer, run.window
         if not window.micro_batches:
             return None
@@ -167,7 +173,7 @@ class GradientAccumulator(Callback):
                 return None
         was_carried = run.carried is not None
         run.bring_back()
-        if trainer.world_size > 1 and not alone:
+        if trainer.world_size > 1 and not alone and not window.is_shared:
             adopt_mean_window(window, trainer.lightning_module, trainer.strategy.root_device)
         gradients = take_gradients(trainer.lightning_module, _step.gradient_scale(trainer))
         if was_carried:
@@ -201,11 +207,10 @@ class GradientAccumulator(Callback):
                 "GradientAccumulator and GradientAccumulationScheduler both set the window. Remove "
                 "the scheduler, and give its `{epoch: steps}` to GradientAccumulator."
             )
-        takes_iterator = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
-        if takes_iterator and self._weight is not None:
+        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise ValueError(
-                f"GradientAccumulator(weight={self._weight!r}) must see each batch, but "
-                "`training_step` takes a `dataloader_iter`. Take a `batch`, or use `weight=None`."
+                "GradientAccumulator refuses a `training_step` that takes a `dataloader_iter`: "
+                "Lightning then clears gradients in the middle of a window. Take a `batch` instead."
             )
         theirs = trainer.accumulate_grad_batches
         second_fit = self._run is not None and self._run.trainer is trainer

@@ -18,7 +18,7 @@ from lightning_efficient.accumulation.weights import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
 
 
-class Run:
+class AccumulatorRun:
     """Wraps three public methods of the Trainer's strategy, because callback hooks cannot do this.
 
     No hook can keep a window whose last loss is None, none is sure to run before other callbacks
@@ -48,6 +48,8 @@ class Run:
 
     def set_aside(self) -> None:
         """Keep an open window's gradients safe from ``zero_grad``."""
+        if self._total_weight is not None:  # ended by an `optimizer_step` that skips the strategy
+            self.window, self._total_weight = Window(), None
         if self.window.micro_batches and self.carried is None:
             scale = _step.gradient_scale(self.trainer)
             self.carried = take_gradients(self.trainer.lightning_module, scale)

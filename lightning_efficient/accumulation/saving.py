@@ -26,6 +26,7 @@ def adopt_mean_window(window: Window, model: nn.Module, device: torch.device) ->
     factor = window.set_divisor(max(divisors)) / len(everyone)
     _private.multiply_all(gradient_values(parameters.values()), factor)
     window.set_totals(sum(weights) / len(everyone), sum(loss_sums) / len(everyone))
+    window.is_shared = True
     for name, sparse in sorted({item for each in all_layouts for item in each.items()}):
         parameter = parameters[name]
         if parameter.grad is None:

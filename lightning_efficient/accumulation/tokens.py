@@ -53,11 +53,10 @@ class _LossWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _LOSSES:
             target = kwargs["target"] if "target" in kwargs else args[_LOSSES[func]]
-            ignored = kwargs.get("ignore_index")
+            if kwargs.get("ignore_index") not in (None, IGNORED_LABEL):
+                _cannot_tell(f"the loss ignores the label {kwargs['ignore_index']}, not -100")
             if not target.is_floating_point():
-                self._counts.append(
-                    (target != (IGNORED_LABEL if ignored is None else ignored)).sum()
-                )
+                self._counts.append((target != IGNORED_LABEL).sum())
         elif func is Tensor.__getitem__ and args[0] is self._labels:
             index = args[1][-1] if isinstance(args[1], tuple) and args[1] else args[1]
             self._labels_were_cut |= isinstance(index, slice) and bool(index.start or index.stop)

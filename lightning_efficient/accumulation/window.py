@@ -18,10 +18,12 @@ class Window:
     weight: float = 0.0
     divisor: float = 0.0
     losses: list[tuple[Tensor, float]] = field(default_factory=list)  # each with its weight
+    is_shared: bool = False  # every rank holds the ranks' mean, which averaging again would round
 
     def add(self, loss: Tensor, weight: float) -> None:
         self.micro_batches += 1
         self.weight += weight
+        self.is_shared = False
         if weight:  # the loss of nothing is NaN
             self.losses.append((loss, weight))
 

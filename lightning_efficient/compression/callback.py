@@ -106,7 +106,7 @@ class GradientCompression(Callback):
             self.load_state_dict(self._saved)
         elif earlier and trainer.ckpt_path is None and earlier.ledger.shapes == state.ledger.shapes:
             state.load_state_dict(earlier.state_dict())  # a second fit continues the first
-        if not pl_module.automatic_optimization and len(trainer.optimizers) > 1:
+        if not pl_module.automatic_optimization:
             self._guard = DiscardGuard(trainer.optimizers, state)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -14,6 +14,8 @@ _FAR = 8
 _FLOOD_PATIENCE = 3
 _DROUGHT_PATIENCE = 20
 
+# While empty residuals fill up, the right threshold rises faster than a rule could follow.
+_FILLING_STEPS = 20
 _EARLY_STEPS = 100
 _SMALLEST = torch.finfo(torch.float32).tiny
 
@@ -28,6 +30,7 @@ class ThresholdControl:
         initial_threshold = getattr(rule, "initial_threshold", None)
         self.threshold: float | None = initial_threshold and float(initial_threshold)
         self._band: tuple[float, float] | None = getattr(rule, "density_band", None)
+        self._calibrates_at_first = initial_threshold is None and self._band is not None
         self._rules_density = math.sqrt(math.prod(self._band)) if self._band else DEFAULT_DENSITY
         self._steps = self._flooded_steps = self._dry_steps = 0
 
@@ -43,9 +46,11 @@ class ThresholdControl:
 
     @property
     def needs_calibration(self) -> bool:
-        # Residuals fill up during the first steps, which floods a little and passes.
-        flooded = self._flooded_steps >= _FLOOD_PATIENCE and self._steps >= _DROUGHT_PATIENCE
-        return self.threshold is None or flooded or self._dry_steps >= _DROUGHT_PATIENCE
+        if self.threshold is None:
+            return True
+        if self._steps < _FILLING_STEPS:
+            return self._calibrates_at_first
+        return self._flooded_steps >= _FLOOD_PATIENCE or self._dry_steps >= _DROUGHT_PATIENCE
 
     def update(self, threshold: float, density: float) -> None:
         """Hear what a clean step sent. An infinite threshold found nothing to calibrate on."""

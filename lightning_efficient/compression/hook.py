@@ -11,11 +11,12 @@ from torch import Tensor
 
 from lightning_efficient._private import GradBucket
 from lightning_efficient.compression.control import ThresholdControl, threshold_for_count
+from lightning_efficient.compression.kernels import kernels_for
 from lightning_efficient.compression.ledger import split_span
 from lightning_efficient.compression.routes import Route
 from lightning_efficient.compression.spans import Parcel, Span
 from lightning_efficient.compression.state import CompressionState, Traffic
-from lightning_efficient.compression.torch_kernels import clip_residual, score_histogram
+from lightning_efficient.compression.torch_kernels import clip_residual
 
 # Buckets travel in about this many parcels. Early ones overlap backward, and the number of host
 # synchronisations does not grow with the model.
@@ -142,7 +143,7 @@ class _Step:
     def _calibrate(self, parcel: Parcel, control: ThresholdControl, entries: float) -> float:
         """The geometric mean of the ranks' own thresholds, or infinity if all have only zeros."""
         count = control.wanted_density * entries
-        own = threshold_for_count(score_histogram(parcel), count)
+        own = threshold_for_count(kernels_for(parcel).score_histogram(parcel), count)
         everyone = self.network.swap_rows(own.repeat(self.network.world_size)).tolist()
         logarithms = [math.log(threshold) for threshold in everyone if threshold > 0]
         return math.exp(math.fsum(logarithms) / len(logarithms)) if logarithms else math.inf

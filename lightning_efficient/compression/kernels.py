@@ -26,6 +26,9 @@ class Kernels(Protocol):
     def absorb(self, parcel: Parcel, postings: Sequence[Posting]) -> None:
         """Move the gradient into the residual, update its running size, then add the postings."""
 
+    def score_histogram(self, parcel: Parcel) -> Tensor:
+        """Count the thresholds that entries would just reach, by their float's upper 16 bits."""
+
     def rice_encode(self, numbers: Tensor, shift: int, unary_total: int) -> Tensor:
         """Bytes of each number's ``shift`` low bits, then of each rest in unary."""
 

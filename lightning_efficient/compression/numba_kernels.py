@@ -24,10 +24,11 @@ _BLOCK = 1024  # entries that are still in the L1 cache when their hits are extr
 
 
 def _compiled(function: Function) -> Function:
+    options = {"nogil": True, "error_model": "numpy"}  # no check for zero on each division
     try:
-        return cast(Function, numba.njit(cache=True, nogil=True)(function))
+        return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # no writable folder for the cache
-        return cast(Function, numba.njit(nogil=True)(function))
+        return cast(Function, numba.njit(**options)(function))
 
 
 def select(parcel: Parcel, threshold: float, ceiling: float) -> Entries | None:
@@ -61,6 +62,13 @@ def absorb(parcel: Parcel, postings: Sequence[Posting]) -> None:
         arrays = _arrays(span, parcel.unscale)
         factors = np.array([each.factor for each in postings], arrays[1].dtype)
         _absorb(*arrays, offset, indices, values, cursors, ends, factors, to_gradient)
+
+
+def score_histogram(parcel: Parcel) -> Tensor:
+    histogram = np.zeros(torch_kernels.SCORE_BINS, np.int64)
+    for span in parcel.spans:
+        _count_scores(*_arrays(span, parcel.unscale), histogram)
+    return torch.from_numpy(histogram)
 
 
 def rice_encode(numbers: Tensor, shift: int, unary_total: int) -> Tensor:
@@ -190,6 +198,25 @@ def _absorb(
                     residual[indices[cursor] - offset] += amount
                 cursor += 1
             cursors[posting] = cursor
+
+
+@_compiled
+def _count_scores(
+    gradient: Array, residual: Array, size: Array | None, unscale: Any, histogram: Array
+) -> None:
+    scores = np.empty(_BLOCK, np.float32)
+    bits = scores.view(np.uint32)
+    for start in range(0, len(gradient), _BLOCK):
+        length = np.uint64(min(_BLOCK, len(gradient) - start))
+        for local in range(length):
+            i = np.uint64(start) + np.uint64(local)
+            unscaled = gradient[i] * unscale
+            score = abs(np.float32(residual[i] + unscaled))
+            if size is not None:
+                score /= np.sqrt(_next_size(size[i], unscaled))
+            scores[local] = score if score < np.float32(np.inf) else np.float32(0)
+        for local in range(length):
+            histogram[bits[local] >> np.uint32(16)] += 1
 
 
 @_compiled

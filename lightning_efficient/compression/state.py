@@ -112,6 +112,7 @@ class CompressionState:
         self.ledger = Ledger(model, bool(self.settings.relative))
         self._reset_thresholds()
         self.steps = self.dense_bytes = 0
+        self._shared_at = -1  # the step at which all ranks last held the same state
         self.last_step: Traffic | None = None
         self.non_finite_parameters: list[str] = []
         self.last_names: list[Sequence[str]] = []  # of the parameters in the latest clean step
@@ -165,13 +166,16 @@ class CompressionState:
             synchronize: False communicates nothing, for use when other ranks may be gone. The
                 result then lacks their residuals.
         """
+        shared = self._shared_at == self.steps  # averaging once more would round
         saved: dict[str, dict[str, Tensor]] = {}
         for kind, tensors in self.ledger.by_name().items():
-            if synchronize:
+            if synchronize and not shared:
                 for array in self.ledger.arrays(kind):
                     dist.all_reduce(array.div_(self.network.world_size), group=self.network.group)
-            share = 1 if synchronize or kind == "size" else self.network.world_size
+            share = 1 if synchronize or shared or kind == "size" else self.network.world_size
             saved[kind] = {name: (tensors[name].cpu() / share) for name in sorted(tensors)}
+        if synchronize:
+            self._shared_at = self.steps
         return {
             "version": FORMAT_VERSION,
             "shapes": self.ledger.shapes,
@@ -194,7 +198,7 @@ class CompressionState:
                     "Resume with the same model, or load only the weights."
                 )
         self.ledger.load(state)
-        self.steps = state["steps"]
+        self.steps = self._shared_at = state["steps"]
         self._reset_thresholds()
         rule = self.settings.threshold
         # A saved threshold means nothing in other units, and must not override a fixed one.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_efficient.compression.spans import Entries, Parcel, Posting
 
+SCORE_BINS = 1 << 15
 SIZE_DECAY = 0.99
 # Bounds on a squared gradient. Its running mean must not overflow, nor decay to slow denormals.
 SMALLEST_SQUARE = 1e-35
@@ -60,14 +61,13 @@ def absorb(parcel: Parcel, postings: Sequence[Posting]) -> None:
 
 
 def score_histogram(parcel: Parcel) -> Tensor:
-    """Count the thresholds that entries would just reach, by the upper 16 bits of their float."""
-    bins = 1 << 15
-    histogram = torch.zeros(bins, dtype=torch.int64, device=parcel.device)
+    histogram = torch.zeros(SCORE_BINS, dtype=torch.int64, device=parcel.device)
     one = histogram.new_ones(1)
     for _, gradient, residual, size in _chunks(parcel):
         score = (residual + gradient).float()
         if size is not None:
-            score /= _next_size(size, gradient).sqrt_()
+            # By way of float64, because torch's float32 root may be off in its last bit.
+            score /= _next_size(size, gradient).double().sqrt_().float()
         upper_bits = score.nan_to_num_(0, 0, 0).abs_().view(torch.int32) >> 16
         histogram.index_add_(0, upper_bits, one.expand(len(score)))
     return histogram

@@ -1,5 +1,7 @@
 """Undoing what the forward passes of a skipped step did to a model's buffers."""
 
+from collections.abc import Container
+
 import torch
 from torch import Tensor, nn
 
@@ -21,15 +23,18 @@ class BufferSnapshot:
         }
         _private.copy_all(list(self.saved.values()), list(buffers.values()))
 
-    @torch.no_grad()
     def restore(self, model: nn.Module) -> None:
-        persistent = model.state_dict().keys()
+        # Other buffers are caches, often paired with plain attributes that cannot be rolled back.
+        self.repair(model, also=model.state_dict().keys())
+
+    @torch.no_grad()
+    def repair(self, model: nn.Module, also: Container[str] = ()) -> None:
+        """Restore the buffers that are not finite, and those named."""
         for name, buffer in _buffers(model).items():
             saved = self.saved.get(name)
             if saved is None or saved.shape != buffer.shape:
                 continue
-            # The others are caches, often paired with plain attributes that cannot be rolled back.
-            if name in persistent or not buffer.isfinite().all():
+            if name in also or not buffer.isfinite().all():
                 # Through `data`, because a retained graph may still hold this buffer.
                 buffer.data.copy_(saved)
 

@@ -15,7 +15,9 @@ from lightning_efficient.precision.accounting import Verdict
 class ScaledGradients:
     """Knows the factor that the optimizers' gradients carry, whatever the scale does next."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, watched: bool) -> None:
+        """``watched``: the user's code sees the gradients after backward, and may change them."""
+        self.watched = watched
         self.scale = 1.0
         self._device = device
         self._found: dict[Optimizer, Tensor] = {}
@@ -50,6 +52,8 @@ class ScaledGradients:
         found = self._found.pop(optimizer, None)
         if found is None or not has_gradients:
             found = self._check(parameters, 1.0)
+        elif self.watched:  # which may have hidden an overflow, or caused one
+            found = torch.maximum(found, self._check(parameters, 1.0))
         losses = torch.stack(self._losses or [found.new_zeros(())]).to(self._device)
         self._losses_judged = True
         figures = torch.stack([found, (~losses.isfinite()).any().float(), losses[-1]])

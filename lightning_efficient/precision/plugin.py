@@ -23,7 +23,7 @@ from lightning_efficient.precision.accounting import (
 )
 from lightning_efficient.precision.buffers import BufferSnapshot
 from lightning_efficient.precision.fp32 import refuse_reduced_weights
-from lightning_efficient.precision.run import Run
+from lightning_efficient.precision.run import PrecisionRun
 from lightning_efficient.precision.scale import ScaleRule, ScaleState
 
 FORMAT_VERSION = 1
@@ -89,7 +89,8 @@ class LossScalingPrecision(Precision):
         self._account = SkipAccount()
         self._buffers = BufferSnapshot()
         self._window_open = False
-        self._run: Run | None = None
+        self._device_type = "cpu"
+        self._run: PrecisionRun | None = None
 
     @property
     def loss_scale(self) -> float:
@@ -142,8 +143,8 @@ class LossScalingPrecision(Precision):
                     "in a step. Use another optimizer, or `precision='32-true'` without the plugin."
                 )
             _step.report_layout(trainer, self)
-        self._run = Run(module, self._fp32_modules)
-        self._window_open = False
+        self._run = PrecisionRun(module, self._fp32_modules)
+        self._device_type, self._window_open = self._run.device_type, False
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
@@ -156,8 +157,7 @@ class LossScalingPrecision(Precision):
     @contextmanager
     def forward_context(self) -> Iterator[None]:
         # Without the cache, which would serve stale weights after a step in manual optimization.
-        device_type, dtype = self._connected.device_type, _DTYPES[self.precision]
-        with torch.autocast(device_type, dtype=dtype, cache_enabled=False):
+        with torch.autocast(self._device_type, _DTYPES[self.precision], cache_enabled=False):
             yield
 
     @contextmanager
@@ -168,6 +168,7 @@ class LossScalingPrecision(Precision):
             self._buffers.take(run.module)
             self._window_open = True
         run.in_training_step = True
+        run.missing_backward_passes += 1
         try:
             with self.forward_context():
                 yield
@@ -182,6 +183,7 @@ class LossScalingPrecision(Precision):
         if module.automatic_optimization:  # Lightning has divided it
             reported *= run.trainer.accumulate_grad_batches
         run.verdicts.clear()
+        run.missing_backward_passes -= 1
         run.gradients.before_backward(run.trainer.optimizers, self.loss_scale, reported)
         return loss * self.loss_scale
 
@@ -193,7 +195,7 @@ class LossScalingPrecision(Precision):
 
     def post_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         run = self._connected
-        if run.gradients_are_watched or _private.ends_window(run.trainer):
+        if run.gradients.watched or _private.ends_window(run.trainer):
             run.gradients.unscale(run.trainer.optimizers)
         return super().post_backward(tensor, module)
 
@@ -216,7 +218,7 @@ class LossScalingPrecision(Precision):
         with run.without_autocast():
             _private.run_step_hooks(self, model, optimizer)
             if not verdict.overflowed:
-                optimizer.step(**kwargs)
+                run.step(optimizer, **kwargs)
         run.verdicts.pop(optimizer, None)
         run.unfinished.append(verdict)
         if not run.in_training_step:
@@ -253,7 +255,7 @@ class LossScalingPrecision(Precision):
             self._scale = self._rule.resume(ScaleState(stock["scale"], clean_steps, 0))
 
     @property
-    def _connected(self) -> Run:
+    def _connected(self) -> PrecisionRun:
         if self._run is None:
             raise RuntimeError("LossScalingPrecision is in use outside a Trainer's run.")
         return self._run
@@ -277,6 +279,11 @@ class LossScalingPrecision(Precision):
         if skips:
             self._buffers.restore(run.module)
             run.hold_schedulers()
+        elif (
+            run.missing_backward_passes > 0
+        ):  # often for a non-finite loss, which no gradient shows
+            self._buffers.repair(run.module)
+        run.missing_backward_passes = 0
         if _step.is_reported(run.trainer):
             scalars = {
                 "precision/loss_scale": self.loss_scale,

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -11,24 +12,25 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_efficient import _step
+from lightning_efficient import _private, _step
 from lightning_efficient._selectors import Selector
 from lightning_efficient.precision.accounting import Verdict
 from lightning_efficient.precision.fp32 import keep_in_fp32
 from lightning_efficient.precision.gradients import ScaledGradients
 
 
-class Run:
+class PrecisionRun:
     def __init__(self, module: LightningModule, fp32_modules: Sequence[Selector]) -> None:
         self.module = module
         self.trainer = trainer = module.trainer
         self.device_type = trainer.strategy.root_device.type
-        self.gradients = ScaledGradients(trainer.strategy.root_device)
         self.verdicts: dict[Optimizer, Verdict] = {}  # valid until the next backward pass
         self.unfinished: list[Verdict] = []  # steps that the scale has not yet heard of
         self.in_training_step = False
+        self.missing_backward_passes = 0  # in this window, because `training_step` returned None
+        self._stepping = False
         # Unscaling after every micro-batch costs two passes, so do it only if somebody looks.
-        self.gradients_are_watched = (
+        watched = (
             not module.automatic_optimization
             or is_overridden("on_after_backward", module)
             or any(
@@ -36,7 +38,13 @@ class Run:
                 for callback in trainer.callbacks  # type: ignore[attr-defined]
             )
         )
+        self.gradients = ScaledGradients(trainer.strategy.root_device, watched)
         self._handles = keep_in_fp32(module, fp32_modules, self.device_type)
+        self._handles += [
+            optimizer.register_step_pre_hook(self._refuse_unguarded_step)
+            for optimizer in trainer.optimizers
+            if trainer.state.fn == "fit" and _private.takes_step_hooks(optimizer)
+        ]
         self._held: list[tuple[LRSchedulerConfig, int]] = []
 
     def close(self) -> None:
@@ -64,6 +72,13 @@ class Run:
             self.verdicts[optimizer] = verdict
         return self.verdicts[optimizer]
 
+    def step(self, optimizer: Optimizer, **kwargs: Any) -> None:
+        self._stepping = True
+        try:
+            optimizer.step(**kwargs)
+        finally:
+            self._stepping = False
+
     def hold_schedulers(self) -> None:
         """Lightning steps a scheduler on batches that its frequency divides: make that none."""
         for config in self.trainer.lr_scheduler_configs:
@@ -75,6 +90,14 @@ class Run:
         for config, frequency in self._held:
             config.frequency = frequency
         self._held.clear()
+
+    def _refuse_unguarded_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._stepping:
+            raise RuntimeError(
+                f"{type(optimizer).__name__}.step() was called directly, so LossScalingPrecision "
+                "could not skip an overflow. Step the optimizer that `self.optimizers()` returns, "
+                "or that `optimizer_step` is given, rather than the one inside it."
+            )
 
     def _mean_over_ranks(self, figures: Tensor) -> Tensor:
         total: Tensor = self.trainer.strategy.reduce(figures, reduce_op="sum")

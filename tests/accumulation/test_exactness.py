@@ -223,3 +223,25 @@ def with_static_graph():
 
 def test_static_graph_is_refused(ranks):
     ranks(2).run(with_static_graph)
+
+
+class StepsPastTheStrategy(Regression):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.optimizer.step(closure=closure)
+
+
+def test_an_optimizer_step_that_skips_the_strategy_still_ends_the_window():
+    data, model = make_batches([1, 5, 2, 9, 3]), StepsPastTheStrategy()
+    fit(model, data, GradientAccumulator(2, weight="samples"))
+    assert_same_weights(model, train_by_big_batches(windows_of(data, 2))[0])
+
+
+class TakesAnIterator(Regression):
+    def training_step(self, dataloader_iter):
+        return super().training_step(*next(dataloader_iter)[:2])
+
+
+@pytest.mark.filterwarnings("ignore:You are using the `dataloader_iter` step flavor")
+def test_dataloader_iter_is_refused():
+    with pytest.raises(ValueError, match="dataloader_iter"):
+        fit(TakesAnIterator(), make_batches([1, 1]), GradientAccumulator(2))

@@ -38,6 +38,7 @@ class SaveAfterValidation(Callback):
 
     def on_validation_end(self, trainer, pl_module):
         trainer.save_checkpoint(self.folder / f"{trainer.fit_loop.batch_idx}.ckpt")
+        trainer.save_checkpoint(self.folder / "last.ckpt")
 
 
 def run(data, folder, resume_after=None, plugin="none", interval=1, steps=3):
@@ -90,10 +91,13 @@ def on_ranks(per_rank, *arguments):
 def test_resume_on_ranks(ranks, tmp_path, world_size, plugin):
     per_rank = [make_batches(SIZES[rank:] + SIZES[:rank], rank) for rank in range(world_size)]
     expected = train_by_big_batches(merged_windows(per_rank, 3))[0].state_dict()
-    for resume_after in (None, 1, 3):
-        net = ranks(world_size).run(on_ranks, per_rank, tmp_path, resume_after, plugin)[-1]
-        tolerance = 1e-12 if plugin == "none" else 1e-3
-        torch.testing.assert_close(net.double().state_dict(), expected, rtol=0, atol=tolerance)
+    whole, *resumed = (
+        ranks(world_size).run(on_ranks, per_rank, tmp_path, after, plugin)[-1].double().state_dict()
+        for after in (None, 1, 3)
+    )
+    torch.testing.assert_close(whole, expected, rtol=0, atol=1e-12 if plugin == "none" else 1e-3)
+    torch.testing.assert_close(resumed[0], whole, rtol=0, atol=1e-12 if plugin == "none" else 1e-6)
+    torch.testing.assert_close(resumed[1], whole, rtol=0, atol=0)  # no later save has rounded
 
 
 def test_two_ranks_resume_on_one_device(ranks, tmp_path):
@@ -117,3 +121,11 @@ def test_half_finished_gradients_are_not_saved(tmp_path):
         fit(FailsInBackward(), make_batches(SIZES), *callbacks, enable_checkpointing=True)
     saved = torch.load(tmp_path / "failed.ckpt", weights_only=True)
     assert saved["callbacks"]["GradientAccumulator"]["window"] is None
+
+
+@pytest.mark.filterwarnings("ignore:train_dataloader yielded None")
+def test_validation_does_not_clear_a_window_that_missed_its_step():
+    (a, b, c), model = make_batches([1, 2, 3]), Validated()
+    accumulator = GradientAccumulator(2, weight="samples")
+    fit(model, [a, None, b, c], accumulator, validation=loader([a]), val_check_interval=2)
+    assert_same_weights(model, train_by_big_batches([[a, b, c]])[0])

@@ -99,6 +99,7 @@ def test_tokens_give_the_big_batch(build, loss):
     [
         (table, from_logits(shift=True, loss=by_hand)),
         (llama, from_logits(shift=False, loss=by_hand)),
+        (table, from_logits(False, lambda z, y: F.cross_entropy(z, y.relu(), ignore_index=0))),
         (table, from_logits(False, lambda logits, y: F.cross_entropy(logits[:3], y[:3]))),
     ],
 )

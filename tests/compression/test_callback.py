@@ -311,3 +311,29 @@ def test_logged_tags(ranks):
     sent_bytes = history["compression/sent_mib"][5] * 2**20
     assert history["compression/ratio"][5] == pytest.approx(dense_bytes / sent_bytes)
     assert history["compression/threshold"][5] > history["compression/threshold"][1] > 1
+
+
+class AccumulatesByHand(Descent):
+    def __init__(self, reduce_each):
+        super().__init__(overflow_at=(3, 1))
+        self.automatic_optimization, self.reduce_each = False, reduce_each
+
+    def training_step(self, step):
+        optimizer, last = self.optimizers(), step % 2 == 1
+        with optimizer.toggle_model(sync_grad=last or self.reduce_each):
+            self.manual_backward(super().training_step(step))
+        if last:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def manual_accumulation():
+    model, compression = AccumulatesByHand(reduce_each=False), GradientCompression()
+    fit(model, range(8), compression, plugins=LossScalingPrecision(init_scale=4))
+    assert_conserved(model, compression, mean(model.given([0, 1, 4, 5, 6, 7])))
+    with pytest.warns(UserWarning, match="Several backward passes were reduced"):
+        fit(AccumulatesByHand(reduce_each=True), range(2), GradientCompression())
+
+
+def test_manual_accumulation(ranks):
+    ranks(2).run(manual_accumulation)

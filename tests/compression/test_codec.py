@@ -81,12 +81,14 @@ def random_parcel(seed, dtype, relative):
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize("threshold", [0.0, 1.0, 3.7, math.inf])
 def test_kernels_agree_bit_for_bit(dtype, relative, threshold):
-    parcels, chosen, other = [], [], random_entries(146_089, 3000, "float32")
+    parcels, chosen, histograms, other = [], [], [], random_entries(146_089, 3000, "float32")
     for kernels in (torch_kernels, numba_kernels):
         parcels.append(random_parcel(1, dtype, relative))
         chosen.append(kernels.select(parcels[-1], threshold, 1e30))
+        histograms.append(kernels.score_histogram(parcels[-1]))
         postings = [Posting(chosen[-1], -1, "residual"), *[Posting(other, 0.3, "gradient")] * 2]
         kernels.absorb(parcels[-1], postings)
+    assert torch.equal(*histograms)
     torch.testing.assert_close(*chosen, rtol=0, atol=0)
     for first, second in zip(parcels[0].spans, parcels[1].spans, strict=True):
         torch.testing.assert_close(first[:3], second[:3], rtol=0, atol=0)

@@ -189,15 +189,17 @@ def test_an_unused_parameter_keeps_its_old_gradient_out_of_the_residual(ranks):
     ranks(2).run(stale_gradients_of_unused_parameters)
 
 
-def first_density(magnitude, relative):
+def first_densities(magnitude, relative):
     experiment = Experiment(threshold=TARGET, relative=relative)
-    return experiment.run([0], magnitude)[0]
+    return experiment.run(range(30), magnitude)
 
 
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize("magnitude", [1e-25, 1e-8, 1.0, 1e8, 1e25])
-def test_first_step_is_calibrated(ranks, magnitude, relative):
-    assert ranks(2).run(first_density, magnitude, relative)[0] == pytest.approx(0.05, rel=0.25)
+def test_first_steps_are_calibrated(ranks, magnitude, relative):
+    densities = ranks(2).run(first_densities, magnitude, relative)[0]
+    assert densities[0] == pytest.approx(0.05, rel=0.25)
+    assert max(densities) < 0.09  # although the residuals fill up
 
 
 def densities_after(change, relative):
@@ -281,6 +283,7 @@ def save_and_continue():
     experiment.run(range(10))
     file = io.BytesIO()
     torch.save(experiment.state.state_dict(), file)
+    experiment.state.state_dict()  # as `save_last=True` does
     experiment.assert_conserved()
     owed = [mean(g) - a for g, a in zip(experiment.given, experiment.applied, strict=True)]
     for applied in experiment.applied:
@@ -369,7 +372,7 @@ def cost_of_a_step(tensors, bucket_cap_mb):
         return future
 
     ddp.register_comm_hook(state, counted)
-    for step in range(4):
+    for step in range(22):  # past calibration
         reads.count, before = 0, state.sent_bytes
         calls.clear()
         started.clear()
@@ -381,8 +384,43 @@ def cost_of_a_step(tensors, bucket_cap_mb):
 
 def test_cost_does_not_grow_with_tensors_and_exchange_starts_early(ranks):
     _, few_calls, _ = ranks(2).run(cost_of_a_step, 50, 25)[0]
-    _, many_calls, _ = ranks(2).run(cost_of_a_step, 2000, 25)[0]
+    _, many_calls, _ = ranks(2).run(cost_of_a_step, 1000, 25)[0]
     assert many_calls <= 1.02 * few_calls
     reads, _, overlapped = ranks(2).run(cost_of_a_step, 400, 0.0005)[0]  # about 70 buckets
     assert 0 < reads <= ranks(2).run(cost_of_a_step, 400, 0.003)[0][0] <= 21
     assert overlapped
+
+
+def memory_of_a_step(dtype):
+    """Bytes a parameter that are kept, and that the largest allocation of a step takes."""
+    entries = 2_000_000
+    model = Probe([(entries // 4,)] * 4, dtypes=[dtype])
+    ddp = DistributedDataParallel(model, bucket_cap_mb=1)
+    state = CompressionState(ddp, TargetDensityThreshold(0.001), relative=True)
+    largest = 0
+
+    def watched(state, bucket):
+        nonlocal largest
+        with torch.profiler.profile(profile_memory=True) as profile:
+            future = threshold_hook(state, bucket)
+        largest = max(largest, *(event.self_cpu_memory_usage for event in profile.events()), 0)
+        return future
+
+    def hook(state, bucket):
+        return (watched if state.steps == 21 else threshold_hook)(state, bucket)
+
+    ddp.register_comm_hook(state, hook)
+    gradients = model.draw(0, dist.get_rank())
+    for step in range(22):
+        ddp([gradient.roll(step) for gradient in gradients]).backward()
+        model.zero_grad()
+    arrays = [*state.ledger.arrays("residual"), *state.ledger.arrays("size"), state.scratch]
+    return sum(array.untyped_storage().nbytes() for array in arrays) / entries, largest / entries
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["numba", "operators"])
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_memory_for_each_parameter(ranks, dtype):
+    kept, allocated = ranks(2).run(memory_of_a_step, dtype)[0]
+    assert 8 <= kept <= 9
+    assert 0 < allocated < 0.5

@@ -170,3 +170,47 @@ def test_a_clean_step_reads_from_the_device_once():
             )
         counts.append(reads.count)
     assert counts[1] - counts[0] == 4 * 2  # one read, and one finiteness check: that of the loss
+
+
+class ReturnsNoneForNaN(Regressor):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        return loss if loss.isfinite() else None
+
+
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_returning_none_for_a_bad_loss_leaves_buffers_finite(window):
+    model, plugin = ReturnsNoneForNaN(), LossScalingPrecision(init_scale=8)
+    fit(model, batches(6, poisoned=[1]), plugin, accumulate_grad_batches=window)
+    assert plugin.skipped_steps == 0
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
+
+
+class SpoilsGradients(Regressor):
+    def on_after_backward(self):
+        self.net[0].weight.grad /= 0
+
+
+def test_a_hook_that_spoils_a_gradient_causes_a_skip():
+    model, plugin = SpoilsGradients(), LossScalingPrecision(init_scale=8)
+    fit(model, batches(2), plugin)
+    assert plugin.skipped_steps == 2
+    assert model.net[0].weight.isfinite().all()
+
+
+class StepsDirectly(Regressor):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.optimizer.step(closure=closure)
+
+
+def test_a_step_past_the_guard_is_refused():
+    with pytest.raises(RuntimeError, match=r"SGD.step\(\) was called directly"):
+        fit(StepsDirectly(), batches(1), LossScalingPrecision())
+
+
+def test_the_forward_context_outlives_the_run():
+    model, plugin = Regressor(), LossScalingPrecision(init_scale=8)
+    fit(model, batches(1), plugin)
+    with plugin.forward_context():  # as `ModelSummary(model)` enters it
+        assert model.net(torch.ones(2, 4)).dtype == torch.float16
