@@ -29,7 +29,7 @@ def read_all(gradient: np.ndarray, residual: np.ndarray, size: np.ndarray) -> fl
     return total
 
 
-def rivals(length: int, device: torch.device) -> dict[str, Callable[[], object]]:
+def rivals(length: int, density: float, device: torch.device) -> dict[str, Callable[[], object]]:
     def random_parcel() -> Parcel:
         gradient, residual = torch.randn(2, length, device=device)
         span = Span(
@@ -38,7 +38,7 @@ def rivals(length: int, device: torch.device) -> dict[str, Callable[[], object]]
         return Parcel([span], 1.0, torch.empty(0, dtype=torch.bool, device=device))
 
     parcel, spare = random_parcel(), random_parcel()  # absorbing changes its arrays
-    arrays, count = parcel.spans[0][:3], int(DEFAULT_DENSITY * length)
+    arrays, count = parcel.spans[0][:3], int(density * length)
     threshold = float(threshold_for_count(torch_kernels.score_histogram(parcel), count))
     indices, values = torch_kernels.select(parcel, threshold, 1e30)
     entries = Entries(indices, quantize(values, "exponent", threshold))
@@ -65,12 +65,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--millions", type=float, nargs="+", default=[1, 13, 100])
+    parser.add_argument("--density", type=float, default=DEFAULT_DENSITY)
     parser.add_argument("--repeats", type=int, default=7)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
 
     device, sizes = arguments.device, arguments.millions
-    results = [interleave(rivals(int(m * 1e6), device), arguments.repeats, device) for m in sizes]
+    results = [
+        interleave(rivals(int(m * 1e6), arguments.density, device), arguments.repeats, device)
+        for m in sizes
+    ]
     rows = [
         (name, *(f"{1e3 * t[name]:.1f} ms, {t[name] / t[PLAIN]:.2f}x" for t in results))
         for name in results[0]

@@ -11,7 +11,7 @@ FEATURES = {"precision", "accumulation", "activations", "compression"}
 # None in sys.modules makes a package look absent, in the second rank too.
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["numba", "tensorboard", "transformers", "jsonargparse"]))
+sys.modules.update(dict.fromkeys(["numba", "tensorboard", "jsonargparse"]))
 import lightning as L
 from lightning.pytorch.demos.boring_classes import BoringModel
 import lightning_efficient as E

@@ -1,11 +1,13 @@
 """The kernels, fused and vectorised, for CPUs. See ``kernels.Kernels`` for their contracts."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 import torch
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -20,7 +22,9 @@ _TAKE = np.float32(1 - torch_kernels.SIZE_DECAY)
 _SMALLEST_SQUARE = np.float32(torch_kernels.SMALLEST_SQUARE)
 _LARGEST_SQUARE = np.float32(torch_kernels.LARGEST_SQUARE)
 _SMALLEST_SENT = np.float32(torch_kernels.SMALLEST_SENT)
-_BLOCK = 1024  # entries that are still in the L1 cache when their hits are extracted
+_ROUNDING_MARGIN = 1.001
+_BLOCK = 4096  # entries that are still in the cache when they are visited again
+_FUSED_POSTINGS = 3  # all that two ranks have; each further number would be compiled anew
 
 
 def _compiled(function: Function) -> Function:
@@ -32,36 +36,35 @@ def _compiled(function: Function) -> Function:
 
 
 def select(parcel: Parcel, threshold: float, ceiling: float) -> Entries | None:
-    indices, values, count = np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.float32), 0
+    indices, values, count = np.empty(1 << 16, np.int64), np.empty(1 << 16, np.float32), 0
+    reciprocal = torch_kernels.reciprocal(threshold)
+    limit, reach = threshold, max(reciprocal, 1 / ceiling)
+    if parcel.relative:  # a size shrinks by no more than its decay, and has an upper bound
+        largest_size = math.sqrt(torch_kernels.LARGEST_SQUARE)
+        limit = reciprocal
+        reach = max(reciprocal / math.sqrt(torch_kernels.SIZE_DECAY), largest_size / ceiling)
+    with np.errstate(over="ignore"):
+        bounds = np.float32(limit), np.float32(reach * _ROUNDING_MARGIN), np.float32(ceiling)
     for span, offset in zip(parcel.spans, parcel.bounds, strict=False):
-        with np.errstate(over="ignore"):
-            limit = np.float32(
-                threshold if span.size is None else torch_kernels.reciprocal(threshold)
-            )
-        indices, values, count = _select(
-            *_arrays(span, parcel.unscale),
-            limit,
-            np.float32(ceiling),
-            offset,
-            indices,
-            values,
-            count,
-        )
+        arrays = _arrays(span, parcel.unscale)
+        indices, values, count = _select(*arrays, *bounds, offset, indices, values, count)
         if count < 0:
             return None
     return Entries(torch.from_numpy(indices[:count]), torch.from_numpy(values[:count]))
 
 
 def absorb(parcel: Parcel, postings: Sequence[Posting]) -> None:
-    indices = np.concatenate([each.entries.indices.numpy() for each in postings])
-    values = np.concatenate([each.entries.values.numpy() for each in postings])
-    bounds = np.cumsum([0, *(len(each.entries.indices) for each in postings)])
-    cursors, ends = bounds[:-1].copy(), bounds[1:]
-    to_gradient = np.array([each.target == "gradient" for each in postings])
+    fused = postings[:_FUSED_POSTINGS]
+    indices = tuple(each.entries.indices.numpy() for each in fused)
+    values = tuple(each.entries.values.numpy() for each in fused)
+    to_gradient = np.array([each.target == "gradient" for each in fused])
+    cursors = np.zeros(len(fused), np.uint64)
     for span, offset in zip(parcel.spans, parcel.bounds, strict=False):
         arrays = _arrays(span, parcel.unscale)
-        factors = np.array([each.factor for each in postings], arrays[1].dtype)
-        _absorb(*arrays, offset, indices, values, cursors, ends, factors, to_gradient)
+        factors = np.array([each.factor for each in fused], arrays[1].dtype)
+        _absorb(*arrays, offset, indices, values, cursors, factors, to_gradient)
+    if rest := postings[_FUSED_POSTINGS:]:
+        parcel.post(rest)
 
 
 def score_histogram(parcel: Parcel) -> Tensor:
@@ -100,30 +103,43 @@ def _next_size(size: Any, gradient: Any) -> Any:
 
 @_compiled
 def _mark(
-    gradient: Array,
-    residual: Array,
-    size: Array | None,
-    unscale: Any,
-    limit: Any,
-    ceiling: Any,
-    start: int,
-    stop: int,
-    hits: Array,
-) -> bool:
-    """Free of branches and of signed indices, so that it vectorises."""
-    finite = True
-    for local in range(np.uint64(stop - start)):
-        i = np.uint64(start) + np.uint64(local)
-        unscaled = gradient[i] * unscale
-        magnitude = abs(np.float32(residual[i] + unscaled))
-        finite &= magnitude <= ceiling
-        if size is None:
-            reached = magnitude >= limit
-        else:
-            ratio = magnitude * limit  # here the threshold's reciprocal
-            reached = ratio * ratio >= _next_size(size[i], unscaled)
-        hits[local] = reached & (magnitude >= _SMALLEST_SENT)
-    return finite
+    gradient: Array, residual: Array, size: Array | None, unscale: Any, reach: Any, marks: Array
+) -> None:
+    """Mark a few more entries than will be chosen, and all that are not finite.
+
+    This is the only code that sees every entry, so it is a cheap test that vectorises.
+    """
+    for i in range(len(gradient)):
+        ratio = (residual[i] + gradient[i] * unscale) * reach
+        marks[i] = not ratio * ratio < (np.float32(1) if size is None else size[i])
+
+
+@_compiled
+def _list_marks(marks: Array, positions: Array) -> int:
+    octets, one, count = marks.view(np.uint64), np.uint64(1), np.uint64(0)
+    for group in range(len(marks) // 64):
+        word = np.uint64(0)
+        for octet in range(8):
+            # The product gathers the low bit of each of eight bytes in its top byte.
+            packed = octets[8 * group + octet] * np.uint64(0x0102040810204080) >> np.uint64(56)
+            word |= packed << np.uint64(8 * octet)
+        while True:
+            # Three at a time, found or not: a loop of unforeseeable length costs more.
+            for _ in range(3):
+                positions[count] = 64 * group + _lowest_bit(word)
+                count += np.uint64(word != 0)
+                word &= word - one
+            if not word:
+                break
+    return int(count)
+
+
+@_compiled
+def _enlarged(array: Array, used: int) -> Array:
+    larger = np.empty(8 * len(array), array.dtype)
+    for i in range(used):
+        larger[i] = array[i]
+    return larger
 
 
 @_compiled
@@ -133,34 +149,36 @@ def _select(
     size: Array | None,
     unscale: Any,
     limit: Any,
+    reach: Any,
     ceiling: Any,
     offset: int,
     indices: Array,
     values: Array,
     count: int,
 ) -> tuple[Array, Array, int]:
-    hits = np.zeros(_BLOCK, np.uint8)
-    octets = hits.view(np.uint64)
+    """``limit`` is the threshold if that is absolute, else its reciprocal."""
+    marks, positions = np.zeros(_BLOCK, np.uint8), np.empty(_BLOCK + 1, np.uint32)
     for start in range(0, len(gradient), _BLOCK):
-        stop = min(start + _BLOCK, len(gradient))
-        hits[stop - start :] = 0
-        if not _mark(gradient, residual, size, unscale, limit, ceiling, start, stop, hits):
-            return indices, values, -1
+        block = slice(start, start + _BLOCK)
+        marks[len(gradient) - start :] = 0
+        if size is None:
+            _mark(gradient[block], residual[block], None, unscale, reach, marks)
+        else:
+            _mark(gradient[block], residual[block], size[block], unscale, reach, marks)
         if count + _BLOCK > len(indices):
-            indices = np.concatenate((indices, np.empty_like(indices)))
-            values = np.concatenate((values, np.empty_like(values)))
-        for group in range(_BLOCK // 64):
-            word = np.uint64(0)
-            for octet in range(8):
-                # The product gathers the low bit of each of eight bytes in its top byte.
-                packed = octets[8 * group + octet] * np.uint64(0x0102040810204080) >> np.uint64(56)
-                word |= packed << np.uint64(8 * octet)
-            while word:
-                i = start + 64 * group + _lowest_bit(word)
-                indices[count] = offset + i
-                values[count] = residual[i] + gradient[i] * unscale
-                count += 1
-                word &= word - np.uint64(1)
+            indices, values = _enlarged(indices, count), _enlarged(values, count)
+        for position in positions[: _list_marks(marks, positions)]:
+            i = np.uint64(start) + position
+            unscaled = gradient[i] * unscale
+            value = np.float32(residual[i] + unscaled)
+            if not abs(value) <= ceiling:
+                return indices, values, -1
+            if size is None:
+                reached = abs(value) >= limit
+            else:
+                reached = (value * limit) * (value * limit) >= _next_size(size[i], unscaled)
+            indices[np.uint64(count)], values[np.uint64(count)] = offset + np.int64(i), value
+            count += reached & (abs(value) >= _SMALLEST_SENT)
     return indices, values, count
 
 
@@ -171,10 +189,9 @@ def _absorb(
     size: Array | None,
     unscale: Any,
     offset: int,
-    indices: Array,
-    values: Array,
+    indices: tuple[Array, ...],
+    values: tuple[Array, ...],
     cursors: Array,
-    ends: Array,
     factors: Array,
     to_gradient: Array,
 ) -> None:
@@ -188,15 +205,13 @@ def _absorb(
             residual[i] += unscaled
             if size is not None:
                 size[i] = _next_size(size[i], unscaled)
-        for posting in range(len(cursors)):
-            cursor = cursors[posting]
-            while cursor < ends[posting] and indices[cursor] < offset + stop:
-                amount = values[cursor] * factors[posting]
-                if to_gradient[posting]:
-                    gradient[indices[cursor] - offset] += amount
-                else:
-                    residual[indices[cursor] - offset] += amount
-                cursor += 1
+        for posting in range(len(indices)):
+            places, amounts = indices[posting], values[posting]
+            array = gradient if to_gradient[posting] else residual
+            cursor, factor = cursors[posting], factors[posting]
+            while cursor < np.uint64(len(places)) and places[cursor] < offset + stop:
+                array[np.uint64(places[cursor] - offset)] += amounts[cursor] * factor
+                cursor += np.uint64(1)
             cursors[posting] = cursor
 
 
@@ -219,11 +234,14 @@ def _count_scores(
             histogram[bits[local] >> np.uint32(16)] += 1
 
 
-@_compiled
-def _lowest_bit(word: Any) -> int:
-    """The position of the lowest set bit, read from the exponent of that bit as a float."""
-    lowest = word & (~word + np.uint64(1))
-    return int(np.float64(lowest).view(np.int64) >> 52) - 1023
+@intrinsic  # type: ignore[untyped-decorator]
+def _lowest_bit(context: Any, word: Any) -> Any:
+    """The position of the lowest set bit, as the one instruction that Numba has no name for."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(numba.boolean, False))
+
+    return numba.int64(numba.uint64), emit
 
 
 @_compiled
