@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from examples.language_model import Block
+
 VOCABULARY = 256
 
 
@@ -19,31 +21,11 @@ class Workload:
     """The attribute that holds all blocks as one ``nn.Sequential``, if the model has one."""
 
 
-class TransformerBlock(nn.Module):
-    def __init__(self, width: int, heads: int = 4) -> None:
-        super().__init__()
-        self.heads = heads
-        self.attention_norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.projection = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3 * self.heads, -1)).transpose(1, 2)
-        query, key, value = qkv.chunk(3, dim=1)
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.projection(attended.transpose(1, 2).flatten(2))
-        output: Tensor = x + self.mlp(x)
-        return output
-
-
 class Transformer(nn.Module):
     def __init__(self, depth: int = 12, width: int = 256, vocabulary: int = VOCABULARY) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, width)
-        self.blocks = nn.Sequential(*(TransformerBlock(width) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block(width, heads=4) for _ in range(depth)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -163,8 +163,8 @@ def report(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--dense-steps", type=int, default=150, help="0 skips the race to a loss")
+    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--dense-steps", type=int, default=60, help="0 skips the race to a loss")
     parser.add_argument("--settling-steps", type=int, default=300)
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -97,7 +97,7 @@ def plot(rows: list[Run]) -> Figure:
         axes.axhline(0.5 if by_accuracy else 1, color="grey", linestyle=":")
         loss = "accuracy lost, points" if by_accuracy else "loss above dense, %"
         axes.set(title=name, xscale="log", xlabel="times fewer bytes", ylabel=loss)
-    figure.axes[0].legend()
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 

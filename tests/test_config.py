@@ -13,10 +13,6 @@ from tests.commands import ROOT, python
 
 EXAMPLE = (ROOT / "examples" / "config.yaml").read_text()
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning"
-)
-
 
 def test_the_example_runs_and_so_does_the_config_that_it_saves(tmp_path):
     command = ["-m", "examples.cli", "fit", "--config"]

@@ -1,11 +1,13 @@
 """The pieces beside Lightning's own callbacks, loggers, stages and launchers."""
 
 import csv
+from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.tuner import Tuner
 
 from lightning_efficient import GradientAccumulator
@@ -129,3 +131,17 @@ def test_ddp_spawn_matches_ranks_that_were_started_outside(ranks, monkeypatch):
     model, trainer = fit(strategy="ddp_spawn", devices=2)
     assert torch.equal(model.flat(), ranks(2).run(on_started_ranks)[0])
     assert trainer.callback_metrics["compression/ratio"] > 10
+
+
+@pytest.mark.parametrize("name", PIECES)
+def test_each_piece_refuses_a_sharding_strategy_by_name(name):
+    model, trainer = Stack(), make_trainer(**pieces([name]))
+    # Swapped in afterwards, because Lightning lets no sharding strategy start on a CPU.
+    plugin, model.trainer = trainer.precision_plugin, trainer
+    trainer._accelerator_connector.strategy = FSDPStrategy()
+    if name == "precision":
+        start = partial(plugin.connect, model, [], [])
+    else:
+        start = partial(trainer.callbacks[0].setup, trainer, model, "fit")
+    with pytest.raises(ValueError, match=r"does not support FSDPStrategy.*strategy='ddp'"):
+        start()

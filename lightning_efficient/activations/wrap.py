@@ -141,4 +141,5 @@ def _is_stateless(module: nn.Module) -> bool:
 def _is_immutable(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_immutable, value))
-    return value is None or isinstance(value, torch.Tensor | bool | int | float | str)
+    # A tuple, because the compiler of torch 2.9 cannot trace a union of types.
+    return value is None or isinstance(value, (torch.Tensor, bool, int, float, str))

@@ -44,7 +44,7 @@ class Ledger:
 
     def span(self, bucket: GradBucket) -> Span:
         """The whole of a dense bucket."""
-        buffer = bucket.buffer()
+        buffer = _real(bucket.buffer()).view(-1)  # torch 2.9 hands over complex buckets as such
         known = self._buckets.get(buffer.data_ptr())
         if known is None:
             names = self._names_in(bucket)

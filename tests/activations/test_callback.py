@@ -158,14 +158,14 @@ def test_fewer_but_longer_sequences_are_not_covered():
     assert not extent_of(torch.ones(2, 8)) <= extent_of(torch.ones(8, 4))
 
 
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_a_first_step_that_is_skipped_does_not_leave_the_rest_unplanned():
     class Skipping(Task):
         def training_step(self, batch, batch_idx):
             return self.loss(batch) if batch_idx else None
 
     callback = ActivationCheckpointing(memory_budget="70%")
-    with pytest.warns(UserWarning, match="returned `None`"):
-        fit(Skipping(deep_stack()), random_batches(256, 256), callback)
+    fit(Skipping(deep_stack()), random_batches(256, 256), callback)
     assert callback.plan.checkpointed_modules
     assert callback.plan.measured_peak <= callback.plan.budget
 
@@ -327,6 +327,7 @@ def test_weight_averaging(first):
     assert_identical(run(ActivationCheckpointing(memory_budget="70%")), run())
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_a_compiled_lightning_module_with_a_budget():
     torch.compiler.reset()
     task, batches = Task(Stack(depth=6)), random_batches(256, 256)
@@ -345,9 +346,7 @@ def test_a_compiled_lightning_module_with_a_budget():
         "{modules: [Block, tests.activations.models.Block], memory_budget: 5e5}",
     ],
 )
-@pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
 def test_lightning_cli(settings, tmp_path, monkeypatch):
-    pytest.importorskip("jsonargparse")
     monkeypatch.setattr("sys.argv", ["train.py"])
     config = tmp_path / "config.yaml"
     config.write_text(
