@@ -1,6 +1,7 @@
 """Train a small language model on two ranks with all four pieces, logging to TensorBoard."""
 
 import argparse
+import math
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import lightning as L
 import torch
 from lightning.fabric.utilities.warnings import disable_possible_user_warnings
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from examples.language_model import (
     LanguageModel,
@@ -72,15 +73,16 @@ def main() -> None:
         callbacks=[GradientAccumulator(WINDOW, weight="tokens"), activations, compression, history],
         logger=TensorBoardLogger(arguments.logs, "demo", default_hp_metric=False),
         log_every_n_steps=2,
-        max_steps=arguments.steps,
+        max_epochs=1,
         limit_train_batches=arguments.steps * WINDOW,
-        check_val_every_n_epoch=None,
         val_check_interval=max(arguments.steps // 4, 1) * WINDOW,
         num_sanity_val_steps=-1,
         gradient_clip_val=1.0,
         enable_checkpointing=False,
         enable_model_summary=False,
     )
+    needed = arguments.steps * WINDOW * BATCH_SIZE * trainer.world_size
+    train = ConcatDataset([train] * math.ceil(needed / len(train)))  # a short text goes round again
     loaders = DataLoader(train, BATCH_SIZE, shuffle=True), DataLoader(held_out, HELD_OUT)
     trainer.fit(LanguageModel(context=CONTEXT), *loaders)
 
