@@ -150,7 +150,7 @@ def test_refusals():
         fit(Regressor().half(), batches(1), LossScalingPrecision())
     with pytest.raises(ValueError, match=r"`fp32_modules`: 'norm\*' matches no.*BatchNorm1d"):
         fit(Regressor(), batches(1), LossScalingPrecision(fp32_modules="norm*"))
-    with pytest.raises((TypeError, ValueError), match="(?i)FSDP"):
+    with pytest.raises((TypeError, ValueError), match=r"(?i)FSDP"):
         fit(Regressor(), batches(1), LossScalingPrecision(), strategy=FSDPStrategy())
 
 
