@@ -50,7 +50,7 @@ def main() -> None:
         enable_checkpointing=False,
     )
     L.seed_everything(0)
-    trainer.fit(FineTuner(arguments.model), DataLoader(paragraphs, 4, True, collate_fn=collate))
+    trainer.fit(FineTuner(arguments.model), DataLoader(paragraphs, 8, True, collate_fn=collate))
     print(activations.plan)
     print(f"Loss of the last window: {trainer.callback_metrics['accumulation/loss']:.3f}")
 
