@@ -95,6 +95,7 @@ def test_a_checkpoint_of_format_1_opens_whole(ranks):
     assert states["GradientAccumulator"]["window"]["micro_batches"] == 2
     assert states["GradientCompression"]["residual"]["norm.weight"].any()
     for key, state in states.items():
+        assert state.pop("version") == 1
         assert_same_state(loaded[key], state)
     assert (statistics.total_steps, statistics.skipped_steps) == (5, 1)
     assert weights.isfinite().all()

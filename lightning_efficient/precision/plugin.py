@@ -26,7 +26,7 @@ from lightning_efficient.precision.fp32 import refuse_reduced_weights
 from lightning_efficient.precision.run import PrecisionRun
 from lightning_efficient.precision.scale import ScaleRule, ScaleState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
@@ -229,7 +229,9 @@ class LossScalingPrecision(Precision):
         return {
             "version": FORMAT_VERSION,
             "precision": self.precision,
-            **self._scale._asdict(),
+            "scale": self._scale.scale,
+            "clean_steps": self._scale.clean_steps,
+            "overflows_since_growth": self._scale.overflows,
             **self._account.state_dict(),
             # Inside a window, a skip after resuming must still be able to restore the buffers.
             "buffers": dict(self._buffers.saved) if self._window_open else None,
@@ -239,7 +241,9 @@ class LossScalingPrecision(Precision):
         check_format("LossScalingPrecision", state_dict, FORMAT_VERSION)
         self._account.load_state_dict(state_dict)
         if state_dict["precision"] == self.precision:
-            saved = ScaleState(*(state_dict[field] for field in ScaleState._fields))
+            # Version 1 did not save this count.
+            overflows = state_dict["overflows_since_growth"] if state_dict["version"] > 1 else 0
+            saved = ScaleState(state_dict["scale"], state_dict["clean_steps"], overflows)
             self._scale = self._rule.resume(saved)
         self._window_open = state_dict["buffers"] is not None
         self._buffers.saved = dict(state_dict["buffers"] or {})

@@ -125,8 +125,22 @@ def test_resume(tmp_path, resumed_class):
     fit(models[1], ByIndex.data, resumed, path, callbacks=[saver], enable_checkpointing=True)
     assert resumed.statistics() == whole.statistics()
     torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), rtol=0, atol=0)
-    with pytest.raises(ValueError, match="format version 2"):
-        resumed.load_state_dict(whole.state_dict() | {"version": 2})
+    with pytest.raises(ValueError, match="format version 99"):
+        resumed.load_state_dict(whole.state_dict() | {"version": 99})
+
+
+@pytest.mark.parametrize(("version", "scale"), [(1, 256), (2, 128)])
+def test_an_overflow_after_resuming_counts_toward_the_hysteresis(tmp_path, version, scale):
+    settings, path = {"init_scale": 256, "hysteresis": 2}, tmp_path / "saved.ckpt"
+    data = batches(3, poisoned=[1])
+    fit(Regressor(), data, LossScalingPrecision(**settings)).save_checkpoint(path)
+    if version == 1:
+        saved = torch.load(path)
+        del saved["LossScalingPrecision"]["overflows_since_growth"]
+        saved["LossScalingPrecision"]["version"] = 1
+        torch.save(saved, path)
+    fit(Regressor(), data, resumed := LossScalingPrecision(**settings), path, max_epochs=2)
+    assert (resumed.loss_scale, resumed.skipped_steps) == (scale, 2)
 
 
 @pytest.mark.parametrize(
