@@ -179,3 +179,18 @@ def clean_steps_of_grad_scaler(state: dict[str, Any]) -> int:
 def takes_step_hooks(optimizer: Any) -> bool:
     """Wrappers that skip ``Optimizer.__init__`` inherit the hook methods, but not their lists."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def wrapped_module(model: nn.Module) -> nn.Module | None:
+    """What Fabric's wrapper or the compiler's runs. Fabric's ``module`` would skip DDP."""
+    children = model._modules
+    return children.get("_forward_module", children.get("_orig_mod"))
+
+
+def model_of_trainer(model: nn.Module) -> nn.Module:
+    """A LightningModule as its Trainer wraps it. Its ``trainer`` property raises without one."""
+    trainer = vars(model).get("_trainer")
+    if trainer is None or trainer.lightning_module is not model:
+        return model
+    wrapped: nn.Module = trainer.strategy.model
+    return wrapped

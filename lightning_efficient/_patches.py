@@ -1,0 +1,64 @@
+"""The one way in which the package changes an object that it does not own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+REASONS: dict[str, str] = {
+    # Precision
+    #
+    # Accumulation
+    #
+    # Activations
+    #
+    # Compression
+}
+"""Every attribute that is patched, and why no public hook can do the same."""
+
+_ABSENT = object()
+
+
+class Patches:
+    """Changes to instance attributes, which ``restore`` undoes together."""
+
+    def __init__(self) -> None:
+        self._applied: list[tuple[object, str, Any, Any]] = []
+
+    def replace(self, owner: object, name: str, value: Any) -> None:
+        """Set a plain value. ``restore`` puts the earlier one back, whoever wrote in between."""
+        if name not in REASONS:
+            raise KeyError(f"Add `{name}` to REASONS before patching it.")
+        self._applied.append((owner, name, vars(owner).get(name, _ABSENT), value))
+        vars(owner)[name] = value
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Send calls of a method to ``wrapper(original, *args, **kwargs)``."""
+        shadowed = vars(owner).get(name, _ABSENT)
+        self.replace(owner, name, _Wrapper(wrapper, getattr(owner, name), shadowed))
+
+    def restore(self) -> None:
+        """Undo the changes. A method that somebody has wrapped since keeps their wrapper."""
+        while self._applied:
+            owner, name, earlier, ours = self._applied.pop()
+            if isinstance(ours, _Wrapper):
+                ours.call = ours.__wrapped__  # a later wrapper still calls this one
+                if vars(owner).get(name) is not ours:
+                    continue
+                while isinstance(earlier, _Wrapper) and earlier.call is earlier.__wrapped__:
+                    earlier = earlier.shadowed
+            if earlier is _ABSENT:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = earlier
+
+
+class _Wrapper:
+    def __init__(
+        self, wrapper: Callable[..., Any], original: Callable[..., Any], shadowed: Any
+    ) -> None:
+        self.__wrapped__ = original  # by this name `inspect.signature` finds it
+        self.shadowed = shadowed
+        self.call: Callable[..., Any] = partial(wrapper, original)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
