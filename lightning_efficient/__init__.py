@@ -1,17 +1,32 @@
-"""Exact, composable memory and network savers for PyTorch Lightning."""
+"""Exact, composable memory and network savers for PyTorch and Lightning."""
 
-from lightning_efficient.accumulation import GradientAccumulator
-from lightning_efficient.activations import ActivationCheckpointing, checkpoint_modules
+from typing import TYPE_CHECKING
+
+from lightning_efficient._lazy import lazy_names
+from lightning_efficient.activations import checkpoint_modules
 from lightning_efficient.compression import (
     AdaptiveThreshold,
     CompressionState,
     FixedThreshold,
-    GradientCompression,
     TargetDensityThreshold,
     ThresholdRule,
     threshold_hook,
 )
-from lightning_efficient.precision import LossScaleError, LossScaleStatistics, LossScalingPrecision
+from lightning_efficient.precision import LossScaleError, LossScaleStatistics
+
+if TYPE_CHECKING:
+    from lightning_efficient.accumulation import GradientAccumulator
+    from lightning_efficient.activations import ActivationCheckpointing
+    from lightning_efficient.compression import GradientCompression
+    from lightning_efficient.precision import LossScalingPrecision
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        ActivationCheckpointing="activations",
+        GradientAccumulator="accumulation",
+        GradientCompression="compression",
+        LossScalingPrecision="precision",
+    )
 
 __all__ = [
     "ActivationCheckpointing",
@@ -28,3 +43,7 @@ __all__ = [
     "checkpoint_modules",
     "threshold_hook",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

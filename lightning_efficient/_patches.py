@@ -5,6 +5,11 @@ from functools import partial
 from typing import Any
 
 REASONS: dict[str, str] = {
+    # Importing both of Lightning's namespaces
+    "log": "Each namespace points the shared rank-zero logger at itself when it is imported.",
+    "rank_zero_deprecation_category": "Each namespace also sets its own warning class there.",
+    "formatwarning": "Each namespace wraps Python's warning format when it is imported.",
+    #
     # Precision
     #
     # Accumulation

@@ -1,9 +1,21 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
 from tests.ranks import Ranks
 
 torch.set_num_threads(1)  # tiny tensors and several ranks: threads only contend
+
+
+def pytest_configure(config):
+    # pytest imports a filter's class, so pyproject.toml cannot name those of optional packages.
+    for category in (
+        "jsonargparse._deprecated.JsonargparseDeprecationWarning",
+        "lightning_fabric.utilities.warnings.PossibleUserWarning",
+    ):
+        if find_spec(category.partition(".")[0]):
+            config.addinivalue_line("filterwarnings", f"ignore::{category}")
 
 
 def pytest_runtest_setup(item):

@@ -59,7 +59,7 @@ class Ranks:
     def _start(self):
         # Forking from a server that has imported Lightning saves each rank several seconds.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lightning_efficient", "torch._dynamo", "pytest"])
+        context.set_forkserver_preload(["lightning_efficient.trainer", "torch._dynamo", "pytest"])
         port = free_port()
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
@@ -99,7 +99,7 @@ def _serve(rank, world_size, backend, port, pipe):
         TORCHELASTIC_RUN_ID="tests",
     )
     torch.set_num_threads(1)
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     dist.init_process_group(backend, rank=rank, world_size=world_size)
     with contextlib.suppress(EOFError):

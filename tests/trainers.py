@@ -1,14 +1,17 @@
 """Quiet Trainers, in this process or on the ranks of ``tests.ranks``."""
 
-import lightning as L
+import importlib
+
 import torch.distributed as dist
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
+NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
-def make_trainer(ddp=None, **settings):
+
+def make_trainer(ddp=None, namespace=NAMESPACES[0], **settings):
     """On a rank this uses DDP, with ``ddp`` as the keyword arguments of its strategy."""
+    pl = importlib.import_module(namespace)
     defaults = {
         "accelerator": "cpu",
         "devices": 1,
@@ -21,8 +24,9 @@ def make_trainer(ddp=None, **settings):
         "use_distributed_sampler": False,
     }
     if dist.is_initialized():
-        defaults |= {"devices": dist.get_world_size(), "strategy": DDPStrategy(**(ddp or {}))}
-    return L.Trainer(**defaults | settings)
+        strategy = pl.strategies.DDPStrategy(**(ddp or {}))
+        defaults |= {"devices": dist.get_world_size(), "strategy": strategy}
+    return pl.Trainer(**defaults | settings)
 
 
 def loader(batches):

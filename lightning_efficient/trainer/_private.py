@@ -1,0 +1,68 @@
+"""Every private name of a Trainer that the package uses, each with its reason.
+
+``tests/test_private.py`` fails when one of them moves.
+"""
+
+import traceback
+from collections import OrderedDict
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import Precision
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The x-axis of ``self.log``. ``global_step`` leaves it when there are several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def ends_window(trainer: Trainer) -> bool:
+    """Whether Lightning steps the optimizer on this batch; a copy of its rule could drift."""
+    return not trainer.fit_loop._should_accumulate()
+
+
+def ends_epoch(trainer: Trainer) -> bool:
+    """``trainer.is_last_batch`` alone misses an epoch that ``limit_train_batches`` cuts short."""
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def step_arguments(trainer: Trainer, batch: Any, batch_idx: int) -> list[Any]:
+    """What ``training_step`` receives: whether it gets ``batch_idx`` depends on its signature."""
+    return list(trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_idx).values())
+
+
+def has_strategy_comm_hook(trainer: Trainer) -> bool:
+    """``DDPStrategy`` keeps its ``ddp_comm_hook`` argument under no public name."""
+    return getattr(trainer.strategy, "_ddp_comm_hook", None) is not None
+
+
+def in_requeue_handler() -> bool:
+    """SLURM's requeue saves from a signal handler, wherever each rank is, and sets no flag."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "_slurm_sigusr_handler_fn" for frame, _ in frames)
+
+
+def run_step_hooks(plugin: Precision, module: LightningModule, optimizer: Any) -> None:
+    """Call ``on_before_optimizer_step`` and clip, as Lightning's own scaling plugin does."""
+    plugin._after_closure(module, optimizer)
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    """The loaders in use as a flat list; ``trainer.train_dataloader`` may be any nesting."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def distrust_length(trainer: Trainer) -> None:
+    """Make this epoch's fetcher look one batch ahead, as it does when it knows no length.
+
+    Lightning otherwise learns too late that a loader has ended early, and drops the open window.
+    """
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    if fetcher.length is None or fetcher.done or not hasattr(fetcher, "batches"):
+        return
+    fetcher.length = None
+    try:
+        fetcher.batches.append(next(fetcher))
+    except StopIteration:
+        trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True

@@ -1,0 +1,54 @@
+"""What every piece asks of a Trainer's run, and the set-ups that they all refuse."""
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer, strategies
+from lightning.pytorch.strategies.xla import XLAStrategy
+from torch.amp import GradScaler
+
+from lightning_efficient._context import StepContext, context_of
+from lightning_efficient.trainer import _private
+from lightning_efficient.trainer.namespaces import is_instance
+
+_MANAGE_GRADIENTS = (
+    strategies.DeepSpeedStrategy,
+    strategies.FSDPStrategy,
+    strategies.ModelParallelStrategy,
+    XLAStrategy,
+)
+
+
+def step_context(trainer: Trainer) -> StepContext:
+    """The context of this run, with a stock plugin's ``GradScaler`` as its scaler.
+
+    The strategy wraps the module after ``setup``, so call this in ``on_fit_start`` or later.
+    """
+    context = context_of(trainer.lightning_module)
+    if context.group is None and trainer.world_size > 1 and dist.is_initialized():
+        context.group = dist.group.WORLD  # a custom strategy that reduces without one DDP wrapper
+    stock = getattr(trainer.precision_plugin, "scaler", None)
+    if isinstance(stock, GradScaler):
+        context.scaler = stock
+    elif isinstance(context.scaler, GradScaler):
+        context.scaler = None  # an earlier Trainer's
+    return context
+
+
+def all_ranks_are_saving(trainer: Trainer) -> bool:
+    """Whether ``state_dict`` may communicate. After a failure or a signal, it would stall."""
+    return not (trainer.interrupted or _private.in_requeue_handler())
+
+
+def refuse_sharding(trainer: Trainer, piece: str) -> None:
+    """Refuse strategies that own the gradients, and so their scaling and their reduction."""
+    if is_instance(trainer.strategy, *_MANAGE_GRADIENTS):
+        raise ValueError(
+            f"{piece} does not support {type(trainer.strategy).__name__}, which manages gradients "
+            f"itself. Use `strategy='ddp'` or a single device, or remove {piece}."
+        )
+
+
+def refuse_duplicate(trainer: Trainer, callback: object) -> None:
+    """Two callbacks of one kind would each apply their effect."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    if sum(isinstance(other, type(callback)) for other in callbacks) > 1:
+        raise ValueError(f"The Trainer has more than one {type(callback).__name__}. Keep one.")
