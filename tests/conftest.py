@@ -3,6 +3,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests import simulated_device
 from tests.ranks import Ranks
 
 torch.set_num_threads(1)  # tiny tensors and several ranks: threads only contend
@@ -28,6 +29,18 @@ def ranks():
     """``ranks(3).run(function)``: a shared group of that many gloo ranks."""
     groups = {}
     yield lambda world_size: groups.setdefault(world_size, Ranks(world_size))
+    for group in groups.values():
+        group.close()
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    """Like ``ranks``, in processes that have the simulated device. One has no process group."""
+    groups = {
+        size: Ranks(size, "gloo" if size > 1 else None, simulated_device.install)
+        for size in (1, 2, 3)
+    }
+    yield groups.__getitem__
     for group in groups.values():
         group.close()
 

@@ -29,12 +29,14 @@ class Ranks:
     """``run(function, ...)`` calls a module-level function on every rank and lists the results.
 
     The ranks look as if ``torchrun`` had started them, so a Trainer adopts their process group.
-    Any failure ends them all, and the next call starts new ones.
+    Any failure ends them all, and the next call starts new ones. With ``backend=None`` there is no
+    process group. Each process first calls ``prepare``.
     """
 
-    def __init__(self, world_size, backend="gloo"):
+    def __init__(self, world_size, backend="gloo", prepare=None):
         self.world_size = world_size
         self.backend = backend
+        self.prepare = prepare
         self.processes, self.pipes = [], []
 
     def run(self, function, *args, timeout=90, may_die=(), **kwargs):
@@ -63,7 +65,7 @@ class Ranks:
         port = free_port()
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
-            arguments = (rank, self.world_size, self.backend, port, theirs)
+            arguments = (rank, self.world_size, self.backend, self.prepare, port, theirs)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -87,7 +89,7 @@ class Ranks:
         return [results[pipe] for pipe in self.pipes]
 
 
-def _serve(rank, world_size, backend, port, pipe):
+def _join_group(rank, world_size, backend, port):
     os.environ.update(
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
@@ -98,10 +100,17 @@ def _serve(rank, world_size, backend, port, pipe):
         LOCAL_WORLD_SIZE=str(world_size),
         TORCHELASTIC_RUN_ID="tests",
     )
+    dist.init_process_group(backend, rank=rank, world_size=world_size)
+
+
+def _serve(rank, world_size, backend, prepare, port, pipe):
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    dist.init_process_group(backend, rank=rank, world_size=world_size)
+    if backend is not None:
+        _join_group(rank, world_size, backend, port)
+    if prepare is not None:
+        prepare()
     with contextlib.suppress(EOFError):
         while True:
             request = pipe.recv_bytes()
