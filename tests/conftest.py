@@ -9,6 +9,10 @@ from tests.ranks import Ranks
 torch.set_num_threads(1)  # tiny tensors and several ranks: threads only contend
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, help="how many scenarios test_scenarios.py draws")
+
+
 def pytest_configure(config):
     # pytest imports a filter's class, so pyproject.toml cannot name those of optional packages.
     for category in (

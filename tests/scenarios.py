@@ -1,0 +1,200 @@
+"""Random training runs, and their true result, worked out in float64 without the package."""
+
+import itertools
+import random
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.stack import PIECES
+from tests.trainers import NAMESPACES
+
+SUBSETS = [names for size in range(4, -1, -1) for names in itertools.combinations(PIECES, size)]
+EPOCHS, MOST_RANKS, INITIAL_SCALE = 2, 3, 256.0
+OVERFLOWS = {"infinite input", "infinite gradient"}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Batches are numbered through the epochs. ``events`` maps (batch, rank) to what happens."""
+
+    seed: int
+    pieces: tuple[str, ...]
+    namespace: str
+    batches_per_epoch: int
+    window: int
+    weighted: bool
+    normalize: bool
+    clip: float | None
+    validate_every: int
+    hysteresis: int
+    growth_interval: int
+    activations: dict
+    lossless: bool
+    bucket_views: bool
+    events: dict[tuple[int, int], set[str]]
+    saves: set[int]  # the run saves after these batches, and goes on
+    legs: list[tuple[int, int]]  # (last batch, ranks): each leg resumes from the one before
+
+    def ranks_at(self, batch):
+        return next(ranks for last, ranks in self.legs if batch <= last)
+
+    def windows(self):
+        for start in range(0, EPOCHS * self.batches_per_epoch, self.batches_per_epoch):
+            epoch = range(start, start + self.batches_per_epoch)
+            yield from (epoch[i : i + self.window] for i in range(0, len(epoch), self.window))
+
+    def micro_batch(self, batch, rank):
+        """Also seeds the dropout that follows, so that it is the same after a resume."""
+        events = self.events.get((batch, rank), set())
+        torch.manual_seed(1000 * self.seed + MOST_RANKS * batch + rank)
+        rows = int(torch.randint(40, 80, ()))
+        inputs, labels = torch.randn(rows, 4), torch.randint(4, (rows,))
+        labels[: rows if "zero weight" in events else int(torch.randint(rows, ()))] = -100
+        if "infinite input" in events:
+            inputs[-1] = torch.inf
+        return {
+            "inputs": inputs,
+            "labels": labels,
+            "use_expert": "unused parameter" not in events,
+            "gradient_factor": torch.inf if "infinite gradient" in events else 1.0,
+        }
+
+
+def draw_scenario(seed):
+    """Even seeds have all four pieces, and odd ones go through the other subsets."""
+    draw = random.Random(seed)
+    pieces = SUBSETS[1 + seed // 2 % (len(SUBSETS) - 1)] if seed % 2 else PIECES
+    accumulates = "accumulation" in pieces
+    length, window = draw.randint(5, 8), draw.randint(1, 4 if accumulates else 2)
+    weighted = accumulates and draw.random() < 0.7
+    lossless = "compression" not in pieces or draw.random() < 0.5
+    batches = range(EPOCHS * length)
+
+    events = {}
+    chances = {"unused parameter": 0.7, "zero weight": 0.25 * weighted}
+    chances |= dict.fromkeys(sorted(OVERFLOWS), 0.08 * ("precision" in pieces))
+    for batch, (event, chance) in itertools.product(batches, chances.items()):
+        if draw.random() < chance:
+            some = draw.sample(range(MOST_RANKS), draw.choice([1, 2, MOST_RANKS, MOST_RANKS]))
+            for rank in some:
+                happens = events.setdefault((batch, rank), set())
+                if "zero weight" not in happens:
+                    happens.add(event)
+
+    # Lightning's own accumulation loses an open window, so it stops only between windows.
+    stops = [b for b in batches[:-1] if accumulates or (b % length + 1) % window == 0]
+    lasts = [*sorted(draw.sample(stops, draw.randint(1, 2))), batches[-1]]
+    if lasts[0] == length - 1:  # Lightning then miscounts epochs, and a second resume repeats one
+        del lasts[1:-1]
+    return Scenario(
+        seed=seed,
+        pieces=pieces,
+        namespace=draw.choice(NAMESPACES[:1] * 2),
+        batches_per_epoch=length,
+        window=window,
+        weighted=weighted,
+        normalize=not accumulates or draw.random() < 0.8,
+        clip=draw.choice([None, 0.3]) if lossless else None,
+        validate_every=draw.randint(1, length),
+        hysteresis=draw.randint(1, 2),
+        growth_interval=draw.randint(1, 4),
+        activations=draw.choice([{}, {"measure": True}, {"memory_budget": "90%"}]),
+        lossless=lossless,
+        bucket_views=draw.random() < 0.5,
+        events=events,
+        saves=set(draw.sample(batches, 2)),
+        legs=[(last, draw.choice([1, 2, 2, 3])) for last in lasts],
+    )
+
+
+class Block(nn.Module):
+    """Its gradient depends on a buffer, so a forward pass too many or too few shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.norm = nn.Linear(4, 16, bias=False), nn.BatchNorm1d(16)
+        self.down = nn.Linear(16, 4)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        hidden = self.norm(self.up(x)).tanh()
+        if self.training:
+            self.calls += 1
+            hidden = hidden * (torch.rand(hidden.shape) > 0.2)
+        return x + self.down(hidden) * (1 + 0.3 * self.calls.cos())
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks, self.expert = nn.Sequential(Block(), Block(), Block()), nn.Linear(4, 4)
+
+    def forward(self, batch):
+        x = self.blocks(batch["inputs"].to(self.expert.weight.dtype))
+        x = x + self.expert(x) if batch["use_expert"] else x
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient * batch["gradient_factor"])
+        return x
+
+
+def make_optimizer(parameters, scenario):
+    """A sum over items is about a hundred times their mean."""
+    rate = 0.0005 if scenario.weighted and not scenario.normalize and not scenario.clip else 0.05
+    optimizer = torch.optim.SGD(parameters, rate, momentum=0.5)
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+
+def true_gradient(scenario, window, model):
+    """Leave the gradient of the window's big batch in ``model``, and rank 0's buffers."""
+    model.zero_grad()
+    total_loss, total_weight = 0, 0
+    for batch in window:
+        ranks = scenario.ranks_at(batch)
+        for rank in range(ranks - 1, -1, -1):
+            data = scenario.micro_batch(batch, rank)
+            own_buffers = {name: value.clone() for name, value in model.named_buffers()}
+            logits = torch.func.functional_call(model, own_buffers, (data,))
+            items = int((data["labels"] != -100).sum())
+            loss = F.cross_entropy(logits, data["labels"], reduction="sum")
+            loss, weight = (loss, items) if scenario.weighted else (loss / items, 1)
+            if "accumulation" not in scenario.pieces:
+                loss = loss / scenario.window / ranks  # even if the window is short
+            elif not scenario.normalize:
+                loss = loss / ranks
+            total_loss, total_weight = total_loss + loss, total_weight + weight
+        model.load_state_dict(own_buffers, strict=False)
+    is_mean = "accumulation" in scenario.pieces and scenario.normalize
+    (total_loss / max(total_weight, 1) if is_mean else total_loss).backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def true_run(scenario, applied):
+    """The gradient of each step (None if it is skipped), the final state and the final scale.
+
+    Lossy compression takes its own path, so then follow the gradients that were ``applied``.
+    """
+    model = Network().double()
+    optimizer, scheduler = make_optimizer(model.parameters(), scenario)
+    gradients, scale, clean_steps, overflows = [], INITIAL_SCALE, 0, 0
+    for step, window in enumerate(scenario.windows()):
+        places = [(batch, rank) for batch in window for rank in range(scenario.ranks_at(batch))]
+        if any(OVERFLOWS & scenario.events.get(place, set()) for place in places):
+            gradients.append(None)
+            clean_steps, overflows = 0, overflows + 1
+            scale /= 2 if overflows >= scenario.hysteresis else 1
+            continue
+        if (clean_steps := clean_steps + 1) == scenario.growth_interval:
+            scale, clean_steps, overflows = 2 * scale, 0, 0
+        gradients.append(true_gradient(scenario, window, model))
+        if not scenario.lossless:
+            for name, parameter in model.named_parameters():
+                parameter.grad = applied[step][name].double() if name in applied[step] else None
+        if scenario.clip:
+            nn.utils.clip_grad_norm_(model.parameters(), scenario.clip)
+        optimizer.step()
+        scheduler.step()
+    return gradients, model.state_dict(), scale

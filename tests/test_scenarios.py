@@ -1,0 +1,176 @@
+"""Seeded sequences of events, over subsets of the pieces, against the true result.
+
+``pytest tests/test_scenarios.py --seeds 500`` searches further.
+"""
+
+import collections
+import importlib
+
+import torch
+import torch.nn.functional as F
+
+import lightning_efficient as le
+from tests.scenarios import (
+    EPOCHS,
+    INITIAL_SCALE,
+    OVERFLOWS,
+    SUBSETS,
+    Block,
+    Network,
+    draw_scenario,
+    make_optimizer,
+    true_run,
+)
+from tests.trainers import NAMESPACES, loader, make_trainer
+
+DEFAULT_SEEDS = 30
+COUNTS = "total_steps", "skipped_steps", "loss_scale"
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds") or DEFAULT_SEEDS))
+
+
+class Leg:
+    """Acts out a scenario up to its batch ``last``, and keeps the gradient of each step."""
+
+    def __init__(self, scenario, last, folder):
+        super().__init__()
+        self.network = Network()
+        self.scenario, self.last, self.folder, self.applied = scenario, last, folder, []
+
+    def number(self, batch_idx):
+        return self.current_epoch * self.scenario.batches_per_epoch + batch_idx
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        number = self.number(self.trainer.fit_loop.batch_idx + 1) if self.trainer.training else -1
+        return self.scenario.micro_batch(number, self.global_rank)
+
+    def training_step(self, batch, batch_idx):
+        with torch.autocast("cpu", enabled=False):  # half precision would hide small faults
+            return F.cross_entropy(self.network(batch), batch["labels"])
+
+    validation_step = training_step
+
+    def on_before_optimizer_step(self, optimizer):
+        named = self.network.named_parameters()
+        self.applied.append({name: p.grad.clone() for name, p in named if p.grad is not None})
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        number = self.number(batch_idx)
+        if number == self.last or number in self.scenario.saves:
+            self.trainer.save_checkpoint(self.folder / f"{number}.ckpt")
+        self.trainer.should_stop = number == self.last
+
+    def configure_optimizers(self):
+        optimizer, scheduler = make_optimizer(self.parameters(), self.scenario)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def chosen_pieces(scenario):
+    lossless = {"threshold": le.FixedThreshold(0), "encoding": "float32"}
+    weight = "tokens" if scenario.weighted else None
+    callbacks = {
+        "accumulation": le.GradientAccumulator(normalize=scenario.normalize, weight=weight),
+        "activations": le.ActivationCheckpointing(Block, **scenario.activations),
+        "compression": le.GradientCompression(**lossless if scenario.lossless else {}),
+    }
+    plugin = le.LossScalingPrecision(
+        init_scale=INITIAL_SCALE,
+        hysteresis=scenario.hysteresis,
+        growth_interval=scenario.growth_interval,
+        min_scale=2**-20,
+    )
+    return {
+        "callbacks": [piece for name, piece in callbacks.items() if name in scenario.pieces],
+        "plugins": plugin if "precision" in scenario.pieces else None,
+    }
+
+
+def run_leg(scenario, last, folder, ckpt_path):
+    base = importlib.import_module(scenario.namespace).LightningModule
+    model = type("Model", (Leg, base), {})(scenario, last, folder)
+    trainer = make_trainer(
+        namespace=scenario.namespace,
+        ddp={
+            "find_unused_parameters": True,
+            "gradient_as_bucket_view": scenario.bucket_views,
+            "bucket_cap_mb": 0.0005,
+        },
+        max_epochs=EPOCHS,
+        accumulate_grad_batches=scenario.window,
+        gradient_clip_val=scenario.clip,
+        val_check_interval=scenario.validate_every,
+        **chosen_pieces(scenario),
+    )
+    trainer.fit(model, loader([0] * scenario.batches_per_epoch), loader([0]), ckpt_path=ckpt_path)
+    counts = [getattr(trainer.precision_plugin, name, None) for name in COUNTS]
+    return model.applied, dict(model.network.named_parameters()), counts
+
+
+def run_scenario(scenario, ranks, folder):
+    applied, path = [], None
+    for last, world_size in scenario.legs:
+        leg = scenario, last, folder, path
+        results = ranks(world_size).run(run_leg, *leg) if world_size > 1 else [run_leg(*leg)]
+        gradients, weights, counts = results[0]
+        for _, other_weights, other_counts in results[1:]:
+            torch.testing.assert_close(other_weights, weights, rtol=0, atol=0)
+            assert other_counts == counts
+        applied, path = applied + gradients, folder / f"{last}.ckpt"
+    return applied, torch.load(path, weights_only=True), counts
+
+
+def assert_near(actual, expected, what):
+    """To float32's rounding, measured against the largest entry."""
+    size = max(float(value.abs().max()) for value in expected.values())
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=2e-5 * size, check_dtype=False, msg=f"{what}: {{}}".format
+    )
+
+
+def total(gradients):
+    sums = collections.defaultdict(float)
+    for name, gradient in (item for each in gradients for item in each.items()):
+        sums[name] = sums[name] + gradient.double()
+    return sums
+
+
+def test_a_scenario(seed, ranks, tmp_path):
+    scenario = draw_scenario(seed)
+    applied, checkpoint, counts = run_scenario(scenario, ranks, tmp_path)
+    assert len(applied) == len([*scenario.windows()])
+    gradients, state, scale = true_run(scenario, applied)
+
+    steps = [step for step, gradient in enumerate(gradients) if gradient is not None]
+    if scenario.lossless:
+        for step in steps:
+            assert_near(applied[step], gradients[step], f"gradient of step {step}")
+    elif steps:
+        residual = checkpoint["callbacks"].get("GradientCompression", {}).get("residual", {})
+        unsent = {name.removeprefix("network."): value for name, value in residual.items()}
+        delivered = total([unsent, *(applied[step] for step in steps)])
+        true = total(gradients[step] for step in steps)
+        assert_near(
+            delivered, {name: 0 * v for name, v in delivered.items()} | true, "conservation"
+        )
+    for name, value in state.items():
+        assert_near({name: checkpoint["state_dict"][f"network.{name}"]}, {name: value}, "state")
+    if "precision" in scenario.pieces:
+        assert counts == [len(gradients), len(gradients) - len(steps), scale]
+
+
+def test_the_default_seeds_draw_every_kind_of_event():
+    scenarios = [draw_scenario(seed) for seed in range(DEFAULT_SEEDS)]
+    assert {scenario.pieces for scenario in scenarios} == set(SUBSETS)
+    assert {scenario.namespace for scenario in scenarios} <= set(NAMESPACES)
+    events = set().union(*(each for scenario in scenarios for each in scenario.events.values()))
+    assert events == OVERFLOWS | {"zero weight", "unused parameter"}
+    inside_windows = {
+        (scenario.ranks_at(last), scenario.ranks_at(last + 1))
+        for scenario in scenarios
+        for last, _ in scenario.legs
+        if last not in [window[-1] for window in scenario.windows()]
+    }
+    assert {(before > after) - (before < after) for before, after in inside_windows} == {-1, 0, 1}
