@@ -13,12 +13,13 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-gpu: .venv/installed
-	.venv/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a CUDA device')"
-	.venv/bin/python -m pytest -m gpu
-	for name in overhead activations selection; do \
-		.venv/bin/python -m benchmarks.$$name --device cuda || exit 1; \
-	done
+# In the environment that $(PYTHON) already has, since GPU machines are often offline.
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a CUDA device')"
+	$(PYTHON) -m pytest -m gpu $(shell grep -rl --include='test_*.py' mark.gpu tests) $(ARGS)
+	$(PYTHON) -m benchmarks.overhead --device cuda
+	$(PYTHON) -m benchmarks.activations --device cuda --no-compile
+	$(PYTHON) -m benchmarks.selection --device cuda
 
 .venv/installed: EXTRAS = dev
 .venv-demo/installed: EXTRAS = cpu,examples
