@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lightning_efficient._lazy import lazy_names
+from lightning_efficient.accumulation import accumulate
 from lightning_efficient.activations import checkpoint_modules
 from lightning_efficient.compression import (
     AdaptiveThreshold,
@@ -12,7 +13,7 @@ from lightning_efficient.compression import (
     ThresholdRule,
     threshold_hook,
 )
-from lightning_efficient.precision import LossScaleError, LossScaleStatistics
+from lightning_efficient.precision import LossScaleError, LossScaler, LossScaleStatistics
 
 if TYPE_CHECKING:
     from lightning_efficient.accumulation import GradientAccumulator
@@ -37,9 +38,11 @@ __all__ = [
     "GradientCompression",
     "LossScaleError",
     "LossScaleStatistics",
+    "LossScaler",
     "LossScalingPrecision",
     "TargetDensityThreshold",
     "ThresholdRule",
+    "accumulate",
     "checkpoint_modules",
     "threshold_hook",
 ]

@@ -25,11 +25,14 @@ class StepContext:
         group: The ranks that average their gradients, or None on a single device.
         overflow_sources: The parameters that went non-finite in the latest backward pass, if a
             communication hook has since spread that to the others.
+        dropped_batch: A forward pass since the last step had no backward pass, often because its
+            loss was not finite. No gradient then shows what it did to the buffers.
     """
 
     def __init__(self) -> None:
         self.group: dist.ProcessGroup | None = None
         self.overflow_sources: Sequence[str] = ()
+        self.dropped_batch = False
         self._scaler: weakref.ref[Scaler] | None = None
 
     @property
@@ -49,6 +52,11 @@ class StepContext:
     def loss_scale(self) -> float:
         """The factor by which a backward pass multiplies gradients now."""
         return 1.0 if (scaler := self.scaler) is None else float(scaler.get_scale())
+
+    def gradient_scale(self) -> float:
+        """The factor on ``.grad`` inside a window. A ``GradScaler`` never unscales there."""
+        scale = getattr(self.scaler, "gradient_scale", None)
+        return self.loss_scale() if scale is None else float(scale)
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         """Sum in place over the group."""

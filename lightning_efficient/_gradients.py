@@ -3,12 +3,20 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from lightning_efficient import _private
 
 
 def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
+    """The parameters of all the optimizer's groups."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    """Whether ``step`` is that of one of torch's optimizers, with nothing added by a subclass."""
+    return type(optimizer).step.__module__.startswith("torch.optim.")
 
 
 def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -24,3 +32,17 @@ def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
             gradient = torch.view_as_real(gradient)
         values.append(gradient.detach() if gradient.requires_grad else gradient)
     return values
+
+
+def accelerator_of(parameters: Iterable[Tensor]) -> torch.device:
+    """The first device among the parameters' that is not the CPU, or else the CPU."""
+    return next((each.device for each in parameters if not each.is_cpu), torch.device("cpu"))
+
+
+def refuse_sharded(model: nn.Module, piece: str) -> None:
+    """Refuse a model whose ranks each hold a part of the gradient, and reduce it themselves."""
+    if torch.distributed.is_initialized() and any(map(_private.is_sharded, model.parameters())):
+        raise ValueError(
+            f"{piece} does not support a model with sharded parameters. Wrap it in "
+            "DistributedDataParallel instead, or train it on a single device."
+        )

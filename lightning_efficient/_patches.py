@@ -11,8 +11,14 @@ REASONS: dict[str, str] = {
     "formatwarning": "Each namespace wraps Python's warning format when it is imported.",
     #
     # Precision
+    "frequency": "No hook of a plugin can keep a step scheduler from stepping after a skip.",
+    "found_inf": "A fused optimizer takes the flag that skips its step only as an attribute.",
     #
     # Accumulation
+    "accumulate_grad_batches": "Lightning takes the length of a window from nowhere else.",
+    "training_step": "No hook sees a batch with its loss, or runs in the learning-rate finder.",
+    "backward": "No hook can weigh the loss before the plugin and other callbacks act on it.",
+    "optimizer_step": "No hook sees the closure, or can keep a window whose last loss is None.",
     #
     # Activations
     #

@@ -135,9 +135,12 @@ def multiply_all(tensors: Sequence[Tensor], factor: float) -> None:
 
 
 def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy with a few kernel launches rather than one for each tensor."""
-    if destinations:
-        torch._foreach_copy_(list(destinations), list(sources))
+    """Copy in one launch for each dtype. torch would launch for each tensor of a mixed list."""
+    groups: dict[tuple[torch.device, torch.dtype], list[tuple[Tensor, Tensor]]] = {}
+    for pair in zip(destinations, sources, strict=True):
+        groups.setdefault((pair[0].device, pair[0].dtype), []).append(pair)
+    for pairs in groups.values():
+        torch._foreach_copy_([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 def run_step_hooks(plugin: "Precision", module: "LightningModule", optimizer: Any) -> None:
@@ -171,14 +174,59 @@ def distrust_length(trainer: "Trainer") -> None:
         trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
 
-def clean_steps_of_grad_scaler(state: dict[str, Any]) -> int:
-    """The progress toward growth in a stock ``MixedPrecision`` checkpoint."""
-    return int(state["_growth_tracker"])
+def clean_steps_of_grad_scaler(state: object) -> int | None:
+    """The progress toward growth in a ``GradScaler``'s state, or None for any other state."""
+    return state.get("_growth_tracker") if isinstance(state, Mapping) else None
 
 
-def takes_step_hooks(optimizer: Any) -> bool:
-    """Wrappers that skip ``Optimizer.__init__`` inherit the hook methods, but not their lists."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether other code runs with a step. Schedulers mark their wrapper, which does nothing."""
+    wrapper = vars(optimizer).get("step")
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks) or (
+        wrapper is not None and not hasattr(wrapper, "_wrapped_by_lr_sched")
+    )
+
+
+def wrapped_optimizer(optimizer: Any) -> tuple[torch.optim.Optimizer, Any]:
+    """The optimizer inside a Trainer's or Fabric's wrapper, and the plugin that steps it."""
+    if (strategy := vars(optimizer).get("_strategy")) is None:
+        return optimizer, None
+    return optimizer._optimizer, getattr(strategy, "precision_plugin", None) or strategy.precision
+
+
+def largest_magnitudes(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Each tensor's largest magnitude, or NaN, in a few kernel launches. None may be empty."""
+    return torch.stack([norm.to(device) for norm in torch._foreach_norm(list(tensors), torch.inf)])
+
+
+def own_buffers(module: nn.Module) -> list[tuple[str, Tensor, bool]]:
+    """Each buffer, and whether it is persistent. Asking ``state_dict`` would cost far more."""
+    return [
+        (name, buffer, name not in module._non_persistent_buffers_set)
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    ]
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    """A DTensor, whose class is slow to import, or a parameter that FSDP1 has flattened."""
+    return hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
+
+
+def running_ddp() -> nn.Module | None:
+    """The DDP wrapper whose forward pass is under way. A module does not know its wrapper."""
+    wrapper: nn.Module | None = nn.parallel.DistributedDataParallel._active_ddp_module
+    return wrapper
+
+
+def makes_scalar(node: Any) -> bool:
+    """Whether the operator behind an autograd node had an output of one element."""
+    return any(all(size == 1 for size in output.shape) for output in node._input_metadata)
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What an autograd node keeps for backward under this name, or None."""
+    return getattr(node, f"_saved_{name}", None)
 
 
 def wrapped_module(model: nn.Module) -> nn.Module | None:
@@ -187,9 +235,14 @@ def wrapped_module(model: nn.Module) -> nn.Module | None:
     return children.get("_forward_module", children.get("_orig_mod"))
 
 
+def trainer_of(model: nn.Module) -> Any:
+    """A LightningModule's Trainer, or None. Its ``trainer`` property raises without one."""
+    return vars(model).get("_trainer")
+
+
 def model_of_trainer(model: nn.Module) -> nn.Module:
-    """A LightningModule as its Trainer wraps it. Its ``trainer`` property raises without one."""
-    trainer = vars(model).get("_trainer")
+    """A LightningModule as its Trainer wraps it."""
+    trainer = trainer_of(model)
     if trainer is None or trainer.lightning_module is not model:
         return model
     wrapped: nn.Module = trainer.strategy.model

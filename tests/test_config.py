@@ -92,7 +92,7 @@ def test_selectors(build, typed):
 
 def test_a_schedule(build):
     text = with_piece("callbacks", "GradientAccumulator", "accumulation_steps: {0: 3, '2': 4}")
-    assert fit_one_step(build(text, *ONE_STEP)).accumulate_grad_batches == 3
+    assert fit_one_step(build(text, *ONE_STEP)).fit_loop.batch_idx + 1 == 3
 
 
 @pytest.mark.parametrize(

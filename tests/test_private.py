@@ -169,12 +169,52 @@ def test_fused_kernels():
     assert copies[0].tolist() == [6, 6]
 
 
+def test_magnitudes_keep_a_nan():
+    tensors = [torch.tensor([-3.0, 2]), torch.tensor([torch.nan, 1])]
+    assert str(_private.largest_magnitudes(tensors, torch.device("cpu")).tolist()) == "[3.0, nan]"
+
+
+def test_buffers_and_autograd_nodes():
+    module = torch.nn.Module()
+    module.register_buffer("kept", kept := torch.ones(1))
+    module.register_buffer("cache", cache := torch.ones(1), persistent=False)
+    assert _private.own_buffers(module) == [("kept", kept, True), ("cache", cache, False)]
+    halves = torch.ones(2, requires_grad=True) / 2
+    assert _private.saved_by(halves.grad_fn, "other") == 2
+    assert _private.makes_scalar(halves.sum().grad_fn)
+    assert not _private.makes_scalar(halves.grad_fn)
+
+
+def look_inside_wrappers():
+    from lightning import Fabric
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    module, running = torch.nn.Linear(2, 2), []
+    module.register_forward_pre_hook(lambda *_: running.append(_private.running_ddp()))
+    (ddp := torch.nn.parallel.DistributedDataParallel(module))(torch.ones(2))
+    assert (running, _private.running_ddp()) == ([ddp], None)
+    fabric, optimizer = Fabric(accelerator="cpu", devices=1), torch.optim.SGD(module.parameters())
+    wrapped = fabric.setup_optimizers(optimizer)
+    assert _private.wrapped_optimizer(wrapped) == (optimizer, fabric.strategy.precision)
+    assert _private.wrapped_optimizer(optimizer) == (optimizer, None)
+    sharded = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
+    assert _private.is_sharded(sharded.weight)
+    assert not _private.is_sharded(module.weight)
+
+
+def test_wrappers_of_modules_and_optimizers(ranks):
+    ranks(2).run(look_inside_wrappers)
+
+
 def test_flags_of_optimizers_scalers_and_strategies():
     weights = [torch.zeros(1, requires_grad=True)]
     assert _private.unscales_in_step(torch.optim.Adam(weights, fused=True))
     assert not _private.unscales_in_step(torch.optim.Adam(weights))
-    assert _private.takes_step_hooks(torch.optim.Adam(weights))
-    assert not _private.takes_step_hooks(torch.optim.Optimizer.__new__(torch.optim.Optimizer))
+    torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.Adam(weights), 1)
+    assert not _private.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert _private.has_step_hooks(optimizer)
     assert _private.clean_steps_of_grad_scaler(torch.amp.GradScaler("cpu").state_dict()) == 0
     assert _private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy(ddp_comm_hook=print)))
     assert not _private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy()))

@@ -1,5 +1,13 @@
 """Gradient accumulation that equals the true big batch."""
 
-from lightning_efficient.accumulation.callback import GradientAccumulator
+from typing import TYPE_CHECKING
 
-__all__ = ["GradientAccumulator"]
+from lightning_efficient._lazy import lazy_names
+from lightning_efficient.accumulation.loop import accumulate
+
+if TYPE_CHECKING:
+    from lightning_efficient.trainer.accumulation import GradientAccumulator
+else:
+    __getattr__ = lazy_names(__name__, GradientAccumulator="trainer.accumulation")
+
+__all__ = ["GradientAccumulator", "accumulate"]

@@ -21,8 +21,10 @@ def check_schedule(accumulation_steps: int | Mapping[int, int]) -> dict[int, int
 
 
 def steps_in_epoch(schedule: Mapping[int, int], epoch: int) -> int:
+    """The window's length in this epoch."""
     return schedule[max(first for first in schedule if first <= epoch)]
 
 
 def count_windows(schedule: Mapping[int, int], batches: int, epochs: int) -> int:
+    """The optimizer steps of a run, each epoch's short last window included."""
     return sum(math.ceil(batches / steps_in_epoch(schedule, epoch)) for epoch in range(epochs))

@@ -1,102 +1,135 @@
-"""Counting the labels that a loss averages, whether or not the model shifts them."""
+"""The weight "tokens": the number that a loss over labels was really divided by."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
-IGNORED_LABEL = -100
-
-# Each loss function, and the position of its `target` argument.
-_LOSSES: dict[Callable[..., Any], int] = {F.cross_entropy: 1, F.nll_loss: 1}
-if hasattr(F, "linear_cross_entropy"):
-    _LOSSES[F.linear_cross_entropy] = 2
+from lightning_efficient.accumulation.divisors import (
+    Counting,
+    Division,
+    DivisionWatcher,
+    divisions_in_graph,
+    loss_in,
+)
 
 
 class TokenCounter:
-    """A causal model predicts no row's first label, but neither its class nor the batch says so.
+    """Takes each micro-batch's divisor from its autograd graph.
 
-    So the first step on which that matters is watched, to see which labels reach the loss.
+    A divisor may be that of an auxiliary loss, so it counts only if the batch's labels explain it.
+    A compiled or fused loss shows none in its graph. Its calls are watched instead, until a batch
+    tells how it counts the labels.
     """
 
     def __init__(self) -> None:
-        self._shifted: bool | None = None
+        self._graph_shows_divisor = False
+        self._counting: Counting | None = None
 
-    def run(self, step: Callable[[], Any], batch: Any, model: nn.Module) -> tuple[Any, int]:
-        """The step's output, and the number of tokens in its loss."""
-        labels = _find_labels(batch)
-        counted = torch.atleast_1d(labels) != IGNORED_LABEL
-        every, shifted = torch.stack([counted.sum(), counted[..., 1:].sum()]).tolist()
-        if self._shifted is not None or every == shifted:
-            return step(), shifted if self._shifted else every
-        watcher = _LossWatcher(labels)
-        with watcher:
+    def run(self, step: Callable[[], Any], batch: Any) -> tuple[Any, float]:
+        """The step's output, and what its loss was divided by."""
+        labels, expression = _find_labels(batch)
+        labels, watcher = labels.clone(), DivisionWatcher()  # the step may change the batch
+        with nullcontext() if self._graph_shows_divisor or self._counting else watcher:
             output = step()
-        if output is not None:
-            self._shifted = watcher.saw_shift(every, shifted, model)
-        return output, shifted if self._shifted else every
+        if (loss := loss_in(output)) is None:
+            return output, 0.0
+        if self._counting and not self._graph_shows_divisor:
+            return output, self._counting.total(labels)
+
+        in_graph, watched = divisions_in_graph(loss), watcher.divisions()
+        entropies = [each for each in in_graph if each.counting]
+        if self._graph_shows_divisor and len(entropies) == len(in_graph) == 1:
+            return output, _number(entropies[0].divisor)  # even if it masks more labels this time
+        for divisions, from_graph in (
+            (_with_sum(entropies), True),
+            (_with_sum([each for each in watched if each.counting]), False),
+            ([each for each in in_graph if not each.counting], True),
+            ([each for each in watched if not each.counting], False),
+        ):
+            if (divisor := self._explain(divisions, labels)) is not None:
+                self._graph_shows_divisor |= from_graph and divisor > 1
+                return output, divisor
+        if (self._counting or Counting()).total(labels) == 0:
+            return output, 0.0  # with nothing to average, a loss may clamp its divisor or skip it
+        raise _unexplained(in_graph or watched, labels, expression)
+
+    def _explain(self, divisions: Sequence[Division], labels: Tensor) -> float | None:
+        """The one divisor that equals a count of the labels, shifted or not."""
+        matches = [
+            (_number(divisor), way)
+            for divisor, counting in divisions
+            for shifted in ((self._counting.shifted,) if self._counting else (False, True))
+            if _equals(divisor, (way := (counting or Counting())._replace(shifted=shifted)), labels)
+        ]
+        if len({divisor for divisor, _ in matches}) != 1:
+            return None
+        divisor, counting = matches[0]
+        if len({way.shifted for _, way in matches}) == 1 and divisor > 1:
+            self._counting = counting
+        return divisor
 
 
-class _LossWatcher(TorchFunctionMode):
-    def __init__(self, labels: Tensor) -> None:
-        super().__init__()
-        self._labels = labels
-        self._counts: list[Tensor] = []
-        self._labels_were_cut = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in _LOSSES:
-            target = kwargs["target"] if "target" in kwargs else args[_LOSSES[func]]
-            if kwargs.get("ignore_index") not in (None, IGNORED_LABEL):
-                _cannot_tell(f"the loss ignores the label {kwargs['ignore_index']}, not -100")
-            if not target.is_floating_point():
-                self._counts.append((target != IGNORED_LABEL).sum())
-        elif func is Tensor.__getitem__ and args[0] is self._labels:
-            index = args[1][-1] if isinstance(args[1], tuple) and args[1] else args[1]
-            self._labels_were_cut |= isinstance(index, slice) and bool(index.start or index.stop)
-        return func(*args, **kwargs)
-
-    def saw_shift(self, every: int, shifted: int, model: nn.Module) -> bool:
-        counts = [int(count) for count in self._counts]
-        if not counts:
-            if self._labels_were_cut or any(map(_is_causal_hugging_face, model.modules())):
-                _cannot_tell("the labels may be shifted, and no torch cross-entropy shows whether")
-            return False
-        matches = {*counts, sum(counts)} & {every, shifted}  # a sum, for a loss taken in chunks
-        if len(matches) != 1:
-            _cannot_tell(
-                f"the batch has {every} labels, or {shifted} if shifted, but the loss averaged "
-                f"{' and '.join(map(str, counts))}"
-            )
-        return matches == {shifted}
+def _with_sum(entropies: list[Division]) -> list[Division]:
+    """A loss may be taken in chunks."""
+    if len(entropies) < 2:
+        return entropies
+    total = sum(_number(each.divisor) for each in entropies)
+    return [*entropies, Division(total, entropies[0].counting)]
 
 
-def _is_causal_hugging_face(module: nn.Module) -> bool:
-    names = [base.__name__ for base in type(module).__mro__]
-    return "GenerationMixin" in names and not getattr(module.config, "is_encoder_decoder", False)
+def _number(divisor: Tensor | float) -> float:
+    return float(divisor.detach() if isinstance(divisor, Tensor) else divisor)
 
 
-def _find_labels(batch: Any) -> Tensor:
+def _equals(divisor: Tensor | float, counting: Counting, labels: Tensor) -> bool:
+    tolerance = 1e-5
+    if isinstance(divisor, Tensor) and divisor.is_floating_point():
+        tolerance = max(tolerance, torch.finfo(divisor.dtype).eps)
+    return math.isclose(_number(divisor), counting.total(labels), rel_tol=tolerance)
+
+
+def _find_labels(batch: Any) -> tuple[Tensor, str]:
+    """The labels, and how a function of the batch would reach them."""
     if isinstance(batch, Mapping):
-        labels = batch.get("labels")
+        labels, expression = batch.get("labels"), "batch['labels']"
     elif isinstance(batch, list | tuple) and not hasattr(batch, "labels"):
-        labels = batch[1] if len(batch) == 2 else None
+        labels, expression = batch[1] if len(batch) == 2 else None, "batch[1]"
     else:
-        labels = getattr(batch, "labels", None)
+        labels, expression = getattr(batch, "labels", None), "batch.labels"
     if not isinstance(labels, Tensor):
-        _cannot_tell("the batch has no 'labels' tensor and is not a pair (inputs, labels)")
-    return labels
+        raise _cannot_tell("the batch has no 'labels' tensor and is not a pair (inputs, labels)")
+    return labels, expression
 
 
-def _cannot_tell(reason: str) -> NoReturn:
-    raise ValueError(
+def _unexplained(divisions: Sequence[Division], labels: Tensor, expression: str) -> ValueError:
+    """Suggest only a function that gives a divisor that was seen: a wrong one would be silent."""
+    if not divisions:
+        return _cannot_tell("no mean or division shows in how the loss was computed")
+    padding = dict.fromkeys(
+        [-100, 0, *(each.counting.ignored for each in divisions if each.counting)]
+    )
+    fixes = []
+    for shifted, part in (False, expression), (True, f"{expression}[..., 1:]"):
+        # The last is no label at all, and so counts every position.
+        for ignored in (*padding, int(labels.min()) - 1):
+            if any(_equals(each.divisor, Counting(shifted, ignored), labels) for each in divisions):
+                count = f"({part} != {ignored}).sum()" if ignored in padding else f"{part}.numel()"
+                fixes.append(count)
+    divisors = " and ".join(f"{_number(each.divisor):g}" for each in divisions)
+    every, shifted_count = Counting().total(labels), Counting(shifted=True).total(labels)
+    return _cannot_tell(
+        f"the batch has {every:g} labels, or {shifted_count:g} if shifted, but the loss was "
+        f"divided by {divisors}",
+        fixes[0] if len(fixes) == len(divisions) == 1 else "...",
+    )
+
+
+def _cannot_tell(reason: str, count: str = "...") -> ValueError:
+    return ValueError(
         f"`weight='tokens'` cannot tell how many tokens the loss averages: {reason}. Pass a "
-        "function instead: `weight=lambda batch: (batch['labels'] != -100).sum()`, with "
-        "`batch['labels'][:, 1:]` if the loss shifts the labels."
+        f"function that returns what the loss is divided by: `weight=lambda batch: {count}`."
     )

@@ -1,19 +1,22 @@
 """How many items a micro-batch's loss averages."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from lightning_efficient.accumulation.divisors import divisions_in_graph, loss_in
 from lightning_efficient.accumulation.tokens import TokenCounter
 
 Weight: TypeAlias = Literal["samples", "tokens"] | Callable[[Any], float | Tensor] | None
 
 
 def check_weight(weight: Weight) -> Weight:
+    """Return the setting, or refuse it."""
     if weight is None or callable(weight) or weight in ("samples", "tokens"):
         return weight
     error = ValueError if isinstance(weight, str) else TypeError
@@ -23,20 +26,38 @@ def check_weight(weight: Weight) -> Weight:
 
 
 class Weigher:
+    """Finds each micro-batch's weight."""
+
     def __init__(self, weight: Weight) -> None:
         self._weight = weight
         self._tokens = TokenCounter()
+        self._has_seen_loss = False
 
-    def run(self, step: Callable[[], Any], batch: Any, model: nn.Module) -> tuple[Any, float]:
+    def run(self, step: Callable[[], Any], batch: Any) -> tuple[Any, float]:
         """The step's output and the batch's weight, read before the step can change the batch."""
+        if self._weight is None:
+            return step(), 1.0
         if self._weight == "tokens":
-            return self._tokens.run(step, batch, model)
-        weight = 1.0
+            return self._tokens.run(step, batch)
         if callable(self._weight):
             weight = _as_weight(self._weight(batch))
-        elif self._weight == "samples":
-            weight = _count_samples(batch)
-        return step(), weight
+            return step(), weight
+        samples, output = _count_samples(batch), step()
+        if not self._has_seen_loss and (loss := loss_in(output)) is not None:
+            self._has_seen_loss = True
+            _warn_of_class_weights(loss)
+        return output, samples
+
+
+def _warn_of_class_weights(loss: Tensor) -> None:
+    countings = [each.counting for each in divisions_in_graph(loss) if each.counting]
+    if any(counting.class_weights is not None for counting in countings):
+        warnings.warn(
+            "The loss has class weights, so it divides by their sum and not by the number of "
+            "samples. `weight='samples'` does not give the big batch's gradient then. Use "
+            "`weight='tokens'`, which takes the loss's own divisor.",
+            stacklevel=2,
+        )
 
 
 def _as_weight(value: object) -> float:
@@ -55,7 +76,7 @@ def _count_samples(batch: Any) -> int:
         found = f"tensors of lengths {sorted(sizes)}" if sizes else "no tensor with a length"
         raise ValueError(
             f"`weight='samples'` cannot tell the batch size: the batch has {found}. Pass a "
-            "function instead, such as `weight=lambda batch: len(batch[0])`."
+            "function that returns the number of samples: `weight=lambda batch: ...`."
         )
     return sizes.pop()
 

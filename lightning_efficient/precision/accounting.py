@@ -1,9 +1,12 @@
 """Counts of taken and skipped steps, and the explanation when too many are skipped."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+from lightning_efficient._format import Each, Expected
 
 _NAMED_PARAMETERS = 5
 
@@ -13,7 +16,7 @@ class LossScaleError(RuntimeError):
 
 
 class Verdict(NamedTuple):
-    """What all ranks found in one optimizer's gradients."""
+    """What all ranks found in one optimizer's gradients, as the host has read it."""
 
     has_gradients: bool
     overflowed: bool
@@ -36,6 +39,7 @@ class LossScaleStatistics:
 
     @property
     def skip_rate(self) -> float:
+        """Skipped steps over all steps."""
         return self.skipped_steps / max(self.total_steps, 1)
 
     def __str__(self) -> str:
@@ -49,59 +53,108 @@ class LossScaleStatistics:
         return "\n".join(lines)
 
 
-class SkipAccount:
-    def __init__(self) -> None:
-        self.total_steps = 0
-        self.skipped_steps = 0
-        self.last_step_skipped = False
-        self.last_loss: float | None = None
+class StepCounts:
+    """How many steps were taken and skipped, and which parameters overflowed."""
+
+    ENTRIES: ClassVar[dict[str, Expected]] = {
+        "total_steps": int,
+        "skipped_steps": int,
+        "last_step_skipped": bool,
+        "last_loss": float | None,
         # By optimizer: a healthy generator must not hide a discriminator that never steps.
+        "consecutive_skips": Each(int),
+        "overflows": Each(int),  # by parameter
+    }
+
+    def __init__(self) -> None:
+        self._total_steps = 0
+        self._skipped_steps = 0
+        self._last_step_skipped = False
+        self._last_loss: float | None = None
         self._streaks: dict[int, int] = {}
         self._overflows: Counter[str] = Counter()
 
-    @property
-    def consecutive_skips(self) -> int:
-        return max(self._streaks.values(), default=0)
-
     def record(self, optimizer: int, verdict: Verdict) -> None:
-        self.total_steps += 1
-        self.skipped_steps += verdict.overflowed
-        self.last_step_skipped = verdict.overflowed
+        """Count one step of the optimizer with this index."""
+        self._total_steps += 1
+        self._skipped_steps += verdict.overflowed
+        self._last_step_skipped = verdict.overflowed
         self._overflows.update(verdict.parameters)
         if verdict.last_loss is not None:
-            self.last_loss = verdict.last_loss
+            self._last_loss = verdict.last_loss
         if verdict.has_gradients:
             streak = self._streaks.get(optimizer, 0)
             self._streaks[optimizer] = streak + 1 if verdict.overflowed else 0
 
     def statistics(self, loss_scale: float) -> LossScaleStatistics:
+        """The counts as they stand."""
         return LossScaleStatistics(
             loss_scale,
-            self.total_steps,
-            self.skipped_steps,
-            self.consecutive_skips,
-            self.last_step_skipped,
-            self.last_loss,
+            self._total_steps,
+            self._skipped_steps,
+            max(self._streaks.values(), default=0),
+            self._last_step_skipped,
+            self._last_loss,
             tuple(self._overflows.most_common(_NAMED_PARAMETERS)),
         )
 
     def state_dict(self) -> dict[str, Any]:
+        """The ``ENTRIES``."""
         return {
-            "total_steps": self.total_steps,
-            "skipped_steps": self.skipped_steps,
-            "last_step_skipped": self.last_step_skipped,
-            "last_loss": self.last_loss,
+            "total_steps": self._total_steps,
+            "skipped_steps": self._skipped_steps,
+            "last_step_skipped": self._last_step_skipped,
+            "last_loss": self._last_loss,
             "consecutive_skips": dict(self._streaks),
             "overflows": dict(self._overflows),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total_steps = state["total_steps"]
-        self.skipped_steps = state["skipped_steps"]
-        self.last_step_skipped = state["last_step_skipped"]
-        self.last_loss = state["last_loss"]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a state that the caller has checked against ``ENTRIES``."""
+        self._total_steps = state["total_steps"]
+        self._skipped_steps = state["skipped_steps"]
+        self._last_step_skipped = state["last_step_skipped"]
+        self._last_loss = state["last_loss"]
         self._streaks = dict(state["consecutive_skips"])
         self._overflows = Counter(state["overflows"])
+
+
+class Counted(ABC):
+    """The counts as attributes, for the scaler and the plugin. They are equal on every rank."""
+
+    @abstractmethod
+    def statistics(self) -> LossScaleStatistics:
+        """All the counts, and the parameters that overflowed most."""
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor on the loss in the next backward pass."""
+        return self.statistics().loss_scale
+
+    @property
+    def total_steps(self) -> int:
+        """Optimizer steps, skipped ones included."""
+        return self.statistics().total_steps
+
+    @property
+    def skipped_steps(self) -> int:
+        """Steps that were skipped because their gradients were not finite."""
+        return self.statistics().skipped_steps
+
+    @property
+    def consecutive_skips(self) -> int:
+        """The current run of skips; with several optimizers, the longest."""
+        return self.statistics().consecutive_skips
+
+    @property
+    def last_step_skipped(self) -> bool:
+        """Whether the latest step was skipped, so that its scheduler should wait."""
+        return self.statistics().last_step_skipped
+
+    @property
+    def last_loss(self) -> float | None:
+        """The unscaled loss of the latest step's last backward pass, averaged over ranks."""
+        return self.statistics().last_loss
 
 
 def explain_failure(verdict: Verdict, skips: int, scale: float, floor: float, fp16: bool) -> str:
@@ -111,7 +164,7 @@ def explain_failure(verdict: Verdict, skips: int, scale: float, floor: float, fp
         advice = ["check the batches for NaN or infinity", "lower the learning rate"]
     else:
         cause = "The loss was finite and only the gradients were not"
-        advice = ["find the operator with `Trainer(detect_anomaly=True)`"]
+        advice = ["find the operator with `Trainer(detect_anomaly=True)` or torch's anomaly mode"]
         if fp16 and scale > floor:
             advice.insert(0, "lower `init_scale` or raise `max_consecutive_skips`")
         elif fp16:

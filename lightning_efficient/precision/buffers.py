@@ -1,59 +1,199 @@
 """Undoing what the forward passes of a skipped step did to a model's buffers."""
 
-from collections.abc import Container
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
+from lightning_efficient._format import Expected
+
+# Rolling back on the device copies every buffer on every step. Beyond this many bytes, that costs
+# more than waiting to learn whether the step was skipped.
+_LARGEST_DEVICE_ROLLBACK = 2**26
+
+
+class _Buffer(NamedTuple):
+    live: Tensor
+    saved: Tensor
+    persistent: bool
 
 
 class BufferSnapshot:
-    """One overflow would otherwise leave BatchNorm's statistics non-finite for good."""
+    """The buffers as a window found them. One overflow would spoil BatchNorm's for good.
 
-    def __init__(self) -> None:
-        self.saved: dict[str, Tensor] = {}
+    A buffer that is not persistent is a cache, often paired with plain attributes that cannot be
+    rolled back. It is restored only if it is no longer finite.
+    """
 
-    @torch.no_grad()
-    def take(self, model: nn.Module) -> None:
-        buffers = _buffers(model)
-        self.saved = {
-            name: old if _alike(old := self.saved.get(name), buffer) else torch.empty_like(buffer)  # type: ignore[misc]
-            for name, buffer in buffers.items()
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._saved: dict[str, Tensor] = {}
+        self._is_open = self._had_backward = False
+        self._take()  # allocates now, so that no measurement of a step counts the copy
+
+    def watch(self, wrapper: nn.Module) -> list[RemovableHandle]:
+        """Open a window on any call of ``wrapper``, for forward passes that nobody announces."""
+        if not self._saved:
+            return []
+        return [
+            wrapper.register_forward_pre_hook(_WeakHook(self.before_forward)),
+            self._model.register_load_state_dict_post_hook(_WeakHook(self._after_loading)),
+        ]
+
+    def before_forward(self) -> None:
+        """Copy the buffers if this is a window's first forward pass, and not validation."""
+        if not self._is_open and (self._model.training or torch.is_grad_enabled()):
+            self._take()
+            self._is_open = True
+
+    def before_backward(self) -> None:
+        """Note that the window holds a gradient."""
+        self._had_backward = True
+
+    def end_window(self, skipped: bool | Tensor, dropped_batch: bool) -> None:
+        """Roll back after a skip, and repair what a batch without a backward pass has spoilt.
+
+        ``skipped`` may be a flag on the device, which is then never read.
+        """
+        if not self._is_open:
+            if skipped is True and self._saved:
+                warnings.warn(
+                    "A step was skipped, but its forward passes were not seen, so the model's "
+                    "buffers keep their effect. Run them inside `scaler.autocast()`.",
+                    stacklevel=3,
+                )
+        elif skipped is True or dropped_batch or not self._had_backward:
+            self._restore(skipped=bool(skipped))
+        elif isinstance(skipped, Tensor):
+            self._restore_if(skipped)
+        self._is_open = self._had_backward = False
+
+    def is_small(self) -> bool:
+        """Whether a rollback on the device is cheap enough for every step."""
+        return sum(saved.nbytes for saved in self._saved.values()) <= _LARGEST_DEVICE_ROLLBACK
+
+    def state_dict(self) -> dict[str, Tensor] | None:
+        """What a skip would leave in each buffer, or None between windows."""
+        if not self._is_open:
+            return None
+        restorable = self._restorable()
+        return {
+            name: (restorable[name].saved if name in restorable else live).clone()
+            for name, (live, _) in self._live().items()
         }
-        _private.copy_all(list(self.saved.values()), list(buffers.values()))
 
-    def restore(self, model: nn.Module) -> None:
-        # Other buffers are caches, often paired with plain attributes that cannot be rolled back.
-        self.repair(model, also=model.state_dict().keys())
+    def entries(self) -> dict[str, Expected]:
+        """What a saved state must hold. Caches change shape, and version 1 left flags out."""
+        return {
+            name: live.shape
+            for name, (live, persistent) in self._live().items()
+            if persistent and live.dtype != torch.bool
+        }
 
-    @torch.no_grad()
-    def repair(self, model: nn.Module, also: Container[str] = ()) -> None:
-        """Restore the buffers that are not finite, and those named."""
-        for name, buffer in _buffers(model).items():
-            saved = self.saved.get(name)
-            if saved is None or saved.shape != buffer.shape:
-                continue
-            if name in also or not buffer.isfinite().all():
-                # Through `data`, because a retained graph may still hold this buffer.
-                buffer.data.copy_(saved)
+    def load_state_dict(self, state: Mapping[str, Tensor] | None) -> None:
+        """Continue the window that a checkpoint was saved in, if any."""
+        self._is_open = self._had_backward = state is not None
+        if state is None:
+            return
+        self._take()
+        for name, each in self._restorable().items():
+            if name in state and state[name].shape == each.saved.shape:
+                each.saved.copy_(state[name])
+
+    def _take(self) -> None:
+        """Copy the buffers, with one launch for each dtype."""
+        earlier, self._saved, buffers = self._saved, {}, []
+        for name, (live, persistent) in self._live().items():
+            saved = earlier.get(name)
+            if saved is None or _kind(saved) != _kind(live):
+                # Not an inference tensor, which could not be written in training.
+                with torch.inference_mode(False):
+                    saved = torch.empty_like(live)
+            self._saved[name] = saved
+            buffers.append(_Buffer(live, saved, persistent))
+        _private.copy_all([each.saved for each in buffers], [each.live for each in buffers])
+
+    def _restore(self, *, skipped: bool) -> None:
+        """Restore the buffers that are not finite and, if the step was skipped, the persistent."""
+        chosen = [
+            each
+            for each in self._restorable().values()
+            if (skipped and each.persistent) or not each.live.isfinite().all()
+        ]
+        _private.copy_all([each.live for each in chosen], [each.saved for each in chosen])
+
+    def _restore_if(self, skipped: Tensor) -> None:
+        """Restore after a skipped step, without reading the flag from the device."""
+        groups = defaultdict(list)
+        for each in self._restorable().values() if self._saved else ():
+            groups[each.live.device, each.live.dtype, each.persistent].append(each)
+        for (device, _, persistent), buffers in groups.items():
+            live, saved, _ = zip(*buffers, strict=True)
+            sizes, undo = [each.numel() for each in live], skipped.to(device)
+            if not persistent:
+                finite = _private.largest_magnitudes(live, device).isfinite()
+                repeats = torch.tensor(sizes, device="cpu").to(device, non_blocking=True)
+                undo = undo & ~finite.repeat_interleave(repeats, output_size=sum(sizes))
+            parts = torch.where(undo, _joined(saved), _joined(live)).split(sizes)
+            _private.copy_all(live, list(map(Tensor.view_as, parts, live)))
+
+    def _after_loading(self) -> None:
+        """A trial forward pass before the weights were loaded was no window's first."""
+        self._is_open &= self._had_backward
+
+    def _restorable(self) -> dict[str, _Buffer]:
+        return {
+            name: _Buffer(live, saved.to(live), persistent)
+            for name, (live, persistent) in self._live().items()
+            if (saved := self._saved.get(name)) is not None and saved.shape == live.shape
+        }
+
+    def _live(self) -> dict[str, tuple[Tensor, bool]]:
+        found: dict[int, tuple[str, Tensor, bool]] = {}
+        for path, module in self._model.named_modules():
+            for name, buffer, persistent in _private.own_buffers(module):
+                if (persistent or buffer.is_floating_point() or buffer.is_complex()) and (
+                    _is_writable(buffer)
+                ):
+                    found.setdefault(id(buffer), (f"{path}.{name}".lstrip("."), buffer, persistent))
+        # Through `data`, because a retained graph may still hold a buffer that is restored.
+        return {name: (buffer.data, persistent) for name, buffer, persistent in found.values()}
 
 
-def _buffers(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: buffer
-        for name, buffer in model.named_buffers()
-        # An expanded view cannot be written, so no forward pass has changed it.
-        if buffer.layout == torch.strided
-        and buffer.dtype != torch.bool
+class _WeakHook:
+    """Calls a method without keeping its owner alive. In a copy of the model it does nothing."""
+
+    def __init__(self, method: Callable[[], None] | None = None) -> None:
+        self._method = None if method is None else weakref.WeakMethod(method)
+
+    def __call__(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and self._method and (method := self._method()):
+            method()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WeakHook, ()
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    """No forward pass can have changed an expanded view or an inference tensor in place."""
+    return (
+        buffer.layout == torch.strided
         and not nn.parameter.is_lazy(buffer)
+        and buffer.numel() > 0
         and 0 not in buffer.stride()
-    }
-
-
-def _alike(old: Tensor | None, new: Tensor) -> bool:
-    return old is not None and (old.shape, old.dtype, old.device) == (
-        new.shape,
-        new.dtype,
-        new.device,
+        and not buffer.is_inference()
     )
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _joined(tensors: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])

@@ -14,17 +14,16 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def refuse_reduced_weights(model: nn.Module) -> None:
+    """Small updates vanish in half-precision weights, and their gradients cannot be unscaled."""
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and parameter.dtype not in (torch.float32, torch.complex64):
             raise ValueError(
-                f"LossScalingPrecision updates fp32 master weights, but the trainable parameter "
+                f"Loss scaling updates fp32 master weights, but the trainable parameter "
                 f"{name!r} is {parameter.dtype}. Call `model.float()`, or freeze the parameter."
             )
 
 
-def keep_in_fp32(
-    model: nn.Module, selectors: Sequence[Selector], device_type: str
-) -> list[RemovableHandle]:
+def keep_in_fp32(model: nn.Module, selectors: Sequence[Selector]) -> list[RemovableHandle]:
     """Run the selected modules outside autocast until the handles are removed."""
     handles = []
     for name, module in select_modules("fp32_modules", model, selectors).items():
@@ -33,7 +32,7 @@ def keep_in_fp32(
                 f"`fp32_modules` selects {name!r}, whose weights are in half precision. Call "
                 "`.float()` on that module, or leave it out."
             )
-        pause = _AutocastPause(device_type)
+        pause = _AutocastPause()
         handles += [
             module.register_forward_pre_hook(pause.enter, with_kwargs=True, prepend=True),
             module.register_forward_hook(pause.leave, always_call=True),
@@ -44,18 +43,23 @@ def keep_in_fp32(
 class _AutocastPause:
     """An object rather than closures, so that a hooked model can still be copied and pickled."""
 
-    def __init__(self, device_type: str) -> None:
-        self._device_type = device_type
-        self._was_enabled: list[bool] = []
+    def __init__(self) -> None:
+        # Both, because the model may move to the accelerator later.
+        devices = torch.device("cpu"), torch.accelerator.current_accelerator()
+        self._device_types = [device.type for device in devices if device is not None]
+        self._paused: list[list[str]] = []
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._was_enabled.append(torch.is_autocast_enabled(self._device_type))
-        torch.set_autocast_enabled(self._device_type, False)
+        self._paused.append(
+            [each for each in self._device_types if torch.is_autocast_enabled(each)]
+        )
+        for device_type in self._paused[-1]:
+            torch.set_autocast_enabled(device_type, False)
         return apply_to_collection((args, kwargs), Tensor, _widen, allow_frozen=True)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._was_enabled:
-            torch.set_autocast_enabled(self._device_type, self._was_enabled.pop())
+        for device_type in self._paused.pop() if self._paused else ():
+            torch.set_autocast_enabled(device_type, True)
 
 
 def _widen(tensor: Tensor) -> Tensor:

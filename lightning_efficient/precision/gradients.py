@@ -1,99 +1,202 @@
-"""Moving gradients between scaled and true units, and judging them on the way."""
+"""Moving gradients between scaled and true units, and checking them on the way."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
-from lightning_efficient._gradients import gradient_values, optimized_parameters
+from lightning_efficient._context import context_of, unwrap
+from lightning_efficient._gradients import accelerator_of, gradient_values, optimized_parameters
 from lightning_efficient.precision.accounting import Verdict
 
 
 class ScaledGradients:
-    """Knows the factor that the optimizers' gradients carry, whatever the scale does next."""
+    """Knows the one factor that all gradients carry, whatever the scale does next."""
 
-    def __init__(self, device: torch.device, watched: bool) -> None:
-        """``watched``: the user's code sees the gradients after backward, and may change them."""
-        self.watched = watched
-        self.scale = 1.0
-        self._device = device
-        self._found: dict[Optimizer, Tensor] = {}
-        self._losses: list[Tensor] = []
-        self._losses_judged = False
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._module = model, unwrap(model).module
+        self._scale = self._scale_of_backward = 1.0
+        self._are_unscaled = True
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._all_optimizers: Callable[[], Sequence[Optimizer]] | None = None
+        self._parameters: list[Tensor] = list(self._module.parameters())
+        self._found: dict[int, Tensor] = {}  # by optimizer: 1 if unscaling met a non-finite value
+        self._losses: list[Tensor] = []  # of the backward passes that the next check answers for
+        self._losses_are_checked = False
 
-    def before_backward(self, optimizers: Sequence[Optimizer], scale: float, loss: Tensor) -> None:
+    @property
+    def scale(self) -> float:
+        """The factor on ``.grad`` now."""
+        return self._scale
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes."""
+        return accelerator_of(self._parameters)
+
+    def restrict_to(self, optimizers: Callable[[], Sequence[Optimizer]] | None) -> None:
+        """Leave alone the parameters that none of these optimizers holds."""
+        self._all_optimizers = optimizers
+
+    def index(self, optimizer: Optimizer) -> int:
+        """A number for the optimizer, in order of first appearance."""
+        if (reference := weakref.ref(optimizer)) not in self._optimizers:
+            if self._are_unscaled and self._all_optimizers is None:
+                # Parameters outside the model were unknown until now, and so are still scaled.
+                known = set(self._parameters)
+                outside = [each for each in optimized_parameters(optimizer) if each not in known]
+                _private.multiply_all(gradient_values(outside), 1 / self._scale_of_backward)
+                self._parameters += outside
+            self._optimizers.append(reference)
+        return self._optimizers.index(reference)
+
+    def guarded(self) -> set[Tensor]:
+        """The parameters whose gradients may be scaled, or may have overflowed."""
+        groups = self._by_optimizer(with_rest=not self._are_unscaled)
+        return {parameter for parameters in groups.values() for parameter in parameters}
+
+    def before_backward(self, scale: float, loss: Tensor) -> None:
         """Bring earlier gradients to the ``scale`` of those about to be added to them."""
-        if scale != self.scale:
-            for parameters in _once_each(optimizers):
-                _private.multiply_all(gradient_values(parameters), scale / self.scale)
-        self.scale = scale
+        if scale != self._scale:
+            _private.multiply_all(gradient_values(self._parameters), scale / self._scale)
+        self._scale = self._scale_of_backward = scale
+        self._are_unscaled = False
         self._found.clear()
-        if self._losses_judged:
-            self._losses, self._losses_judged = [], False
+        if self._losses_are_checked:
+            self._losses, self._losses_are_checked = [], False
         self._losses.append(loss)
 
-    def unscale(self, optimizers: Sequence[Optimizer]) -> None:
-        """Restore true units, noting on the device which optimizers hold a non-finite value."""
-        for optimizer, parameters in zip(optimizers, _once_each(optimizers), strict=True):
-            found = self._check(parameters, 1 / self.scale)
-            if len(parameters) == len(optimized_parameters(optimizer)):
-                self._found[optimizer] = found
-        self.scale = 1.0
+    def unscale(self, *, check: bool = False) -> None:
+        """Restore true units, noting on the device which optimizers hold a non-finite value.
 
-    def judge(
-        self, optimizer: Optimizer, model: nn.Module, mean_over_ranks: Callable[[Tensor], Tensor]
-    ) -> Verdict:
-        """Decide the step with one collective and one host synchronisation. Unscale first."""
-        parameters = optimized_parameters(optimizer)
-        has_gradients = any(parameter.grad is not None for parameter in parameters)
-        found = self._found.pop(optimizer, None)
-        if found is None or not has_gradients:
-            found = self._check(parameters, 1.0)
-        elif self.watched:  # which may have hidden an overflow, or caused one
-            found = torch.maximum(found, self._check(parameters, 1.0))
-        losses = torch.stack(self._losses or [found.new_zeros(())]).to(self._device)
-        self._losses_judged = True
-        figures = torch.stack([found, (~losses.isfinite()).any().float(), losses[-1]])
-        overflowed, bad_loss, last_loss = mean_over_ranks(figures).tolist()
-        return Verdict(
-            has_gradients or overflowed > 0,
-            overflowed > 0,
-            bad_loss == 0,
-            last_loss if self._losses else None,
-            _non_finite_names(parameters, model) if overflowed else (),
-        )
+        With a scale of 1 there is nothing to do, unless ``check`` asks for the note.
+        """
+        if self._are_unscaled:
+            return
+        seen: dict[Tensor, None] = {}
+        for index, parameters in self._by_optimizer(with_rest=True).items():
+            own = [parameter for parameter in parameters if parameter not in seen]
+            seen |= dict.fromkeys(own)
+            if check or self._scale != 1:
+                found = self._unscale_and_check(own, 1 / self._scale)
+                if len(own) == len(parameters):
+                    self._found[index] = found
+        self._parameters, self._scale, self._are_unscaled = list(seen), 1.0, True
 
-    def _check(self, parameters: Sequence[Tensor], inverse_scale: float) -> Tensor:
+    def check(self, optimizer: Optimizer, *, again: bool, deferred: bool) -> "Check":
+        """Unscale, and agree with the other ranks on whether the step overflowed.
+
+        Args:
+            again: The user has seen the unscaled gradients, and may have changed them.
+            deferred: The gradients will be gone by the time that the verdict is read.
+        """
+        index = self.index(optimizer)
+        self.unscale()
+        parameters = [each for each in optimized_parameters(optimizer) if each.grad is not None]
+        found = self._found.pop(index, None) if parameters else None
+        magnitudes = None
+        if deferred and parameters:
+            magnitudes = _magnitudes(parameters, self.device)
+            now = (~magnitudes.isfinite()).any().float()
+        elif found is None or again:
+            now = self._unscale_and_check(parameters, 1.0)
+        else:
+            now = found
+        found = now if found is None or found is now else torch.maximum(found, now)
+        self._losses_are_checked = True
+        return Check(self._model, parameters, found, magnitudes, self._losses)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_optimizers": [], "_found": {}}
+
+    def _by_optimizer(self, *, with_rest: bool) -> dict[int, list[Tensor]]:
+        if self._all_optimizers is not None:
+            return {self.index(each): optimized_parameters(each) for each in self._all_optimizers()}
+        living = {index: each() for index, each in enumerate(self._optimizers)}
+        groups = {index: optimized_parameters(each) for index, each in living.items() if each}
+        return groups | {-1: list(self._module.parameters())} if with_rest else groups
+
+    def _unscale_and_check(self, parameters: Sequence[Tensor], inverse_scale: float) -> Tensor:
         groups = defaultdict(list)
         for values in gradient_values(parameters):
             groups[values.device, values.dtype].append(values)
-        found = torch.zeros((), dtype=torch.float32, device=self._device)
+        home = self.device
+        found = torch.zeros((), dtype=torch.float32, device=home)
         for (device, _), tensors in groups.items():
             found = found.to(device)
             _private.unscale_and_check(tensors, inverse_scale, found)
-        return found.to(self._device)
+        return found.to(home)
 
 
-def _once_each(optimizers: Sequence[Optimizer]) -> list[list[Tensor]]:
-    """Each optimizer's parameters, less those that an earlier optimizer has too."""
-    groups = [optimized_parameters(optimizer) for optimizer in optimizers]
-    seen: set[int] = set()
-    for later, earlier in zip(groups[1:], groups, strict=False):
-        seen.update(map(id, earlier))
-        later[:] = [parameter for parameter in later if id(parameter) not in seen]
-    return groups
+class Check:
+    """One collective's result for one optimizer. It stays on the device until somebody asks.
+
+    Attributes:
+        overflowed: A flag on the device, equal on all ranks.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Sequence[Tensor],
+        found: Tensor,
+        magnitudes: Tensor | None,
+        losses: Sequence[Tensor],
+    ) -> None:
+        self._model, self._parameters, self._magnitudes = model, parameters, magnitudes
+        self._context, self._has_loss = context_of(model), bool(losses)
+        self._world_size, self._device = self._context.world_size, found.device
+        values = torch.stack([loss.to(found) for loss in losses] or [torch.zeros_like(found)])
+        figures = torch.stack([found, (~values.isfinite()).any().to(found), values[-1]])
+        self._figures = self._context.sum_over_ranks(figures)
+        self.overflowed = self._figures[0] > 0
+        self._copied = None
+        if magnitudes is None:
+            _ = self.verdict  # now, while the gradients can still show which of them overflowed
+        elif figures.is_cuda:
+            # Reading later would also wait for all the work that has been queued in between.
+            self._figures = self._figures.to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(self._device).record_event()
+
+    @property
+    def is_read(self) -> bool:
+        """Whether the host has the verdict."""
+        return "verdict" in vars(self)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """The result on the host. Read it before the next backward pass."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        overflows, bad_losses, loss_sum = self._figures.tolist()
+        return Verdict(
+            has_gradients=bool(self._parameters or overflows),
+            overflowed=overflows > 0,
+            loss_was_finite=bad_losses == 0,
+            last_loss=loss_sum / self._world_size if self._has_loss else None,
+            parameters=(self._context.overflow_sources or self._culprits()) if overflows else (),
+        )
+
+    def _culprits(self) -> list[str]:
+        if not self._parameters:
+            return []
+        if self._magnitudes is None:
+            self._magnitudes = _magnitudes(self._parameters, self._device)
+        names = {id(each): name for name, each in unwrap(self._model).module.named_parameters()}
+        flags = self._magnitudes.isfinite().tolist()
+        return [
+            names.get(id(parameter), "(outside the module)")
+            for parameter, is_finite in zip(self._parameters, flags, strict=True)
+            if not is_finite
+        ]
 
 
-def _non_finite_names(parameters: Sequence[Tensor], model: nn.Module) -> list[str]:
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    checked = [parameter for parameter in parameters if parameter.grad is not None]
-    flags = [values.isfinite().all() for values in gradient_values(checked)]
-    finite = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else []
-    return [
-        names.get(id(parameter), "(outside the module)")
-        for parameter, is_finite in zip(checked, finite, strict=True)
-        if not is_finite
-    ]
+def _magnitudes(parameters: Sequence[Tensor], device: torch.device) -> Tensor:
+    values = [each if each.numel() else each.new_zeros(1) for each in gradient_values(parameters)]
+    return _private.largest_magnitudes(values, device)

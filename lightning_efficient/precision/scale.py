@@ -9,6 +9,8 @@ from lightning_efficient._arguments import check_flag, check_integer, check_numb
 
 
 class ScaleState(NamedTuple):
+    """The scale, and the counts that decide its next change."""
+
     scale: float
     clean_steps: int  # since the last overflow or growth
     overflows: int  # since the last growth
@@ -16,6 +18,8 @@ class ScaleState(NamedTuple):
 
 @dataclass
 class ScaleRule:
+    """``GradScaler``'s rule, with hysteresis and bounds. ``LossScaler`` explains the settings."""
+
     init_scale: float
     growth_factor: float
     backoff_factor: float
@@ -43,21 +47,22 @@ class ScaleRule:
             f"from `min_scale` ({self.min_scale}) to float32's largest",
             lambda x: self.min_scale <= x <= largest,
         )
-        self.init_scale = check_number(
-            "init_scale",
-            self.init_scale,
-            f"from `min_scale` ({self.min_scale}) to `max_scale` ({self.max_scale})",
-            lambda x: self.min_scale <= x <= self.max_scale,
-        )
+        self.init_scale = self._check_scale("init_scale", self.init_scale)
 
     def start(self) -> ScaleState:
+        """The state of a new run."""
         return ScaleState(self._bounded(self.init_scale), 0, 0)
 
     def resume(self, saved: ScaleState) -> ScaleState:
         """This run's settings win over a checkpoint's scale."""
         return saved._replace(scale=self._bounded(saved.scale)) if self.dynamic else self.start()
 
+    def with_scale(self, state: ScaleState, scale: float) -> ScaleState:
+        """The state with a scale of the user's choice."""
+        return state._replace(scale=self._bounded(self._check_scale("new_scale", scale)))
+
     def advance(self, state: ScaleState, overflowed: bool) -> ScaleState:
+        """The state after one more step."""
         if not self.dynamic:
             return state
         scale, clean_steps, overflows = state
@@ -68,6 +73,10 @@ class ScaleRule:
         if clean_steps + 1 >= self.growth_interval:
             return ScaleState(self._bounded(scale * self.growth_factor), 0, 0)
         return ScaleState(scale, clean_steps + 1, overflows)
+
+    def _check_scale(self, name: str, scale: float) -> float:
+        allowed = f"from `min_scale` ({self.min_scale}) to `max_scale` ({self.max_scale})"
+        return check_number(name, scale, allowed, lambda x: self.min_scale <= x <= self.max_scale)
 
     def _bounded(self, scale: float) -> float:
         # Rounded to float32, in which the loss is multiplied and GradScaler keeps its scale.

@@ -56,6 +56,8 @@ def run(data, folder, resume_after=None, plugin="none", interval=1, steps=3):
         validation=loader(data[:1]),
         val_check_interval=interval,
         plugins=PLUGINS[plugin](),
+        # Or DDP reorders its buckets after a run's first step, and three ranks then round anew.
+        ddp={"find_unused_parameters": True},
         logger=logger,
         log_every_n_steps=1,
     )

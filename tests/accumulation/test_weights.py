@@ -81,6 +81,8 @@ def table():
         (table, from_logits(shift=True)),
         (table, from_logits(shift=False)),
         (table, from_logits(shift=False, loss=by_hand)),
+        (table, from_logits(shift=True, loss=by_hand)),
+        (llama, from_logits(shift=False, loss=by_hand)),
         (table, torch.compile(from_logits(shift=True), backend="eager")),
     ],
 )
@@ -97,8 +99,6 @@ def test_tokens_give_the_big_batch(build, loss):
 @pytest.mark.parametrize(
     ("build", "loss"),
     [
-        (table, from_logits(shift=True, loss=by_hand)),
-        (llama, from_logits(shift=False, loss=by_hand)),
         (table, from_logits(False, lambda z, y: F.cross_entropy(z, y.relu(), ignore_index=0))),
         (table, from_logits(False, lambda logits, y: F.cross_entropy(logits[:3], y[:3]))),
     ],

@@ -1,0 +1,67 @@
+"""Refusing an optimizer that uses its closure for more than the gradient at the current weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_efficient import _private
+from lightning_efficient._gradients import gradient_values, is_torchs_own, optimized_parameters
+
+_LARGEST_COPY = 2**28  # bytes of weights
+
+
+class SingleUseClosure:
+    """A closure that raises on a second call, or once the weights or the gradients have gone.
+
+    SAM and LBFGS do this, but so may any optimizer, so only its behaviour tells.
+
+    Args:
+        consequence: The end of the error's message: what goes wrong, and the fix.
+        first_step: Also compare values, which shows writes through ``.data`` and zeroing in place.
+            The copy that this takes lets a refusal leave the weights as they were.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, closure: Callable[[], Any], consequence: str, first_step: bool
+    ) -> None:
+        self._name = type(optimizer).__name__
+        if is_torchs_own(optimizer) and not isinstance(optimizer, LBFGS):
+            first_step = False  # known to behave, so spare it the copy
+        self._closure, self._consequence = closure, consequence
+        self._was_called = False
+        self._weights = optimized_parameters(optimizer)
+        self._versions = list(map(_private.version, self._weights))
+        self._with_gradients = [weight for weight in self._weights if weight.grad is not None]
+        self._held_values = first_step and _any_value(self._with_gradients)
+        self._copies = []
+        if first_step and sum(weight.nbytes for weight in self._weights) <= _LARGEST_COPY:
+            self._copies = [(each, each.detach().to("cpu", copy=True)) for each in self._weights]
+
+    def __call__(self) -> Any:
+        if misuse := self._misuse():
+            with torch.no_grad():
+                for weight, copy in self._copies:
+                    weight.copy_(copy)
+            raise ValueError(f"{self._name}.step() {misuse}, {self._consequence}")
+        self._was_called = True
+        return self._closure()
+
+    def _misuse(self) -> str | None:
+        if self._was_called:
+            return "calls its closure more than once"
+        if self._versions != list(map(_private.version, self._weights)) or not all(
+            weight.cpu().allclose(copy, 0, 0, equal_nan=True) for weight, copy in self._copies
+        ):
+            return "changes the weights before it calls its closure"
+        if any(weight.grad is None for weight in self._with_gradients) or (
+            self._held_values and not _any_value(self._with_gradients)
+        ):
+            return "clears the gradients before it calls its closure"
+        return None
+
+
+def _any_value(weights: list[Tensor]) -> bool:
+    return any(map(torch.any, gradient_values(weights)))

@@ -1,0 +1,233 @@
+"""One window in a plain loop, under Fabric or in manual optimization."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_efficient import _private
+from lightning_efficient._arguments import check_flag
+from lightning_efficient._context import StepContext, context_of, unwrap
+from lightning_efficient._gradients import accelerator_of, gradient_values, refuse_sharded
+from lightning_efficient.accumulation.divisors import loss_in
+from lightning_efficient.accumulation.weights import Weigher, Weight, check_weight
+from lightning_efficient.accumulation.window import Window
+
+Batch = TypeVar("Batch")
+
+
+def accumulate(
+    model: nn.Module,
+    micro_batches: Iterable[Batch],
+    loss_fn: Callable[[Batch], Any],
+    *,
+    weight: Weight = None,
+    normalize: bool = True,
+    backward: Callable[[Tensor], object] | None = None,
+) -> Tensor:
+    """Add to ``.grad`` the gradient of the one big batch that the micro-batches make up.
+
+    Gradients are reduced once. Every rank must call this, each with one micro-batch or more.
+
+    Args:
+        model: The module that ``loss_fn`` calls, inside its DDP or Fabric wrapper if it has one;
+            or, in manual optimization, the LightningModule.
+        micro_batches: The window.
+        loss_fn: Returns a micro-batch's mean loss, or a mapping with it under "loss". On a single
+            device, None leaves the micro-batch out.
+        weight: How many items each loss averages: None (all alike), "samples", "tokens" (what the
+            loss divided by), or a function of the batch.
+        normalize: True takes the weighted mean, False the weighted sum, averaged over ranks.
+        backward: ``fabric.backward``, or any function of the loss. The default is
+            ``loss.backward()``, or ``manual_backward`` for a LightningModule that is training.
+
+    Returns:
+        The weighted mean loss over the window and all ranks, detached.
+    """
+    weigher, (module, ddp) = Weigher(check_weight(weight)), unwrap(model)
+    batches = _check_window(micro_batches, loss_fn, backward)
+    refuse_sharded(module, "accumulate")
+    refuse_static_graph(ddp, len(batches), "accumulate")
+    backward = backward or _default_backward(module)
+    context, gradients = context_of(model), _Gradients(module)
+    window = Window(gradients.parameters, check_flag("normalize", normalize))
+    device = accelerator_of(gradients.parameters())
+
+    with _Reduction(module, ddp) as reduction:
+        for position, batch in enumerate(batches, start=1):
+            is_last = position == len(batches)
+            with nullcontext() if is_last or ddp is None else ddp.no_sync():
+                output, items = weigher.run(partial(loss_fn, batch), batch)
+                if (loss := _check_loss(output, ddp)) is not None:
+                    gradients.include(loss, context, rescaled=len(batches) > 1)
+                    window.add(loss, items, None if is_last else len(batches))
+                context.dropped_batch |= loss is None
+                if is_last:
+                    window.close(context, device)
+                    gradients.add_earlier(context)
+                if loss is not None:
+                    with (
+                        window.weighing(loss, items),
+                        reduction.checking(is_last),
+                        torch.autocast(device.type, enabled=False),
+                    ):
+                        backward(loss)
+                del output, loss  # the next forward pass needs the memory
+    return window.mean_loss(context, device)
+
+
+def refuse_static_graph(ddp: DistributedDataParallel | None, length: int, piece: str) -> None:
+    """Refuse a window of several micro-batches where DDP cannot hold a reduction back."""
+    if length > 1 and ddp is not None and ddp.static_graph:
+        raise ValueError(
+            f"{piece} cannot run with `static_graph=True`: DDP learns the graph from a first "
+            "backward pass that it must reduce, and crashes when accumulation holds that back. "
+            "Remove `static_graph=True`."
+        )
+
+
+class _Gradients:
+    """The tensors that the window's gradients reach, and what they held before it.
+
+    A change of divisor multiplies ``.grad``. It must reach a parameter outside the model, such as
+    a loss's own, and must spare a gradient that was there before.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module_parameters = list(module.parameters())
+        self._included: dict[Tensor, None] = {}
+        self._earlier: list[tuple[Tensor, Tensor, float]] = []  # each with its loss scale
+
+    def parameters(self) -> list[Tensor]:
+        return list(self._included or self._module_parameters)
+
+    def include(self, loss: Tensor, context: StepContext, rescaled: bool) -> None:
+        # The module's own too, because a reentrant checkpoint hides its leaves.
+        trained = [each for each in self._module_parameters if each.requires_grad]
+        candidates = dict.fromkeys([*trained, *_leaves(loss)])
+        new = [each for each in candidates if each not in self._included]
+        self._included |= candidates
+        values = gradient_values(new) if rescaled else []
+        # Zeros can stay, which saves a second set of gradients after `set_to_none=False`.
+        if values and torch.nn.utils.get_total_norm(values, 1) != 0:
+            for parameter in new:
+                if parameter.grad is not None:
+                    self._earlier.append((parameter, parameter.grad, context.gradient_scale()))
+                    parameter.grad = None
+
+    @torch.no_grad()
+    def add_earlier(self, context: StepContext) -> None:
+        for parameter, earlier, scale in self._earlier:
+            earlier.mul_(context.gradient_scale() / scale)
+            parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
+        self._earlier.clear()
+
+
+class _Reduction:
+    """Raises if the gradients are reduced otherwise than ``accumulate`` was told."""
+
+    def __init__(self, module: nn.Module, ddp: DistributedDataParallel | None) -> None:
+        self._module, self._ddp = module, ddp
+        # A `training_step` runs inside DDP's forward pass, and `manual_backward` asks it to reduce.
+        self._in_training_step = ddp is not None and _private.running_ddp() is ddp
+        self._ran_ddp = False
+        self._hook: Any = None
+
+    def __enter__(self) -> "_Reduction":
+        if self._ddp is not None:
+            self._hook = self._ddp.register_forward_pre_hook(self._note_ddp)
+        elif dist.is_initialized():
+            self._refuse_running_ddp()
+            if any(isinstance(each, DistributedDataParallel) for each in self._module.modules()):
+                _refuse_hidden_ddp()
+            self._hook = self._module.register_forward_pre_hook(self._refuse_running_ddp)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    @contextmanager
+    def checking(self, is_last: bool) -> Iterator[None]:
+        ddp, ran_ddp, self._ran_ddp = self._ddp, self._ran_ddp, False
+        if ddp is None or not is_last or not ddp.require_backward_grad_sync:
+            yield
+            return
+        if not (ran_ddp or self._in_training_step):
+            raise ValueError(
+                "`loss_fn` did not call the DDP or Fabric wrapper that `accumulate` was given, so "
+                "the gradients would not be reduced. Call the wrapper, not the module inside it."
+            )
+        if self._in_training_step:
+            ddp.require_forward_param_sync = False  # whoever prepares DDP to reduce sets it again
+        yield
+        if not ddp.require_forward_param_sync:
+            raise ValueError(
+                "`backward` did not reduce the gradients. In a `training_step` it must call "
+                "`self.manual_backward`. Leave `backward` out or, with a LossScaler, pass "
+                "`backward=lambda loss: self.manual_backward(scaler.scale(loss))`."
+            )
+
+    def _note_ddp(self, *_: object) -> None:
+        self._ran_ddp = True
+
+    def _refuse_running_ddp(self, *_: object) -> None:
+        if _private.running_ddp() is not None:
+            _refuse_hidden_ddp()
+
+
+def _refuse_hidden_ddp() -> NoReturn:
+    raise ValueError(
+        "DistributedDataParallel runs this model, but `accumulate` was not given that wrapper, and "
+        "so cannot weigh the ranks. Pass the DDP or Fabric wrapper as `model` or, in a "
+        "`training_step`, the LightningModule."
+    )
+
+
+def _check_window(micro_batches: Iterable[Batch], loss_fn: object, backward: object) -> list[Batch]:
+    if isinstance(micro_batches, Mapping | str) or not isinstance(micro_batches, Iterable):
+        kind = type(micro_batches).__name__
+        raise TypeError(f"`micro_batches` must list the window's batches, got one {kind}.")
+    for name, function in {"loss_fn": loss_fn, "backward": backward or callable}.items():
+        if not callable(function):
+            raise TypeError(f"`{name}` must be a function, got {function!r}.")
+    if not (batches := list(micro_batches)):
+        raise ValueError("`micro_batches` is empty. A window needs one micro-batch or more.")
+    return batches
+
+
+def _check_loss(output: Any, ddp: DistributedDataParallel | None) -> Tensor | None:
+    if output is None and ddp is not None:
+        raise ValueError(
+            "`loss_fn` returned None, but DDP waits for every rank's backward pass. Return the "
+            "loss, and give the batch a weight of 0."
+        )
+    loss = loss_in(output)
+    if output is not None and (loss is None or loss.numel() != 1):
+        raise TypeError(f"`loss_fn` must return a tensor of one element, got {output!r}.")
+    return loss
+
+
+def _default_backward(module: nn.Module) -> Callable[[Tensor], object]:
+    trainer = _private.trainer_of(module)
+    in_training_step = trainer is not None and trainer.training
+    backward: Callable[[Tensor], object] = (
+        trainer.lightning_module.manual_backward if in_training_step else Tensor.backward
+    )
+    return backward
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors whose ``.grad`` the loss's backward pass will write."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable

@@ -1,0 +1,297 @@
+"""The owner of the loss scale and the counts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_efficient._arguments import check_choice, check_integer
+from lightning_efficient._closures import SingleUseClosure
+from lightning_efficient._context import context_of, unwrap
+from lightning_efficient._gradients import refuse_sharded
+from lightning_efficient._selectors import Selectors, check_selectors
+from lightning_efficient.precision import stepping
+from lightning_efficient.precision.accounting import (
+    Counted,
+    LossScaleError,
+    LossScaleStatistics,
+    StepCounts,
+    explain_failure,
+)
+from lightning_efficient.precision.buffers import BufferSnapshot
+from lightning_efficient.precision.fp32 import keep_in_fp32, refuse_reduced_weights
+from lightning_efficient.precision.gradients import Check, ScaledGradients
+from lightning_efficient.precision.scale import ScaleRule, ScaleState
+from lightning_efficient.precision.state import FORMAT_VERSION, read_state
+
+T = TypeVar("T")
+
+DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+_ONE_GRADIENT = (
+    "but loss scaling checks one gradient for each step. Drop loss scaling for this optimizer, and "
+    "use plain autocast: `precision='bf16-mixed'` without the plugin."
+)
+
+
+class LossScaler(Counted):
+    """``GradScaler``'s methods, for steps that are skipped without a trace, and counted.
+
+    Args:
+        model: A plain, DDP or Fabric module, or a LightningModule.
+        precision: "16-mixed", or "bf16-mixed" for the same guard and counts with no scaling.
+        init_scale: The first loss scale, and the only one if ``dynamic`` is False.
+        growth_factor: Multiplies the scale after ``growth_interval`` clean steps in a row.
+        backoff_factor: Multiplies the scale on an overflow.
+        growth_interval: See ``growth_factor``.
+        hysteresis: The scale first falls at this overflow since it last grew.
+        min_scale: The scale's floor.
+        max_scale: The scale's ceiling.
+        dynamic: False keeps the scale fixed. Overflowed steps are still skipped and counted.
+        max_consecutive_skips: One more skip in a row raises ``LossScaleError``.
+        fp32_modules: Module classes or name globs that run outside autocast.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        precision: Literal["16-mixed", "bf16-mixed"] = "16-mixed",
+        *,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        hysteresis: int = 1,
+        min_scale: float = 1.0,
+        max_scale: float = 2.0**24,
+        dynamic: bool = True,
+        max_consecutive_skips: int = 100,
+        fp32_modules: Selectors = (),
+    ) -> None:
+        self._model, module = model, unwrap(model).module
+        self._precision = check_choice("precision", precision, ("16-mixed", "bf16-mixed"))
+        pace = growth_factor, backoff_factor, growth_interval, hysteresis
+        self._rule = ScaleRule(init_scale, *pace, min_scale, max_scale, dynamic)
+        if precision == "bf16-mixed":
+            self._rule = replace(self._rule, init_scale=1, min_scale=1, max_scale=1, dynamic=False)
+        self._max_skips = check_integer("max_consecutive_skips", max_consecutive_skips, 0)
+        refuse_sharded(module, "LossScaler")
+        refuse_reduced_weights(module)
+        self._handles = keep_in_fp32(module, check_selectors("fp32_modules", fp32_modules))
+
+        self._scale, self._counts = self._rule.start(), StepCounts()
+        self._gradients, self._buffers = ScaledGradients(model), BufferSnapshot(module)
+        self._is_managed = self._is_watched = False
+        self._ever_stepped: set[int] = set()
+        # The window, up to `update`.
+        self._checks: dict[int, Check] = {}  # by optimizer, until its step or a backward pass
+        self._steps: list[tuple[int, Check]] = []
+        # Results that the host has yet to read, for the counts and for the scale.
+        self._uncounted: list[tuple[int, Check]] = []
+        self._unapplied: list[Check] = []
+        self._handles += self._buffers.watch(model)
+        context_of(model).scaler = self
+
+    @property
+    def gradient_scale(self) -> float:
+        """The factor on ``.grad`` now: 1 once the gradients are unscaled."""
+        return self._gradients.scale
+
+    def get_scale(self) -> float:
+        """The factor on the loss in the next backward pass."""
+        self._read_results()
+        return self._scale.scale
+
+    def statistics(self) -> LossScaleStatistics:
+        """All the counts, and the parameters that overflowed most."""
+        scale = self.get_scale()
+        return self._counts.statistics(scale)
+
+    def autocast(self) -> torch.autocast:
+        """The context for forward passes. A skipped step rolls buffers back to a window's first."""
+        self._buffers.before_forward()
+        # Without the cache, which would serve stale weights after a step inside the context.
+        dtype = DTYPES[self._precision]
+        return torch.autocast(self._gradients.device.type, dtype, cache_enabled=False)
+
+    def scale(self, loss: T, *, divided_by: float = 1) -> T:
+        """Multiply a loss, or a collection of them. ``divided_by`` only corrects ``last_loss``."""
+        if not isinstance(loss, Tensor | list | tuple | Mapping):
+            raise TypeError(f"`loss` must be a tensor or a collection of tensors, got {loss!r}.")
+        context_of(self._model).scaler = self
+        stepping.guard(self._gradients)
+        scaled: T = apply_to_collection(loss, Tensor, self._scale_one, divided_by)
+        return scaled
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Bring all gradients to true units, as clipping needs, and check this optimizer's."""
+        self._check(stepping.inner_optimizer(optimizer))
+
+    def step(
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any] | None = None,
+        *,
+        before_step: Callable[[], object] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Unscale, and step unless any rank's gradients overflowed.
+
+        Args:
+            closure: Computes the gradients. It runs once, first.
+            before_step: Runs once the step is counted, whether or not it is then skipped.
+
+        Returns:
+            What ``optimizer.step(**kwargs)`` returns. After a skip, what the closure returned.
+        """
+        inner = stepping.inner_optimizer(optimizer)
+        index = self._gradients.index(inner)
+        if not self._is_managed and index in dict(self._steps):
+            raise RuntimeError("This optimizer has already stepped. Call `scaler.update()` first.")
+        result = None if closure is None else closure()
+        check = self._check(inner)
+        self._steps.append((index, check))
+        self._uncounted.append((index, check))
+        try:
+            with torch.autocast(self._gradients.device.type, enabled=False):
+                if before_step is not None:
+                    before_step()
+                if check.is_read and check.verdict.overflowed:
+                    return result
+                if closure is not None and stepping.takes_closure(type(inner).step):
+                    first = index not in self._ever_stepped
+                    kwargs["closure"] = SingleUseClosure(
+                        inner, lambda: result, _ONE_GRADIENT, first
+                    )
+                self._ever_stepped.add(index)
+                with stepping.checked_step(inner, None if check.is_read else check.overflowed):
+                    return optimizer.step(**kwargs)
+        finally:
+            self._checks.pop(index, None)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        """End the window, once all its optimizers have stepped: move the scale, or set it.
+
+        Raises:
+            LossScaleError: On every rank, after too many skipped steps in a row.
+        """
+        checks = [check for _, check in self._steps] + list(self._checks.values())
+        if self._unapplied:
+            self._read_results()
+        used_scale, context = self._scale.scale, context_of(self._model)
+        # The host must know now if this could be one skip too many.
+        may_fail = self._counts.statistics(1).consecutive_skips + len(checks) > self._max_skips
+        skips, skipped = [], None
+        if may_fail or all(check.is_read for check in checks):
+            skips = [check.verdict for check in checks if check.verdict.overflowed]
+        else:
+            skipped = torch.stack([check.overflowed for check in checks]).any()
+        self._buffers.end_window(bool(skips) if skipped is None else skipped, context.dropped_batch)
+        self._steps, self._checks, self._unapplied, context.dropped_batch = [], {}, checks, False
+        if not self._is_managed:
+            stepping.release(self._gradients)
+        if new_scale is not None:
+            self._read_results()
+            self._scale = self._rule.with_scale(self._scale, float(new_scale))
+        if skips and self.consecutive_skips > self._max_skips:
+            floor = self._rule.min_scale if self._rule.dynamic else used_scale
+            fp16 = self._precision == "16-mixed"
+            raise LossScaleError(
+                explain_failure(skips[-1], self.consecutive_skips, used_scale, floor, fp16)
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scale and the counts, in the same format as the plugin's."""
+        return {
+            "version": FORMAT_VERSION,
+            "precision": self._precision,
+            "scale": self.get_scale(),
+            "clean_steps": self._scale.clean_steps,
+            "overflows_since_growth": self._scale.overflows,
+            **self._counts.state_dict(),
+            # Inside a window, a skip after resuming must still be able to restore the buffers.
+            "buffers": self._buffers.state_dict(),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, owner: str = "LossScaler") -> None:
+        """Continue from the state of a ``LossScaler``, the plugin or a ``GradScaler``.
+
+        A damaged state changes nothing, and raises an error that names ``owner`` and the entry.
+        """
+        state = read_state(owner, state_dict, self._buffers.entries())
+        self._read_results()
+        self._buffers.load_state_dict(state["buffers"])
+        self._counts.load_state_dict(state)
+        if state["precision"] == self._precision:
+            entries = state["scale"], state["clean_steps"], state["overflows_since_growth"]
+            self._scale = self._rule.resume(ScaleState(*entries))
+
+    def close(self) -> None:
+        """Remove the scaler's hooks from the model. The counts stay readable."""
+        self._read_results()
+        for handle in self._handles:
+            handle.remove()
+        stepping.release(self._gradients)
+        self._gradients.restrict_to(None)
+        self._steps, self._checks = [], {}
+        if (context := context_of(self._model)).scaler is self:
+            context.scaler = None
+
+    def manage(self, optimizers: Callable[[], Sequence[Optimizer]], *, watched: bool) -> None:
+        """For a training framework, which knows all the optimizers and calls ``after_backward``.
+
+        Args:
+            optimizers: Only their gradients are unscaled, and they may never step unchecked.
+            watched: The user's code sees the gradients after backward, and may change them.
+        """
+        self._is_managed, self._is_watched = True, watched
+        self._gradients.restrict_to(optimizers)
+        stepping.guard(self._gradients)
+
+    def after_backward(self, *, ends_window: bool) -> None:
+        """Unscale if anybody may look. After every micro-batch, that would cost two passes."""
+        if self._is_watched or ends_window:
+            self._gradients.unscale(check=self._is_watched)
+
+    def has_overflowed(self, optimizer: Optimizer) -> bool:
+        """Unscale, and say whether the step is known to overflow. This adds no wait of its own."""
+        check = self._check(stepping.inner_optimizer(optimizer))
+        return check.is_read and check.verdict.overflowed
+
+    def _scale_one(self, loss: Tensor, divided_by: float) -> Tensor:
+        scale = self.get_scale()
+        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
+        if scaled.requires_grad:
+            # When backward starts, which may be after another optimizer's step has unscaled.
+            reported = loss.detach().sum(dtype=torch.float32) * divided_by
+            scaled.register_hook(partial(self._before_backward, scale, reported))
+        return scaled
+
+    def _before_backward(self, scale: float, loss: Tensor, _: Tensor) -> None:
+        self._read_results()
+        self._checks.clear()
+        self._buffers.before_backward()
+        self._gradients.before_backward(scale, loss)
+
+    def _check(self, optimizer: Optimizer) -> Check:
+        index = self._gradients.index(optimizer)
+        if index not in self._checks:
+            deferred = stepping.skips_on_device(optimizer) and self._buffers.is_small()
+            self._checks[index] = self._gradients.check(
+                optimizer, again=self._is_watched, deferred=deferred
+            )
+        return self._checks[index]
+
+    def _read_results(self) -> None:
+        while self._uncounted:
+            index, check = self._uncounted.pop(0)
+            self._counts.record(index, check.verdict)
+        verdicts, self._unapplied = [check.verdict for check in self._unapplied], []
+        if any(verdict.has_gradients for verdict in verdicts):
+            overflowed = any(verdict.overflowed for verdict in verdicts)
+            self._scale = self._rule.advance(self._scale, overflowed)

@@ -1,0 +1,199 @@
+"""The accumulation callback: its checks, its schedule and its saved state."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_efficient._arguments import check_flag
+from lightning_efficient._context import unwrap
+from lightning_efficient._format import Expected, OrNone, check_entries, check_format
+from lightning_efficient.accumulation.loop import refuse_static_graph
+from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
+from lightning_efficient.accumulation.weights import Weight, check_weight
+from lightning_efficient.accumulation.window import Window
+from lightning_efficient.trainer import _private, reporting
+from lightning_efficient.trainer.namespaces import Callback, Charts, is_instance, rank_zero_warn
+from lightning_efficient.trainer.run import refuse_duplicate, refuse_sharding
+from lightning_efficient.trainer.windows import WindowDriver
+
+FORMAT_VERSION = 1
+
+
+class GradientAccumulator(Callback):
+    """Accumulate micro-batches into the gradient of the one big batch that they make up.
+
+    Args:
+        accumulation_steps: Micro-batches in a window, or ``{first epoch: steps}``. None adopts the
+            Trainer's ``accumulate_grad_batches``.
+        normalize: True takes the mean over the micro-batches that really ran, False their sum.
+        weight: How many items each micro-batch's loss averages: None (all alike), "samples",
+            "tokens" (what the loss divided by), or a function of the batch.
+    """
+
+    _plain_function = "accumulate(model, micro_batches, loss_fn)"
+    _charts: ClassVar[Charts] = {
+        "Accumulation": {
+            "Window loss": ["accumulation/loss"],
+            "Gradient norm": ["accumulation/grad_norm"],
+            "Window weight": ["accumulation/weight"],
+        }
+    }
+
+    def __init__(
+        self,
+        accumulation_steps: int | dict[int, int] | None = None,
+        *,
+        normalize: bool = True,
+        weight: Weight = None,
+    ) -> None:
+        self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
+        self._normalize = check_flag("normalize", normalize)
+        self._weight = check_weight(weight)
+        self._run: WindowDriver | None = None
+
+    def estimated_stepping_batches(self, trainer: Trainer) -> float:
+        """The Trainer's property of this name, which knows of no schedule, corrected for it."""
+        estimate = trainer.estimated_stepping_batches
+        batches, epochs = trainer.num_training_batches, trainer.max_epochs
+        if self._schedule is None or epochs is None or epochs < 0 or math.isinf(batches):
+            return estimate
+        windows = count_windows(self._schedule, int(batches), max(epochs, 1))
+        return windows if trainer.max_steps < 0 else min(windows, trainer.max_steps)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Set the window's length now, so that ``configure_optimizers`` can count steps."""
+        if stage == "fit":
+            self.teardown(trainer, pl_module, stage)
+            self._refuse_conflicts(trainer, pl_module)
+            self._run = WindowDriver(trainer, self._normalize, self._weight)
+            self._set_length(epoch=0)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Check the DDP wrapper, which exists by now."""
+        longest = max((self._schedule or {0: trainer.accumulate_grad_batches}).values())
+        refuse_static_graph(unwrap(pl_module).ddp, longest, f"GradientAccumulator({longest})")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Follow the schedule: a run resumed inside an epoch gets no epoch start."""
+        reporting.report_layout(trainer, self)
+        self._set_length(trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Follow the schedule, only on a change: weight averaging sets a length of its own."""
+        if trainer.current_epoch in (self._schedule or ()):
+            self._set_length(trainer.current_epoch)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        """Make sure that the last window is applied if a loader ends before its length."""
+        loaders = _private.training_loaders(trainer)
+        # A resumable loader would save its place one batch too far on.
+        resumable = any(hasattr(loader, "state_dict") for loader in loaders)
+        if (
+            trainer.accumulate_grad_batches > 1
+            and not resumable
+            and any(map(_may_end_early, loaders))
+        ):
+            _private.distrust_length(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Protect a window that missed its step, since validation is about to clear gradients."""
+        if self._run is not None and _private.ends_window(trainer):
+            self._run.set_aside()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Share an open window while all ranks are here, so that one alone can save it later."""
+        if self._run is not None and (left := self._run.finish()) and not trainer.should_stop:
+            rank_zero_warn(
+                f"Training ended inside a window, without notice, so its {left} micro-batches were "
+                "not applied. A checkpoint holds them, and applies them when it is resumed."
+            )
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Tear down, which Lightning does not do after an exception."""
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Leave the Trainer as it was found."""
+        if self._run is not None:
+            self._run.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The open window, if there is one. During ``fit``, all ranks must ask for it."""
+        window = None if self._run is None else self._run.save_window()
+        return {
+            "version": FORMAT_VERSION,
+            "window": window and {"arithmetic": self._arithmetic(), **window},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue a saved window, or refuse a damaged one and change nothing."""
+        check_format("GradientAccumulator", state_dict, FORMAT_VERSION)
+        module = None if self._run is None else self._run.module_in_training()
+        arithmetic: dict[str, Expected] = {"normalize": bool, "weight": str | None}
+        entries = {"arithmetic": arithmetic, **Window.entries(module)}
+        check_entries("GradientAccumulator", state_dict, {"window": OrNone(entries)})
+        if self._run is None or module is None:
+            return
+        if (saved := state_dict["window"]) and saved["arithmetic"] != self._arithmetic():
+            raise ValueError(
+                f"The checkpoint was saved inside a window with {saved['arithmetic']}, which "
+                f"{self._arithmetic()} cannot continue. Resume with the same settings, or from a "
+                "checkpoint saved at a window's end."
+            )
+        self._run.load_window(saved)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_run": None}
+
+    def _set_length(self, epoch: int) -> None:
+        if self._run is not None and self._schedule is not None:
+            self._run.set_length(steps_in_epoch(self._schedule, epoch))
+
+    def _arithmetic(self) -> dict[str, Any]:
+        weight = "a function" if callable(self._weight) else self._weight
+        return {"normalize": self._normalize, "weight": weight}
+
+    def _refuse_conflicts(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        refuse_duplicate(trainer, self)
+        refuse_sharding(trainer, "GradientAccumulator")
+        if not pl_module.automatic_optimization:
+            raise ValueError(
+                "GradientAccumulator needs automatic optimization, but the module sets "
+                "`automatic_optimization = False`. Remove the callback, and call "
+                "`lightning_efficient.accumulate(self, micro_batches, loss_fn)` in `training_step`."
+            )
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if any(is_instance(other, GradientAccumulationScheduler) for other in callbacks):
+            raise ValueError(
+                "GradientAccumulator and GradientAccumulationScheduler both set the window. Remove "
+                "the scheduler, and give its `{epoch: steps}` to GradientAccumulator."
+            )
+        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+            raise ValueError(
+                "GradientAccumulator refuses a `training_step` that takes a `dataloader_iter`: "
+                "Lightning then clears gradients in the middle of a window. Take a `batch` instead."
+            )
+        theirs = trainer.accumulate_grad_batches
+        if self._schedule and theirs != 1 and {theirs} != {*self._schedule.values()}:
+            ours = self._schedule if len(self._schedule) > 1 else self._schedule[0]
+            raise ValueError(
+                f"GradientAccumulator({ours}) conflicts with "
+                f"`Trainer(accumulate_grad_batches={theirs})`. Set the window in one place only."
+            )
+
+
+def _may_end_early(loader: Any) -> bool:
+    if isinstance(loader, DataLoader):
+        return isinstance(loader.dataset, IterableDataset)
+    return not isinstance(loader, Sequence)
