@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -21,24 +21,41 @@ class Scaler(Protocol):
 class StepContext:
     """The data-parallel group, the loss scale in force, and where an overflow began.
 
+    The group is that of the wrapper through which a piece was given the model. All else is shared
+    by the contexts of one module.
+
     Attributes:
-        group: The ranks that average their gradients, or None on a single device.
         overflow_sources: The parameters that went non-finite in the latest backward pass, if a
             communication hook has since spread that to the others.
         dropped_batch: A forward pass since the last step had no backward pass, often because its
             loss was not finite. No gradient then shows what it did to the buffers.
     """
 
-    def __init__(self) -> None:
-        self.group: dist.ProcessGroup | None = None
-        self.overflow_sources: Sequence[str] = ()
-        self.dropped_batch = False
-        self._scaler: weakref.ref[Scaler] | None = None
+    __slots__ = ("__dict__", "_model")  # keeps the model out of the shared attributes
+
+    overflow_sources: Sequence[str] = ()
+    dropped_batch: bool = False
+    _group_without_ddp: dist.ProcessGroup | None = None
+    _scaler: weakref.ref[Scaler] | None = None
+
+    def __init__(self, model: nn.Module, shared: dict[str, Any]) -> None:
+        self._model, self.__dict__ = model, shared
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """The ranks that average their gradients, or None on a single device."""
+        ddp = unwrap(self._model).ddp
+        return self._group_without_ddp if ddp is None else ddp.process_group
+
+    @group.setter
+    def group(self, group: dist.ProcessGroup | None) -> None:
+        """Name the ranks where no DDP wrapper shows them, as under a custom strategy."""
+        self._group_without_ddp = group
 
     @property
     def world_size(self) -> int:
         """The number of ranks in the group."""
-        return 1 if self.group is None else self.group.size()
+        return 1 if (group := self.group) is None else group.size()
 
     @property
     def scaler(self) -> Scaler | None:
@@ -88,12 +105,9 @@ def unwrap(model: nn.Module) -> Unwrapped:
 
 
 # Beside the models rather than in them, so that copying or pickling a model is unaffected.
-_CONTEXTS: weakref.WeakKeyDictionary[nn.Module, StepContext] = weakref.WeakKeyDictionary()
+_SHARED: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def context_of(model: nn.Module) -> StepContext:
-    """The context of ``model``, which is the same through any of its wrappers."""
-    module, ddp = unwrap(model)
-    context = _CONTEXTS.setdefault(module, StepContext())
-    context.group = None if ddp is None else ddp.process_group
-    return context
+    """The context of ``model``, which may be inside any of its wrappers."""
+    return StepContext(model, _SHARED.setdefault(unwrap(model).module, {}))

@@ -1,5 +1,6 @@
 """Random training runs, and their true result, worked out in float64 without the package."""
 
+import collections
 import itertools
 import random
 from dataclasses import dataclass
@@ -8,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lightning_efficient import FixedThreshold
 from tests.stack import PIECES
 from tests.trainers import NAMESPACES
 
 SUBSETS = [names for size in range(4, -1, -1) for names in itertools.combinations(PIECES, size)]
 EPOCHS, MOST_RANKS, INITIAL_SCALE = 2, 3, 256.0
 OVERFLOWS = {"infinite input", "infinite gradient"}
+LOSSLESS = {"threshold": FixedThreshold(0), "encoding": "float32"}
+COUNTS = "total_steps", "skipped_steps", "loss_scale"
 
 
 @dataclass(frozen=True)
@@ -41,21 +45,26 @@ class Scenario:
     def ranks_at(self, batch):
         return next(ranks for last, ranks in self.legs if batch <= last)
 
+    def scaling(self):
+        pace = {"hysteresis": self.hysteresis, "growth_interval": self.growth_interval}
+        return {"init_scale": INITIAL_SCALE, "min_scale": 2**-20, **pace}
+
     def windows(self):
         for start in range(0, EPOCHS * self.batches_per_epoch, self.batches_per_epoch):
             epoch = range(start, start + self.batches_per_epoch)
             yield from (epoch[i : i + self.window] for i in range(0, len(epoch), self.window))
 
     def micro_batch(self, batch, rank):
-        """Also seeds the dropout that follows, so that it is the same after a resume."""
         events = self.events.get((batch, rank), set())
-        torch.manual_seed(1000 * self.seed + MOST_RANKS * batch + rank)
+        seed = 1000 * self.seed + MOST_RANKS * batch + rank
+        torch.manual_seed(seed)
         rows = int(torch.randint(40, 80, ()))
         inputs, labels = torch.randn(rows, 4), torch.randint(4, (rows,))
         labels[: rows if "zero weight" in events else int(torch.randint(rows, ()))] = -100
         if "infinite input" in events:
             inputs[-1] = torch.inf
         return {
+            "seed": seed,
             "inputs": inputs,
             "labels": labels,
             "use_expert": "unused parameter" not in events,
@@ -134,11 +143,15 @@ class Network(nn.Module):
         self.blocks, self.expert = nn.Sequential(Block(), Block(), Block()), nn.Linear(4, 4)
 
     def forward(self, batch):
+        torch.manual_seed(batch["seed"])  # so that dropout is the same after a resume
         x = self.blocks(batch["inputs"].to(self.expert.weight.dtype))
         x = x + self.expert(x) if batch["use_expert"] else x
         if x.requires_grad:
             x.register_hook(lambda gradient: gradient * batch["gradient_factor"])
         return x
+
+    def gradients(self):
+        return {name: p.grad.clone() for name, p in self.named_parameters() if p.grad is not None}
 
 
 def make_optimizer(parameters, scenario):
@@ -169,7 +182,7 @@ def true_gradient(scenario, window, model):
         model.load_state_dict(own_buffers, strict=False)
     is_mean = "accumulation" in scenario.pieces and scenario.normalize
     (total_loss / max(total_weight, 1) if is_mean else total_loss).backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    return model.gradients()
 
 
 def true_run(scenario, applied):
@@ -198,3 +211,43 @@ def true_run(scenario, applied):
         optimizer.step()
         scheduler.step()
     return gradients, model.state_dict(), scale
+
+
+def assert_true_result(scenario, applied, model_state, compression_state, counts):
+    """``applied`` lists the gradient that each step of the real run saw, before clipping."""
+    assert len(applied) == len([*scenario.windows()])
+    gradients, true_state, scale = true_run(scenario, applied)
+    steps = [step for step, gradient in enumerate(gradients) if gradient is not None]
+    if scenario.lossless:
+        for step in steps:
+            assert_near(applied[step], gradients[step], f"gradient of step {step}")
+    elif steps:
+        unsent = _without_prefix(compression_state.get("residual", {}))
+        delivered = total([unsent, *(applied[step] for step in steps)])
+        nothing = {name: torch.zeros_like(value) for name, value in delivered.items()}
+        assert_near(delivered, nothing | total(gradients[s] for s in steps), "sent plus unsent")
+    state = _without_prefix(model_state)
+    for name, value in true_state.items():
+        assert_near(state[name], value, name)
+    if "precision" in scenario.pieces:
+        assert counts == [len(gradients), len(gradients) - len(steps), scale]
+
+
+def _without_prefix(tensors):
+    return {name.removeprefix("network."): value for name, value in tensors.items()}
+
+
+def assert_near(actual, expected, what):
+    """To float32's rounding, measured against the largest entry."""
+    values = expected.values() if isinstance(expected, dict) else [expected]
+    size = max(float(value.abs().max()) for value in values)
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=2e-5 * size, check_dtype=False, msg=f"{what}: {{}}".format
+    )
+
+
+def total(gradients):
+    sums = collections.defaultdict(float)
+    for name, gradient in (item for each in gradients for item in each.items()):
+        sums[name] = sums[name] + gradient.double()
+    return sums

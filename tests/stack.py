@@ -1,5 +1,8 @@
 """A small model with everything that makes the pieces interact, and any subset of them."""
 
+import functools
+import importlib
+
 import lightning as L
 import torch
 import torch.nn.functional as F
@@ -11,11 +14,12 @@ from lightning_efficient import (
     GradientCompression,
     LossScalingPrecision,
 )
+from lightning_efficient.trainer.namespaces import Callback
 
 PIECES = ("precision", "accumulation", "activations", "compression")
 
 
-class Stack(L.LightningModule):
+class StackHooks:
     """A batch is a number, from which data, size and dropout follow, so that resumes can match."""
 
     def __init__(self, overflow_at=None, learning_rate=0.01):
@@ -56,6 +60,15 @@ class Stack(L.LightningModule):
         return torch.cat([parameter.detach().flatten() for parameter in self.parameters()])
 
 
+class Stack(StackHooks, L.LightningModule):
+    pass
+
+
+@functools.cache
+def stack_of(namespace):
+    return type("Stack", (StackHooks, importlib.import_module(namespace).LightningModule), {})
+
+
 def pieces(names=PIECES, *others, reverse=False):
     """Trainer settings with the named pieces, followed by other callbacks."""
     callbacks = {
@@ -71,7 +84,7 @@ def pieces(names=PIECES, *others, reverse=False):
     }
 
 
-class SaveAfterBatch(L.Callback):
+class SaveAfterBatch(Callback):
     def __init__(self, path, batch_idx):
         self.path, self.batch_idx = path, batch_idx
 

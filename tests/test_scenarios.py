@@ -3,7 +3,6 @@
 ``pytest tests/test_scenarios.py --seeds 500`` searches further.
 """
 
-import collections
 import importlib
 
 import torch
@@ -11,20 +10,20 @@ import torch.nn.functional as F
 
 import lightning_efficient as le
 from tests.scenarios import (
+    COUNTS,
     EPOCHS,
-    INITIAL_SCALE,
+    LOSSLESS,
     OVERFLOWS,
     SUBSETS,
     Block,
     Network,
+    assert_true_result,
     draw_scenario,
     make_optimizer,
-    true_run,
 )
 from tests.trainers import NAMESPACES, loader, make_trainer
 
 DEFAULT_SEEDS = 30
-COUNTS = "total_steps", "skipped_steps", "loss_scale"
 
 
 def pytest_generate_tests(metafunc):
@@ -54,8 +53,7 @@ class Leg:
     validation_step = training_step
 
     def on_before_optimizer_step(self, optimizer):
-        named = self.network.named_parameters()
-        self.applied.append({name: p.grad.clone() for name, p in named if p.grad is not None})
+        self.applied.append(self.network.gradients())
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         number = self.number(batch_idx)
@@ -69,19 +67,13 @@ class Leg:
 
 
 def chosen_pieces(scenario):
-    lossless = {"threshold": le.FixedThreshold(0), "encoding": "float32"}
     weight = "tokens" if scenario.weighted else None
     callbacks = {
         "accumulation": le.GradientAccumulator(normalize=scenario.normalize, weight=weight),
         "activations": le.ActivationCheckpointing(Block, **scenario.activations),
-        "compression": le.GradientCompression(**lossless if scenario.lossless else {}),
+        "compression": le.GradientCompression(**LOSSLESS if scenario.lossless else {}),
     }
-    plugin = le.LossScalingPrecision(
-        init_scale=INITIAL_SCALE,
-        hysteresis=scenario.hysteresis,
-        growth_interval=scenario.growth_interval,
-        min_scale=2**-20,
-    )
+    plugin = le.LossScalingPrecision(**scenario.scaling())
     return {
         "callbacks": [piece for name, piece in callbacks.items() if name in scenario.pieces],
         "plugins": plugin if "precision" in scenario.pieces else None,
@@ -122,43 +114,11 @@ def run_scenario(scenario, ranks, folder):
     return applied, torch.load(path, weights_only=True), counts
 
 
-def assert_near(actual, expected, what):
-    """To float32's rounding, measured against the largest entry."""
-    size = max(float(value.abs().max()) for value in expected.values())
-    torch.testing.assert_close(
-        actual, expected, rtol=0, atol=2e-5 * size, check_dtype=False, msg=f"{what}: {{}}".format
-    )
-
-
-def total(gradients):
-    sums = collections.defaultdict(float)
-    for name, gradient in (item for each in gradients for item in each.items()):
-        sums[name] = sums[name] + gradient.double()
-    return sums
-
-
 def test_a_scenario(seed, ranks, tmp_path):
     scenario = draw_scenario(seed)
     applied, checkpoint, counts = run_scenario(scenario, ranks, tmp_path)
-    assert len(applied) == len([*scenario.windows()])
-    gradients, state, scale = true_run(scenario, applied)
-
-    steps = [step for step, gradient in enumerate(gradients) if gradient is not None]
-    if scenario.lossless:
-        for step in steps:
-            assert_near(applied[step], gradients[step], f"gradient of step {step}")
-    elif steps:
-        residual = checkpoint["callbacks"].get("GradientCompression", {}).get("residual", {})
-        unsent = {name.removeprefix("network."): value for name, value in residual.items()}
-        delivered = total([unsent, *(applied[step] for step in steps)])
-        true = total(gradients[step] for step in steps)
-        assert_near(
-            delivered, {name: 0 * v for name, v in delivered.items()} | true, "conservation"
-        )
-    for name, value in state.items():
-        assert_near({name: checkpoint["state_dict"][f"network.{name}"]}, {name: value}, "state")
-    if "precision" in scenario.pieces:
-        assert counts == [len(gradients), len(gradients) - len(steps), scale]
+    compression = checkpoint["callbacks"].get("GradientCompression", {})
+    assert_true_result(scenario, applied, checkpoint["state_dict"], compression, counts)
 
 
 def test_the_default_seeds_draw_every_kind_of_event():

@@ -5,7 +5,7 @@ from lightning.pytorch import Trainer, strategies
 from lightning.pytorch.strategies.xla import XLAStrategy
 from torch.amp import GradScaler
 
-from lightning_efficient._context import StepContext, context_of
+from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient.trainer import _private
 from lightning_efficient.trainer.namespaces import is_instance
 
@@ -23,8 +23,8 @@ def step_context(trainer: Trainer) -> StepContext:
     The strategy wraps the module after ``setup``, so call this in ``on_fit_start`` or later.
     """
     context = context_of(trainer.lightning_module)
-    if context.group is None and trainer.world_size > 1 and dist.is_initialized():
-        context.group = dist.group.WORLD  # a custom strategy that reduces without one DDP wrapper
+    is_custom = trainer.world_size > 1 and unwrap(trainer.lightning_module).ddp is None
+    context.group = dist.group.WORLD if is_custom else None
     stock = getattr(trainer.precision_plugin, "scaler", None)
     if isinstance(stock, GradScaler):
         context.scaler = stock
