@@ -189,7 +189,9 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 def wrapped_optimizer(optimizer: Any) -> tuple[torch.optim.Optimizer, Any]:
     """The optimizer inside a Trainer's or Fabric's wrapper, and the plugin that steps it."""
-    if (strategy := vars(optimizer).get("_strategy")) is None:
+    if (strategy := vars(optimizer).get("_strategy")) is None or "_optimizer" not in vars(
+        optimizer
+    ):
         return optimizer, None
     return optimizer._optimizer, getattr(strategy, "precision_plugin", None) or strategy.precision
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_efficient.accumulation.divisors import (
+    IGNORED_LABEL,
     Counting,
     Division,
     DivisionWatcher,
@@ -20,65 +21,62 @@ from lightning_efficient.accumulation.divisors import (
 class TokenCounter:
     """Takes each micro-batch's divisor from its autograd graph.
 
-    A divisor may be that of an auxiliary loss, so it counts only if the batch's labels explain it.
-    A compiled or fused loss shows none in its graph. Its calls are watched instead, until a batch
-    tells how it counts the labels.
+    A compiled or fused loss shows none there, and its calls are watched instead. A divisor may be
+    that of an auxiliary loss, so it counts only if the batch's labels explain it.
     """
 
     def __init__(self) -> None:
         self._graph_shows_divisor = False
-        self._counting: Counting | None = None
+        self._is_one_cross_entropy = False
+        self._shifts: tuple[bool, ...] = (False, True)  # until a batch tells which
 
     def run(self, step: Callable[[], Any], batch: Any) -> tuple[Any, float]:
         """The step's output, and what its loss was divided by."""
         labels, expression = _find_labels(batch)
         labels, watcher = labels.clone(), DivisionWatcher()  # the step may change the batch
-        with nullcontext() if self._graph_shows_divisor or self._counting else watcher:
+        with nullcontext() if self._graph_shows_divisor else watcher:
             output = step()
         if (loss := loss_in(output)) is None:
             return output, 0.0
-        if self._counting and not self._graph_shows_divisor:
-            return output, self._counting.total(labels)
 
         in_graph, watched = divisions_in_graph(loss), watcher.divisions()
-        entropies = [each for each in in_graph if each.counting]
-        if self._graph_shows_divisor and len(entropies) == len(in_graph) == 1:
-            return output, _number(entropies[0].divisor)  # even if it masks more labels this time
-        for divisions, from_graph in (
-            (_with_sum(entropies), True),
-            (_with_sum([each for each in watched if each.counting]), False),
-            ([each for each in in_graph if not each.counting], True),
-            ([each for each in watched if not each.counting], False),
-        ):
-            if (divisor := self._explain(divisions, labels)) is not None:
-                self._graph_shows_divisor |= from_graph and divisor > 1
-                return output, divisor
-        if (self._counting or Counting()).total(labels) == 0:
+        for are_entropies in (True, False):
+            for seen in (in_graph, watched):
+                divisions = [each for each in seen if bool(each.counting) == are_entropies]
+                is_one_cross_entropy = are_entropies and len(divisions) == 1
+                if is_one_cross_entropy and self._is_one_cross_entropy:
+                    return output, _number(divisions[0].divisor)  # whatever it masks this time
+                if (divisor := self._explain(_with_sum(divisions), labels)) is not None:
+                    if divisor > 1:  # too much else equals 0 or 1
+                        self._graph_shows_divisor = seen is in_graph
+                        self._is_one_cross_entropy = is_one_cross_entropy
+                    return output, divisor
+        if Counting(shifted=self._shifts[0]).total(labels) == 0:
             return output, 0.0  # with nothing to average, a loss may clamp its divisor or skip it
         raise _unexplained(in_graph or watched, labels, expression)
 
     def _explain(self, divisions: Sequence[Division], labels: Tensor) -> float | None:
         """The one divisor that equals a count of the labels, shifted or not."""
-        matches = [
-            (_number(divisor), way)
+        matches = {
+            (_number(divisor), shifted)
             for divisor, counting in divisions
-            for shifted in ((self._counting.shifted,) if self._counting else (False, True))
-            if _equals(divisor, (way := (counting or Counting())._replace(shifted=shifted)), labels)
-        ]
+            for shifted in self._shifts
+            if _equals(divisor, (counting or Counting())._replace(shifted=shifted), labels)
+        }
         if len({divisor for divisor, _ in matches}) != 1:
             return None
-        divisor, counting = matches[0]
-        if len({way.shifted for _, way in matches}) == 1 and divisor > 1:
-            self._counting = counting
+        divisor, shifted = matches.pop()
+        if not matches and divisor > 1:
+            self._shifts = (shifted,)
         return divisor
 
 
-def _with_sum(entropies: list[Division]) -> list[Division]:
-    """A loss may be taken in chunks."""
-    if len(entropies) < 2:
-        return entropies
-    total = sum(_number(each.divisor) for each in entropies)
-    return [*entropies, Division(total, entropies[0].counting)]
+def _with_sum(divisions: list[Division]) -> list[Division]:
+    """A cross-entropy may be taken in chunks."""
+    if len(divisions) < 2 or divisions[0].counting is None:
+        return divisions
+    total = sum(_number(each.divisor) for each in divisions)
+    return [*divisions, Division(total, divisions[0].counting)]
 
 
 def _number(divisor: Tensor | float) -> float:
@@ -109,15 +107,14 @@ def _unexplained(divisions: Sequence[Division], labels: Tensor, expression: str)
     """Suggest only a function that gives a divisor that was seen: a wrong one would be silent."""
     if not divisions:
         return _cannot_tell("no mean or division shows in how the loss was computed")
-    padding = dict.fromkeys(
-        [-100, 0, *(each.counting.ignored for each in divisions if each.counting)]
-    )
+    usual = {IGNORED_LABEL, 0, *(each.counting.ignored for each in divisions if each.counting)}
+    padding = [label for label in usual if (labels == label).any()]
     fixes = []
     for shifted, part in (False, expression), (True, f"{expression}[..., 1:]"):
-        # The last is no label at all, and so counts every position.
-        for ignored in (*padding, int(labels.min()) - 1):
-            if any(_equals(each.divisor, Counting(shifted, ignored), labels) for each in divisions):
-                count = f"({part} != {ignored}).sum()" if ignored in padding else f"{part}.numel()"
+        ways = {label: f"({part} != {label}).sum()" for label in padding}
+        ways[int(labels.min()) - 1] = f"{part}.numel()"  # no label is ignored
+        for ignored, count in ways.items():
+            if _equals(divisions[0].divisor, Counting(shifted, ignored), labels):
                 fixes.append(count)
     divisors = " and ".join(f"{_number(each.divisor):g}" for each in divisions)
     every, shifted_count = Counting().total(labels), Counting(shifted=True).total(labels)

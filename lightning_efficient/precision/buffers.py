@@ -83,10 +83,8 @@ class BufferSnapshot:
         if not self._is_open:
             return None
         restorable = self._restorable()
-        return {
-            name: (restorable[name].saved if name in restorable else live).clone()
-            for name, (live, _) in self._live().items()
-        }
+        changed = {name: live for name, (live, _) in self._live().items() if name not in restorable}
+        return {name: buffer.clone() for name, buffer in (self._saved | changed).items()}
 
     def entries(self) -> dict[str, Expected]:
         """What a saved state must hold. Caches change shape, and version 1 left flags out."""
@@ -99,12 +97,8 @@ class BufferSnapshot:
     def load_state_dict(self, state: Mapping[str, Tensor] | None) -> None:
         """Continue the window that a checkpoint was saved in, if any."""
         self._is_open = self._had_backward = state is not None
-        if state is None:
-            return
-        self._take()
-        for name, each in self._restorable().items():
-            if name in state and state[name].shape == each.saved.shape:
-                each.saved.copy_(state[name])
+        if state is not None:
+            self._saved = {name: buffer.clone() for name, buffer in state.items()}
 
     def _take(self) -> None:
         """Copy the buffers, with one launch for each dtype."""

@@ -43,7 +43,8 @@ class LossScaler(Counted):
     """``GradScaler``'s methods, for steps that are skipped without a trace, and counted.
 
     Args:
-        model: A plain, DDP or Fabric module, or a LightningModule.
+        model: A plain, DDP or Fabric module, or a LightningModule. It should hold all that is
+            trained: other parameters are known only from their optimizer's first step.
         precision: "16-mixed", or "bf16-mixed" for the same guard and counts with no scaling.
         init_scale: The first loss scale, and the only one if ``dynamic`` is False.
         growth_factor: Multiplies the scale after ``growth_interval`` clean steps in a row.

@@ -1,6 +1,8 @@
 """Every window's gradient against that of the true big batch."""
 
 import random
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_efficient import GradientAccumulator, LossScalingPrecision
+from lightning_efficient import GradientAccumulator, LossScalingPrecision, accumulate
 from tests.accumulation.regression import (
     Regression,
     assert_same_weights,
@@ -18,11 +20,13 @@ from tests.accumulation.regression import (
     make_batches,
     mean_of_means,
     merged_windows,
+    network,
     own,
     train_by_big_batches,
     windows_of,
 )
-from tests.trainers import MemoryLogger
+from tests.optimizers import UNUSUAL, TwoPass
+from tests.trainers import MemoryLogger, loader, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 
@@ -245,3 +249,56 @@ class TakesAnIterator(Regression):
 def test_dataloader_iter_is_refused():
     with pytest.raises(ValueError, match="dataloader_iter"):
         fit(TakesAnIterator(), make_batches([1, 1]), GradientAccumulator(2))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_trainer_is_left_as_it_was_found(fails):
+    trainer = make_trainer(callbacks=[GradientAccumulator({0: 2, 1: 3})], max_epochs=2)
+    before = set(vars(trainer.strategy))
+    with pytest.raises(TypeError) if fails else nullcontext():
+        trainer.fit(Regression(), loader(["text"] if fails else make_batches([1, 2])))
+    assert trainer.accumulate_grad_batches == 1
+    assert not {"training_step", "backward", "optimizer_step"} & (
+        set(vars(trainer.strategy)) - before
+    )
+
+
+class Optimized(Regression):
+    def __init__(self, optimizer):
+        super().__init__()
+        self.optimizer_class = optimizer
+
+    def configure_optimizers(self):
+        return self.optimizer_class(self.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("optimizer", UNUSUAL)
+def test_a_closure_cannot_stand_for_a_window(optimizer):
+    model = Optimized(optimizer)
+    with pytest.raises(ValueError, match=rf"{optimizer.__name__}.step\(\) .*last micro-batch"):
+        fit(model, make_batches([1, 5]), GradientAccumulator(2))
+    torch.testing.assert_close(model.net.state_dict(), network().state_dict(), rtol=0, atol=0)
+
+
+class WindowInClosure(Optimized):
+    def __init__(self, optimizer):
+        super().__init__(optimizer)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        def closure():
+            self.zero_grad()
+            loss_fn = partial(Regression.training_step, self, batch_idx=0)
+            return accumulate(self, batch.split([1, 5]), loss_fn, weight="samples")
+
+        self.optimizers().step(closure)
+
+
+@pytest.mark.parametrize("optimizer", [TwoPass, torch.optim.LBFGS])
+def test_both_fixes_for_a_repeated_closure_work(optimizer):
+    data, models = make_batches([6, 6]), [Optimized(optimizer), WindowInClosure(optimizer)]
+    fit(expected := Optimized(optimizer), data)
+    fit(models[0], data, GradientAccumulator(1, weight="samples"))
+    fit(models[1], data)
+    for model in models:
+        assert_same_weights(model, expected.net, 1e-9)

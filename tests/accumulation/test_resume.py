@@ -5,6 +5,8 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_efficient import GradientAccumulator, LossScalingPrecision
 from tests.accumulation.regression import (
@@ -131,3 +133,96 @@ def test_validation_does_not_clear_a_window_that_missed_its_step():
     accumulator = GradientAccumulator(2, weight="samples")
     fit(model, [a, None, b, c], accumulator, validation=loader([a]), val_check_interval=2)
     assert_same_weights(model, train_by_big_batches([[a, b, c]])[0])
+
+
+class StopAfter(Callback):
+    """Ends training inside the first window."""
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        trainer.should_stop = batch_idx == 1
+
+
+def save_alone_after_fit(per_rank, path, plugin):
+    data = [batch.float() for batch in own(per_rank)]
+    callbacks = GradientAccumulator(3, weight="samples"), StopAfter()
+    trainer = fit(Regression().float(), data, *callbacks, plugins=PLUGINS[plugin]())
+    if trainer.is_global_zero:
+        trainer.save_checkpoint(path)
+    else:
+        trainer.strategy.barrier()  # which Lightning's own save ends with
+
+
+@pytest.mark.parametrize("plugin", ["none", "ours"])
+def test_rank_0_alone_saves_an_open_window_after_fit(ranks, tmp_path, plugin):
+    per_rank = [make_batches([2, 6, 1], rank) for rank in range(2)]
+    ranks(2).run(save_alone_after_fit, per_rank, tmp_path / "alone.ckpt", plugin, timeout=30)
+    window = torch.load(tmp_path / "alone.ckpt")["callbacks"]["GradientAccumulator"]["window"]
+    saved = torch.cat([gradient.flatten() for gradient in window["gradients"].values()])
+    (expected,) = train_by_big_batches([per_rank[0][:2] + per_rank[1][:2]])[2]
+    assert (window["world_size"], window["weight"]) == (2, 8)
+    torch.testing.assert_close(saved.double() * window["divisor"] / 8, expected, rtol=0, atol=5e-3)
+
+
+class Lookup(Regression):
+    """Rank r looks up rows 0 and r + 1. Row 0's gradient is zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Embedding(5, 2, sparse=True)
+
+    def training_step(self, batch, batch_idx):
+        rows = self.net(torch.tensor([0, self.global_rank + 1], device=self.device))
+        return 0 * rows[0].sum() + 4 * rows[1].sum()
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            self.seen.add((func.overloadpacket.__name__, args[0][0].layout))
+        return func(*args, **(kwargs or {}))
+
+
+class SaveState(StopAfter):
+    def on_train_batch_end(self, trainer, *args):
+        super().on_train_batch_end(trainer, *args)
+        if trainer.should_stop:
+            with Collectives() as self.collectives:
+                self.state = trainer.callbacks[0].state_dict()
+
+
+def save_sparse_gradients(accelerator="cpu"):
+    saver = SaveState()
+    fit(Lookup(), [0] * 4, GradientAccumulator(4), saver, accelerator=accelerator)
+    gradient = saver.state["window"]["gradients"]["net.weight"].coalesce()
+    return saver.collectives.seen, gradient.indices().tolist(), gradient.values()[:, 0].tolist()
+
+
+def test_a_save_uses_only_dense_all_reduces(ranks):
+    expected = {("allreduce_", torch.strided)}, [[0, 1, 2]], [0, 1, 1]
+    assert ranks(2).run(save_sparse_gradients) == [expected] * 2
+
+
+def damaged_windows(window):
+    for key in window:
+        yield {name: value for name, value in window.items() if name != key}, key
+        yield window | {key: "text"}, key
+    yield window | {"gradients": {"net.0.bias": torch.ones(1)}}, "net.0.bias"
+    yield window | {"gradients": {"net.9.bias": torch.ones(1)}}, "net.9.bias"
+
+
+def test_a_damaged_state_is_refused_by_name_and_changes_nothing():
+    accumulator = GradientAccumulator(3)
+    fit(Regression(), make_batches(SIZES), accumulator, StopAfter())
+    state = accumulator.state_dict()
+    with pytest.raises(ValueError, match=r"\['window'\] is missing"):
+        accumulator.load_state_dict({"version": 1})
+    for window, name in damaged_windows(state["window"]):
+        with pytest.raises(ValueError, match=rf"GradientAccumulator.*\['{name}'\]"):
+            accumulator.load_state_dict(state | {"window": window})
+    window = accumulator.state_dict()["window"]
+    torch.testing.assert_close(window.pop("gradients"), state["window"].pop("gradients"))
+    assert window == state["window"]

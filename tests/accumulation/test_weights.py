@@ -2,6 +2,8 @@
 
 import copy
 import math
+import re
+from functools import partial
 
 import lightning as L
 import pytest
@@ -10,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
-from lightning_efficient import GradientAccumulator
+from lightning_efficient import GradientAccumulator, accumulate
 from tests.accumulation.regression import Regression, fit, make_batches
 
 VOCABULARY = 11
@@ -64,6 +66,34 @@ def by_hand(logits, labels):
     return (losses * (labels != -100)).sum() / (labels != -100).sum()
 
 
+def on_a_clone(model, batch):
+    logits, labels = model(batch["input_ids"])[:, :-1], batch["labels"].clone()[:, 1:]
+    return by_hand(logits.flatten(0, 1), labels.flatten())
+
+
+def in_chunks(logits, labels):
+    chunks = zip(logits.split(5), labels.split(5), strict=True)
+    total = sum(F.cross_entropy(*chunk, reduction="sum") for chunk in chunks)
+    return total / (labels != -100).sum().clamp(min=1)
+
+
+def with_other_divisions(logits, labels):
+    return F.cross_entropy(logits, labels, label_smoothing=0.1) / 2 + 0 * logits.mean()
+
+
+def fused(logits, labels):
+    options = nn.LinearCrossEntropyOptions()
+    return F.linear_cross_entropy(logits, torch.eye(VOCABULARY), labels, options=options)
+
+
+def compiled(loss):
+    """Unlike "eager", this backend hides the loss's operators from the autograd graph."""
+    return torch.compile(loss, backend="aot_eager", fullgraph=True)
+
+
+weighted = partial(F.cross_entropy, weight=torch.linspace(0.1, 9, VOCABULARY))
+
+
 def llama():
     return hugging_face("llama", AutoModelForCausalLM)
 
@@ -84,16 +114,87 @@ def table():
         (table, from_logits(shift=True, loss=by_hand)),
         (llama, from_logits(shift=False, loss=by_hand)),
         (table, torch.compile(from_logits(shift=True), backend="eager")),
+        (table, on_a_clone),
+        (table, from_logits(shift=True, loss=in_chunks)),
+        (table, from_logits(shift=True, loss=with_other_divisions)),
+        (table, from_logits(shift=True, loss=weighted)),
+        (table, compiled(from_logits(shift=True, loss=weighted))),
+        (table, compiled(from_logits(shift=True, loss=by_hand))),
+        pytest.param(
+            table,
+            from_logits(shift=True, loss=fused),
+            marks=pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="older torch"),
+        ),
     ],
 )
 def test_tokens_give_the_big_batch(build, loss):
-    model, batches = build(), padded_batches()
-    reference = copy.deepcopy(model)
+    torch.compiler.reset()  # the cases share one function, which has a limit on recompiling
+    assert_gives_the_big_batch(build(), loss, padded_batches())
+
+
+def assert_gives_the_big_batch(model, loss, batches, weight="tokens"):
+    reference, in_a_loop = copy.deepcopy(model), copy.deepcopy(model)
     whole = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
     loss(reference, whole).backward()
-    fit(Text(model, loss), batches, GradientAccumulator(5, weight="tokens"))
-    for ours, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-4, atol=1e-6)
+    fit(Text(model, loss), batches, GradientAccumulator(len(batches), weight=weight))
+    accumulate(in_a_loop, batches, partial(loss, in_a_loop), weight=weight)
+    for trained in (model, in_a_loop):
+        for ours, expected in zip(trained.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-4, atol=1e-6)
+
+
+def of_labels(*rows):
+    return [{"input_ids": torch.randint(2, (1, 4)), "labels": torch.tensor([row])} for row in rows]
+
+
+def test_class_weights():
+    loss = from_logits(False, partial(F.cross_entropy, weight=torch.tensor([1.0, 9.0])))
+    model, batches = nn.Embedding(2, 2), of_labels([0, 0, 0, 0], [1, 1, 1, 0])
+    assert_gives_the_big_batch(model, loss, batches)
+    with pytest.warns(UserWarning, match="class weights.*Use `weight='tokens'`") as caught:
+        fit(Text(model, loss), batches, GradientAccumulator(2, weight="samples"))
+    assert sum("class weights" in str(each.message) for each in caught) == 1
+
+
+def padded_with_zero(logits, labels):
+    return F.cross_entropy(logits, labels.masked_fill(labels == 0, -100))
+
+
+@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize("loss", [partial(F.cross_entropy, ignore_index=0), padded_with_zero])
+def test_other_labels_for_padding(shift, loss):
+    batches = of_labels([1, 2, 3, 4], [5, 6, 0, 0], [0, 0, 0, 0], [7, 8, 9, 0])
+    assert_gives_the_big_batch(table(), from_logits(shift, loss), batches)
+
+
+def test_a_compiled_loss_is_watched_on_every_step_and_compiled_once():
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    graphs, model = [], table()
+    loss = torch.compile(from_logits(False, padded_with_zero), backend=backend, fullgraph=True)
+    batches = of_labels([1, 2, 3, 4], [5, 6, 0, 0], [7, 8, 9, 0])
+    accumulate(model, batches, partial(loss, model), weight="tokens")
+    assert len(graphs) == 1
+    assert_gives_the_big_batch(table(), loss, batches)
+
+
+@pytest.mark.parametrize(
+    ("loss", "pad"),
+    [
+        (from_logits(False, padded_with_zero), 0),
+        (from_logits(True, lambda z, y: by_hand(z, y.masked_fill(y == 0, -100))), 0),
+        (from_logits(False, lambda z, y: F.cross_entropy(z, y, reduction="none").mean()), -100),
+    ],
+)
+def test_the_function_that_an_error_suggests_gives_the_big_batch(loss, pad):
+    batches = of_labels([5, 6, pad, pad], [1, 2, 3, 4], [7, 8, 9, pad])
+    with pytest.raises(ValueError, match="cannot tell") as error:
+        accumulate(model := table(), batches, partial(loss, model), weight="tokens")
+    suggestion = re.search(r"`weight=(lambda batch: .*)`", str(error.value))[1]
+    assert_gives_the_big_batch(table(), loss, batches, eval(suggestion))
 
 
 @pytest.mark.parametrize(
@@ -101,6 +202,8 @@ def test_tokens_give_the_big_batch(build, loss):
     [
         (table, from_logits(False, lambda z, y: F.cross_entropy(z, y.relu(), ignore_index=0))),
         (table, from_logits(False, lambda logits, y: F.cross_entropy(logits[:3], y[:3]))),
+        (table, from_logits(False, partial(F.cross_entropy, reduction="sum"))),
+        (table, from_logits(False, lambda z, y: z.square().sum() + z.mean())),
     ],
 )
 def test_tokens_say_when_they_cannot_tell(build, loss):
