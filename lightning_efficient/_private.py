@@ -198,6 +198,8 @@ def wrapped_optimizer(optimizer: Any) -> tuple[torch.optim.Optimizer, Any]:
 
 def largest_magnitudes(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """Each tensor's largest magnitude, or NaN, in a few kernel launches. None may be empty."""
+    if device.type == "cpu":  # where that norm is not vectorised
+        return torch.stack([tensor.abs().amax() for tensor in tensors])
     return torch.stack([norm.to(device) for norm in torch._foreach_norm(list(tensors), torch.inf)])
 
 

@@ -169,9 +169,12 @@ def test_fused_kernels():
     assert copies[0].tolist() == [6, 6]
 
 
-def test_magnitudes_keep_a_nan():
-    tensors = [torch.tensor([-3.0, 2]), torch.tensor([torch.nan, 1])]
-    assert str(_private.largest_magnitudes(tensors, torch.device("cpu")).tolist()) == "[3.0, nan]"
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_magnitudes_keep_a_nan(device):
+    tensors = [torch.tensor([-3.0, 2], device=device), torch.ones(200_000, device=device)]
+    tensors[1][77_777] = torch.nan
+    assert str(_private.largest_magnitudes(tensors, torch.device(device)).tolist()) == "[3.0, nan]"
+    assert _private.largest_magnitudes(tensors, torch.device("meta")).shape == (2,)
 
 
 def test_buffers_and_autograd_nodes():
