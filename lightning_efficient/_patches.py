@@ -6,7 +6,8 @@ from typing import Any
 
 REASONS: dict[str, str] = {
     # Importing both of Lightning's namespaces
-    "log": "Each namespace points the shared rank-zero logger at itself when it is imported.",
+    "log": "Each namespace points the shared rank-zero logger at itself when it is imported. "
+    "A LightningModule's own `log` has no switch to turn it off for a rehearsal.",
     "rank_zero_deprecation_category": "Each namespace also sets its own warning class there.",
     "formatwarning": "Each namespace wraps Python's warning format when it is imported.",
     #
@@ -21,12 +22,24 @@ REASONS: dict[str, str] = {
     "optimizer_step": "No hook sees the closure, or can keep a window whose last loss is None.",
     #
     # Activations
+    "forward": "Hooks cannot replace a block's call, nor keep a rehearsal from DDP's reducer.",
+    "on_train_batch_start": "Only the strategy's hook follows all those that prepare a step.",
+    "_in_fabric_backward": "Fabric refuses any backward pass but its own, a rehearsal's too.",
     #
     # Compression
 }
 """Every attribute that is patched, and why no public hook can do the same."""
 
-_ABSENT = object()
+
+class _ABSENT:
+    """Marks a missing attribute. Unlike an instance, a class stays itself in a copy or a pickle."""
+
+
+def _set(owner: object, name: str, value: Any) -> None:
+    if isinstance(owner, type):  # its `vars` are read-only
+        setattr(owner, name, value)
+    else:
+        vars(owner)[name] = value
 
 
 class Patches:
@@ -40,7 +53,7 @@ class Patches:
         if name not in REASONS:
             raise KeyError(f"Add `{name}` to REASONS before patching it.")
         self._applied.append((owner, name, vars(owner).get(name, _ABSENT), value))
-        vars(owner)[name] = value
+        _set(owner, name, value)
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of a method to ``wrapper(original, *args, **kwargs)``."""
@@ -60,7 +73,7 @@ class Patches:
             if earlier is _ABSENT:
                 vars(owner).pop(name, None)
             else:
-                vars(owner)[name] = earlier
+                _set(owner, name, earlier)
 
 
 class _Wrapper:

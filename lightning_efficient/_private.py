@@ -3,19 +3,28 @@
 ``tests/test_private.py`` fails when one of them moves.
 """
 
+import ctypes
+import itertools
+import random
+import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree, flop_counter
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.plugins import Precision
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 DispatchMode: TypeAlias = _python_dispatch.TorchDispatchMode
 """The documented way to see every operator, backward's included, has no public import path."""
@@ -54,18 +63,19 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The table itself: ``setattr`` refuses to put a plain tensor in a parameter's place."""
-    return module._parameters
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """``version`` for many tensors, without a Python call for each."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
-MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {
-    "training",
-    "_buffers",
-    "_forward_hooks",
-    "_forward_pre_hooks",
-}
-"""The attributes of every module that hold nothing that a forward pass needs rewound."""
+saved_version: Callable[[Tensor], int] = attrgetter("_version")
+"""``version`` for a tensor that autograd saves, which is never an inference tensor."""
+
+SUBMODULES = "_modules"
+"""The attribute that holds a module's children, as opposed to modules that it merely refers to."""
 
 
 def written_arguments(
@@ -82,17 +92,83 @@ def written_arguments(
     ]
 
 
-def run_cpu_kernel(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Skip the dispatch modes for this operator, so that they see the ones that it calls."""
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-    return operator.redispatch(keys, *args, **kwargs)
+def flop_formula(operator: Any) -> Callable[..., int] | None:
+    """The entry of torch's FLOP registry, to which libraries add their own operators."""
+    formula: Callable[..., int] | None
+    formula = flop_counter.flop_registry.get(getattr(operator, "overloadpacket", operator))
+    return formula
 
 
-def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]:
-    """The innermost pack and unpack hooks. Hooks do not chain, so an observer must call them."""
-    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    pack, unpack = hooks
-    return pack, unpack
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Map over an operator's arguments or results. torch's pytree has no public name."""
+    return _pytree.tree_map_only(Tensor, change, value)
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hide operators from every mode, the ones that others have entered too."""
+    context: AbstractContextManager[Any] = _python_dispatch._disable_current_modes()
+    return context
+
+
+def cpu_allocations(function: Callable[[], Any]) -> list[int]:
+    """The bytes that ``function`` allocates (+) and frees (-), in order, up to its result.
+
+    Unlike the public profiler, the legacy one leaves a profiler on another thread undisturbed.
+    """
+    autograd: Any = torch.autograd
+    extras = torch._C._profiler._ExperimentalConfig()
+    flags = False, True, False, False, False  # of shapes, memory, stacks, FLOPs and modules
+    autograd._enable_profiler_legacy(
+        autograd.ProfilerConfig(autograd.ProfilerState.CPU, *flags, extras)
+    )
+    try:
+        result = function()
+        with torch.profiler.record_function("result"):
+            del result  # torch warns if it is freed once the profiler has stopped
+    finally:
+        events = [event for thread in autograd._disable_profiler_legacy() for event in thread]
+    before = itertools.takewhile(lambda event: event.name() != "result", events)
+    return [event.cpu_memory_usage() for event in before if event.kind() == "memory_alloc"]
+
+
+def python_generator_bits() -> bytes:
+    """The memory of Python's default generator. ``getstate`` makes 625 integers out of it."""
+    header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+    return ctypes.string_at(id(random._inst) + header, size - header)
+
+
+def autograd_node_number() -> int:
+    """Tells which saved tensors belong to one operator: it grows with each node of the graph."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def in_torch_checkpoint() -> bool:
+    """Whether ``torch.utils.checkpoint`` is on the stack. Its reentrant form sets no flag."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)
+
+
+def hidden_from_compiler(function: _Function) -> _Function:
+    """``torch.compiler.disable`` without its cost for each call, for hooks on saved tensors."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+IN_FABRIC_BACKWARD = "_in_fabric_backward"
+"""The flag in ``fabric_wrappers`` without which a Fabric module refuses a backward pass."""
+
+
+def fabric_wrappers() -> list[ModuleType]:
+    """The modules that define Fabric's wrappers, in whichever namespaces are loaded."""
+    names = "lightning.fabric.wrappers", "lightning_fabric.wrappers"
+    return [sys.modules[name] for name in names if name in sys.modules]
+
+
+def is_lightning_module(module: nn.Module) -> bool:
+    """Tell a LightningModule of either namespace without importing Lightning."""
+    return "_trainer" in vars(module) and hasattr(type(module), "log")
 
 
 def in_function_transform() -> bool:

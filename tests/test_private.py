@@ -1,5 +1,6 @@
 """Each private name still exists, and still means what the package takes it to mean."""
 
+import random
 import signal
 
 import lightning as L
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient import _private
 from tests.trainers import MemoryLogger, loader, make_trainer
@@ -79,20 +81,18 @@ def test_version_counts_changes_in_place():
         assert _private.version(torch.zeros(2)) == 0
 
 
-def test_own_parameters_is_the_live_table():
-    layer, stand_in = nn.Linear(1, 1), torch.zeros(1)
-    _private.own_parameters(layer)["bias"] = stand_in
-    assert layer.bias is stand_in
+def test_the_versions_of_many_tensors_and_of_saved_ones():
+    with torch.inference_mode():
+        constant = torch.zeros(1)
+    changed = torch.zeros(1).add_(1)
+    assert _private.saved_version(changed) == 1
+    assert _private.versions([changed]) == [1]
+    assert _private.versions([changed, constant]) == [1, 0]
 
 
-def test_module_bookkeeping_leaves_out_buffers_mode_and_forward_hooks():
-    module, buffer = nn.Module(), torch.zeros(1)
-    module.register_buffer("state", buffer)
-    module.register_forward_pre_hook(print)
-    module.register_forward_hook(repr)
-    rest = {k: v for k, v in vars(module).items() if k not in _private.MODULE_BOOKKEEPING}
-    assert rest.pop("training") is True
-    assert {item for table in rest.values() for item in table.values()} == {buffer, print, repr}
+def test_submodules_names_the_table_of_children():
+    model = nn.Sequential(child := nn.Tanh())
+    assert vars(model)[_private.SUBMODULES] == {"0": child}
 
 
 class Writes(_private.DispatchMode):
@@ -119,22 +119,75 @@ def test_a_dispatch_mode_sees_operators_and_what_they_write():
     ]
 
 
-def test_run_cpu_kernel_shows_a_mode_what_is_inside_an_operator():
-    @torch.library.custom_op("tests::doubled_sine", mutates_args=())
-    def doubled_sine(x: torch.Tensor) -> torch.Tensor:
-        return x.sin().mul_(2)
-
+def test_operators_can_be_hidden_from_modes():
     x = torch.ones(1)
-    with Writes() as mode:
-        result = _private.run_cpu_kernel(torch.ops.tests.doubled_sine.default, [x], {})
-    assert result.equal(doubled_sine(x))
-    assert [len(written) for written in mode.written] == [0, 1]
+    with Writes() as mode, _private.without_dispatch_modes():
+        x.neg()
+    assert mode.written == []
 
 
-def test_saved_tensor_hooks_are_the_innermost():
-    hooks = torch.autograd.graph.saved_tensors_hooks
-    with hooks(print, print), hooks(repr, str):
-        assert _private.saved_tensor_hooks() == (repr, str)
+def test_flop_formula_reads_torchs_registry():
+    a, b = torch.ones(2, 3), torch.ones(3, 5)
+    assert _private.flop_formula(torch.ops.aten.mm.default)(a, b, out_val=a @ b) == 60
+    assert _private.flop_formula(torch.ops.aten.neg.default) is None
+
+
+def test_map_tensors():
+    assert _private.map_tensors(len, ([torch.ones(2), "a"], {"b": torch.ones(3)})) == (
+        [2, "a"],
+        {"b": 3},
+    )
+
+
+def test_cpu_allocations_end_before_the_result_is_freed():
+    assert _private.cpu_allocations(lambda: torch.empty(100).new_empty(10)) == [400, 40, -400]
+
+
+def test_python_generator_bits_follow_its_state():
+    state, bits = random.getstate(), _private.python_generator_bits()
+    assert len(bits) >= 625 * 4
+    random.random()
+    assert _private.python_generator_bits() != bits
+    random.setstate(state)
+    assert _private.python_generator_bits() == bits
+
+
+def test_tensors_that_one_operator_saves_share_a_node_number():
+    x, numbers = torch.ones(1, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda _: numbers.append(_private.autograd_node_number()), print
+    ):
+        (x * x).exp()
+    assert numbers[0] == numbers[1] < numbers[2]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_in_torch_checkpoint(reentrant):
+    seen, x = [_private.in_torch_checkpoint()], torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: seen.append(_private.in_torch_checkpoint()), x, use_reentrant=reentrant)
+    assert seen == [False, True]
+
+
+def test_the_compiler_leaves_a_hidden_function_alone():
+    seen = []
+
+    @_private.hidden_from_compiler
+    def hidden(x):
+        seen.append(torch.compiler.is_compiling())
+        return x + 1
+
+    torch.compile(hidden, backend="eager")(torch.ones(1))
+    assert seen == [False]
+
+
+def test_fabric_keeps_its_backward_flag_in_its_wrappers():
+    flags = [vars(module)[_private.IN_FABRIC_BACKWARD] for module in _private.fabric_wrappers()]
+    assert set(flags) == {False}
+
+
+def test_is_lightning_module():
+    assert _private.is_lightning_module(L.LightningModule())
+    assert not _private.is_lightning_module(nn.Module())
 
 
 def test_in_function_transform():

@@ -12,6 +12,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def check_modules(modules: Selectors | None) -> tuple[Selector, ...] | None:
+    """Read the ``modules`` argument."""
     if modules is None:
         return None
     if not (selectors := check_selectors("modules", modules)):

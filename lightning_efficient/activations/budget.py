@@ -18,14 +18,18 @@ _FORMS = "a number of bytes, a size such as '6GiB' or '500 MB', or a share such 
 
 @dataclass(frozen=True)
 class Budget:
+    """A number of bytes, or a share of the peak without checkpointing."""
+
     amount: float
     is_share: bool = False
 
     def in_bytes(self, unwrapped_peak: int) -> int:
+        """The budget for a step with this peak."""
         return int(self.amount * unwrapped_peak if self.is_share else self.amount)
 
 
 def parse_budget(value: object) -> Budget:
+    """Read the ``memory_budget`` argument."""
     message = f"`memory_budget` must be {_FORMS}, got {value!r}."
     if isinstance(value, str):
         match = _QUANTITY.fullmatch(value.lower())
@@ -55,6 +59,7 @@ def parse_budget(value: object) -> Budget:
 
 
 def format_bytes(size: int) -> str:
+    """Write a size in the largest unit that suits it."""
     for unit, scale in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"

@@ -1,48 +1,43 @@
 """How large a batch is, to tell whether an earlier plan covers it."""
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from lightning_efficient.activations.structures import is_record
+from lightning_efficient._structures import contents_of
+from lightning_efficient.activations.generators import is_array
 
 Extent: TypeAlias = Counter[Hashable]
 """For each field of a batch, its size along each dimension and in all. ``<=`` compares two."""
 
-_DEEPEST = 8
-
 
 def extent_of(batch: Any) -> Extent:
+    """Measure the tensors, arrays, strings and lists in a batch."""
     extent: Extent = Counter()
-    _add(extent, dict(enumerate(batch)) if isinstance(batch, list) else batch, (), _DEEPEST)
+    _add(extent, dict(enumerate(batch)) if isinstance(batch, list) else batch, (), ())
     return extent
 
 
-def _add(extent: Extent, value: Any, field: tuple[Hashable, ...], depth: int) -> None:
-    if not depth:  # records may refer to each other
-        return
+def _add(extent: Extent, value: Any, field: tuple[Hashable, ...], path: tuple[int, ...]) -> None:
     if isinstance(value, Tensor):
-        _add_shape(extent, () if value.is_nested else value.shape, value.numel(), field)
+        _add_shape(extent, (value.numel(),) if value.is_nested else value.shape, field)
+    elif is_array(value):
+        _add_shape(extent, value.shape, field)
     elif isinstance(value, str):
-        _add_shape(extent, (len(value),), len(value), field)
-    elif isinstance(value, list):
+        _add_shape(extent, (len(value),), field)
+    elif id(value) not in path and (contents := contents_of(value)):
         # The items of a list are samples, so they count as one field: two lists of images of
         # various sizes would otherwise hardly ever cover one another.
-        _add_shape(extent, (len(value),), len(value), (*field, "length"))
-        for item in value:
-            _add(extent, item, field, depth - 1)
-    elif isinstance(value, tuple):
-        _add(extent, dict(enumerate(value)), field, depth)
-    elif isinstance(value, Mapping) or is_record(value):
-        for key, item in (value if isinstance(value, Mapping) else vars(value)).items():
-            _add(extent, item, (*field, key), depth - 1)
+        if is_list := isinstance(value, list):
+            _add_shape(extent, (len(value),), (*field, "length"))
+        for key, part in contents.items():
+            _add(extent, part, field if is_list else (*field, key), (*path, id(value)))
 
 
-def _add_shape(
-    extent: Extent, shape: tuple[int, ...], total: int, field: tuple[Hashable, ...]
-) -> None:
-    extent[field, "total"] += total
+def _add_shape(extent: Extent, shape: Sequence[int], field: tuple[Hashable, ...]) -> None:
+    extent[field, "total"] += math.prod(shape)
     for dimension, size in enumerate(shape):
         extent[field, dimension] = max(size, extent[field, dimension])

@@ -13,9 +13,9 @@ from torch import Tensor, UntypedStorage
 
 from lightning_efficient import _private
 from lightning_efficient.activations import operators
-from lightning_efficient.activations.recompute import Recomputation
-from lightning_efficient.activations.state import HeldTensor, is_plain
-from lightning_efficient.activations.structures import tensors_in
+from lightning_efficient.activations.allocator import Scratch, allocated_size
+from lightning_efficient.activations.recompute import Recomputation, Saved
+from lightning_efficient.activations.tensors import HeldTensor, is_plain, tensors_in
 from lightning_efficient.activations.trace import (
     NEVER,
     Allocation,
@@ -26,68 +26,84 @@ from lightning_efficient.activations.trace import (
 )
 from lightning_efficient.activations.wrap import RECOMPUTE, CheckpointedForward
 
-_BUILT_IN = frozenset({"aten", "prim", "profiler", "c10d", "_c10d_functional"})
-
 Probe: TypeAlias = Callable[[_private.DispatchMode], Sequence[Tensor | None]]
 """Runs forward and backward inside the given mode, leaves no mark, and returns the gradients."""
 
 
 def measure_peak(
-    probe: Probe, forwards: Mapping[str, CheckpointedForward], device: torch.device
+    probe: Probe,
+    forwards: Mapping[str, CheckpointedForward],
+    device: torch.device,
+    scratch: Scratch,
 ) -> int:
     """The most bytes that the step holds at once, beyond what was there before it."""
-    tracker = _Tracker(device)
-    with _recomputing_with(forwards, lambda _: functools.partial(_MeasuredRecomputation, tracker)):
-        if device.type != "cuda":
-            probe(tracker)
-            return tracker.peak
-        # The allocator also sees the workspaces of cuDNN and of attention.
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        probe(tracker)
-        return max(tracker.peak, torch.cuda.max_memory_allocated(device) - before)
+    tracker = _Tracker(device, scratch.known)
+    if device.type != "cuda":
+        _rehearse(probe, tracker, forwards, functools.partial(_MeasuredRecomputation, tracker))
+        return tracker.peak
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    _rehearse(probe, tracker, forwards, Recomputation)
+    return max(tracker.peak, torch.cuda.max_memory_allocated(device) - before)
 
 
 def trace_step(
     probe: Probe, forwards: Mapping[str, CheckpointedForward], device: torch.device
 ) -> Trace:
     """Record a step that recomputes every block, and so needs about the least memory possible."""
-    tracker = _Tracker(device)
     for forward in forwards.values():
         forward.choose(RECOMPUTE)
-    with _recomputing_with(
-        forwards, lambda name: functools.partial(_TracedRecomputation, tracker, name)
-    ):
-        gradients = probe(tracker)
-    tracker.trace.gradients.update(filter(None, map(tracker.find, tensors_in(gradients))))
+    scratch = Scratch()
+    for _ in range(2):  # a block keeps its activations in the call that first writes to a tensor
+        tracker = _Tracker(device, scratch.measure)
+        traced = functools.partial(_TracedRecomputation, tracker)
+        gradients = _rehearse(probe, tracker, forwards, traced)
+        tracker.trace.gradients.update(filter(None, map(tracker.find, tensors_in(gradients))))
+        del gradients
+        if tracker.is_typical:
+            break
+    tracker.trace.scratch = scratch
     return tracker.trace
 
 
-@contextmanager
-def _recomputing_with(
+def _rehearse(
+    probe: Probe,
+    tracker: "_Tracker",
     forwards: Mapping[str, CheckpointedForward],
-    factory_for: Callable[[str], Callable[..., Recomputation]],
-) -> Iterator[None]:
+    recomputation: Callable[..., Recomputation],
+) -> Sequence[Tensor | None]:
     for name, forward in forwards.items():
-        forward.recomputation = factory_for(name)
+        forward.rehearse_with(functools.partial(recomputation, name))
     try:
-        yield
+        return probe(tracker)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+        names = [f"`{name}`" for name, forward in forwards.items() if forward.has_own_checkpoint]
+        raise ValueError(
+            "The step cannot be rehearsed, because the model's own reentrant checkpointing is on "
+            f"for {', '.join(names) or 'a part outside the blocks'}. Turn it off "
+            "(`gradient_checkpointing_disable()` in a Hugging Face model), or give it "
+            "`use_reentrant=False`."
+        ) from error
     finally:
         for forward in forwards.values():
-            forward.recomputation = Recomputation
+            forward.rehearse_with(None)
 
 
 class _Tracker(_private.DispatchMode):
     """Notes the birth and the death of every storage that an operator makes on one device."""
 
-    def __init__(self, device: torch.device) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device, scratch_of: Callable[..., int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace(operators.speeds_of(device.type))
         self.peak = 0
-        self.call: BlockCall | None = None
-        self.is_paused = False
-        # Each checkpoint holds the CPU generator's state, in a tensor that no operator makes.
-        self.random_state_bytes = torch.get_rng_state().nbytes if device.type == "cpu" else 0
+        self.is_typical = True
+        self._call: BlockCall | None = None
+        self._is_paused = False
+        self._scratch_of = scratch_of
         self._device_type = device.type
         self._live_bytes = 0
         self._live: dict[int, Allocation] = {}
@@ -101,7 +117,8 @@ class _Tracker(_private.DispatchMode):
     def watch(self, tensor: Tensor) -> Allocation:
         """An allocation that ends with the tensor's storage, but is not part of the trace."""
         storage = tensor.untyped_storage()
-        allocation = Allocation(storage.nbytes(), self.trace.ticks, shape=tuple(tensor.shape))
+        size = allocated_size(storage.nbytes(), self._device_type)
+        allocation = Allocation(size, self.trace.ticks, shape=tuple(tensor.shape))
         weakref.finalize(storage, lambda: setattr(allocation, "end", self.trace.ticks))
         return allocation
 
@@ -115,43 +132,38 @@ class _Tracker(_private.DispatchMode):
         """
         value, key = held.value, (allocation, held.version)
         if (storage := self._moved.get(key)) is None:
-            storage = self._moved[key] = value.untyped_storage().clone()
+            whole = value.new_empty(0, dtype=torch.uint8).set_(value.untyped_storage())
+            storage = self._moved[key] = whole.clone().untyped_storage()
         held.share(
             value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
         )
 
     @contextmanager
     def observing(self, call: BlockCall | None, *, paused: bool) -> Iterator[None]:
-        before = self.call, self.is_paused, self._seen
-        self.call, self.is_paused, self._seen = call, paused, Counter()
+        before = self._call, self._is_paused, self._seen
+        self._call, self._is_paused, self._seen = call, paused, Counter()
         try:
             yield
         finally:
-            self.call, self.is_paused, self._seen = before
+            self._call, self._is_paused, self._seen = before
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused:
+        if self._is_paused:
             return func(*args, **kwargs)
-        name, arguments = operators.name_of(func), (*args, *kwargs.values())
-        if self._device_type == "cpu" and _is_custom_cpu_operator(func, arguments):
-            with _Tracker(torch.device("cpu")) as inner:
-                result = _private.run_cpu_kernel(func, args, kwargs)
-            scratch = inner.peak - inner._live_bytes
-        else:
-            result = func(*args, **kwargs)
-            scratch = operators.estimate_scratch(name, arguments, result)
-        written = list(tensors_in(_private.written_arguments(func, args, kwargs)))
-        self._record(name, arguments, written, result, scratch)
+        scratch = self._scratch_of(func, args, kwargs)
+        result = func(*args, **kwargs)
+        self._record(func, args, kwargs, result, scratch)
         return result
 
     def _record(
-        self, name: str, args: Sequence[Any], written: list[Tensor], result: Any, scratch: int
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, scratch: int
     ) -> None:
-        trace, tick = self.trace, self.trace.ticks
-        given = {id(tensor.untyped_storage()) for tensor in tensors_in(args) if is_plain(tensor)}
+        trace, tick, name = self.trace, self.trace.ticks, operators.name_of(func)
+        inputs = [tensor for tensor in tensors_in((args, *kwargs.values())) if is_plain(tensor)]
+        given = {id(tensor.untyped_storage()) for tensor in inputs}
         allocations = [
             self._allocate(tensor)
             for tensor in tensors_in(result)
@@ -161,20 +173,22 @@ class _Tracker(_private.DispatchMode):
         if scratch:
             trace.allocations.append(Allocation(scratch, tick, tick + 1))
         self.peak = max(self.peak, self._live_bytes + scratch)
-        moved = bool(allocations or written)
-        seconds = operators.estimate_seconds(name, args, result, moved, trace.speeds)
-        trace.seconds += seconds
         trace.ticks += 1
-        if self.call is not None:
-            flops = operators.count_flops(name, args, result)
-            keepable = flops > 0 and bool(allocations)
+        if (call := self._call) is not None:
+            written = list(tensors_in(_private.written_arguments(func, args, kwargs)))
+            flops = operators.count_flops(func, args, kwargs, result)
+            seconds = trace.speeds.seconds_per_operator
+            if allocations or written:
+                seconds = operators.estimate_seconds(name, flops, inputs, result, trace.speeds)
+            keepable = flops > 0 and bool(allocations) and not written
             key = name, self._seen[name]
             self._seen[name] += 1
-            self._disqualify(self.call, written)
-            self.call.operations.append(
+            self._disqualify(call, written)
+            call.operations.append(
                 Operation(key, tick, seconds, flops, allocations, scratch, keepable)
             )
-            self.call.communicates |= name.startswith("c10d::")
+            call.communicates |= name.startswith("c10d::")
+            call.has_compiled_operator |= not isinstance(func, _private.Operator)
         elif name == "_log_softmax":
             trace.logits_shape = max(trace.logits_shape, tuple(result.shape), key=math.prod)
 
@@ -199,88 +213,77 @@ class _Tracker(_private.DispatchMode):
         self._live_bytes -= self._live.pop(storage_id).size
 
 
-def _is_custom_cpu_operator(func: Any, args: Sequence[Any]) -> bool:
-    """Such an operator, torch's fused loss for one, is built from others and has temporaries."""
-    if not isinstance(func, _private.Operator) or func.namespace in _BUILT_IN:
-        return False
-    tensors = list(tensors_in(args))
-    return bool(tensors) and all(is_plain(tensor) and tensor.is_cpu for tensor in tensors)
-
-
 class _MeasuredRecomputation(Recomputation):
-    def __init__(self, tracker: _Tracker, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        tracker.reserve(tracker.random_state_bytes)
-        weakref.finalize(self, tracker.reserve, -tracker.random_state_bytes)
+    """Counts the states of the CPU's generator, which are tensors that no operator makes."""
 
+    def __init__(self, tracker: _Tracker, *args: Any) -> None:
+        super().__init__(*args)
+        self._tracker = tracker
 
-class _Saved:
-    """Autograd holds this for as long as it would hold the saved tensor."""
-
-    def __init__(self, packed: Any, allocation: Allocation | None) -> None:
-        self.packed = packed
-        self.allocation = allocation
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super().run(args, kwargs)
+        size = self._snapshot.generator_bytes if self._is_repeatable else 0
+        self._tracker.reserve(size)
+        weakref.finalize(self, self._tracker.reserve, -size)
+        return output
 
 
 class _TracedRecomputation(Recomputation):
     """Traces a block as if it kept nothing, and notes what it would keep under each choice."""
 
-    def __init__(self, tracker: _Tracker, name: str, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, tracker: _Tracker, name: str, *args: Any) -> None:
+        super().__init__(name, *args)
         self._tracker = tracker
-        self._call = call = BlockCall(name, tracker.trace.ticks)
-        call.copied_bytes = tracker.random_state_bytes
+        self._traced = call = BlockCall(name, tracker.trace.ticks)
+        self._allocations: weakref.WeakKeyDictionary[Saved, Allocation]
+        self._allocations = weakref.WeakKeyDictionary()
         tracker.trace.calls.append(call)
         weakref.finalize(self, lambda: setattr(call, "released", tracker.trace.ticks))
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._tracker.observing(None, paused=True):
             output = super().run(args, kwargs)
-            for held in self.held:
+            if not self._is_repeatable:
+                self._tracker.is_typical = False
+                return output
+            self._traced.copied_bytes = self._snapshot.generator_bytes
+            for held in self._snapshot.tensors:
                 if held.copied:
-                    self._call.copied_bytes += held.value.nbytes
+                    size = allocated_size(held.value.nbytes, held.value.device.type)
+                    self._traced.copied_bytes += size
                 elif (allocation := self._tracker.find(held.value)) is not None:
-                    self._call.inputs.append(allocation)
+                    self._traced.inputs.append(allocation)
                     self._tracker.move(held, allocation)
         return output
 
-    def run_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with (
-            self._tracker.observing(self._call, paused=False),
-            _watch_saves(self._tracker, self._call),
-        ):
-            return super().run_forward(args, kwargs)
+    def _run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._tracker.observing(self._traced, paused=False):
+            return super()._run_first(args, kwargs)
 
-    def run_again(self) -> None:
-        self._call.replays.append(Replay(self._tracker.trace.ticks))
-        self._tracker.trace.ticks += 1
-        with self._tracker.observing(None, paused=True):
-            super().run_again()
+    def _pack(self, tensor: Tensor) -> Saved:
+        saved, call, trace = super()._pack(tensor), self._traced, self._tracker.trace
+        call.last_save = trace.ticks
+        if (allocation := self._tracker.find(tensor)) is not None:
+            self._allocations[saved] = allocation
+            call.saved[allocation] = NEVER
+            holders = self._allocations
 
+            def release() -> None:
+                if allocation not in holders.values():
+                    call.saved[allocation] = trace.ticks
 
-def _watch_saves(tracker: _Tracker, call: BlockCall) -> torch.autograd.graph.saved_tensors_hooks:
-    checkpoint_pack, checkpoint_unpack = _private.saved_tensor_hooks()
-    holders: Counter[Allocation] = Counter()
-
-    def release(allocation: Allocation) -> None:
-        holders[allocation] -= 1
-        if not holders[allocation]:
-            call.saved[allocation] = tracker.trace.ticks
-
-    def pack(tensor: Tensor) -> _Saved:
-        call.last_save = tracker.trace.ticks
-        saved = _Saved(checkpoint_pack(tensor), tracker.find(tensor))
-        if saved.allocation is not None:
-            call.saved[saved.allocation] = NEVER
-            holders[saved.allocation] += 1
-            weakref.finalize(saved, release, saved.allocation)
+            weakref.finalize(saved, release)
         return saved
 
-    def unpack(saved: _Saved) -> Tensor:
-        with tracker.observing(None, paused=True):
-            tensor = checkpoint_unpack(saved.packed)
-        if saved.allocation is not None and saved.allocation.start >= call.start:
-            call.replays[-1].copies[saved.allocation] = tracker.watch(tensor)
+    def _unpack(self, saved: Saved) -> Tensor:
+        with self._tracker.observing(None, paused=True):
+            tensor = super()._unpack(saved)
+        allocation, call = self._allocations.get(saved), self._traced
+        if allocation is not None and allocation.start >= call.start and not saved.is_kept:
+            call.replays[-1].copies[allocation] = self._tracker.watch(tensor)
         return tensor
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    def _run_again(self) -> None:
+        self._traced.replays.append(Replay(self._tracker.trace.ticks))
+        self._tracker.trace.ticks += 1
+        super()._run_again()

@@ -1,134 +1,158 @@
-"""What an operator costs in time and in hidden memory, estimated from its shapes alone.
+"""What an operator costs in time, estimated from its shapes and dtypes alone.
 
 Only the ratios between these figures matter: they rank the ways to save a byte.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_efficient._private import Operator
-from lightning_efficient.activations.state import is_plain
-from lightning_efficient.activations.structures import tensors_in
+from lightning_efficient import _private
+from lightning_efficient.activations.tensors import is_plain, tensors_in
 
 
 @dataclass(frozen=True)
 class Speeds:
     """A nominal device, with rates per second. Being fixed, it gives every run the same plan."""
 
-    flops: float
+    flops: Mapping[int | str, float]
+    """By the bytes of one operand's entry, and for TensorFloat-32."""
     bytes_moved: float
     random_numbers: float
     seconds_per_operator: float
     seconds_per_interception: float
     """What selective recomputation adds to every operator of the block, in Python."""
     seconds_per_block: float
+    """The host's time to record and rewind a block, which `benchmarks.planning` measures."""
 
 
+# Processors differ too widely in half precision for any other ratio to be right.
 _CPU = Speeds(
-    flops=6e10,
+    flops={1: 6e10, 2: 6e10, 4: 6e10, 8: 3e10},
     bytes_moved=8e9,
     random_numbers=2e8,
     seconds_per_operator=5e-6,
     seconds_per_interception=3e-5,
-    seconds_per_block=1e-3,
+    seconds_per_block=4e-4,
 )
-# An accelerator hides most of the Python behind its queue of kernels.
+# An H100, at about four fifths of its peak rates. Its queue of kernels hides part of the Python.
 _ACCELERATOR = Speeds(
-    flops=1e14,
-    bytes_moved=1.5e12,
-    random_numbers=2e11,
-    seconds_per_operator=3e-6,
-    seconds_per_interception=4e-6,
-    seconds_per_block=1e-4,
+    flops={1: 1.6e15, 2: 8e14, "tf32": 4e14, 4: 5e13, 8: 5e13},
+    bytes_moved=3e12,
+    random_numbers=4e11,
+    seconds_per_operator=5e-6,
+    seconds_per_interception=5e-6,
+    seconds_per_block=4e-4,
 )
 
 # Fused attention also runs a softmax, and its tiles are smaller than a plain product's.
 _ATTENTION_SLOWDOWN = 1.5
 
-_LEFT_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _RANDOM = frozenset({"bernoulli", "bernoulli_", "native_dropout", "normal_", "uniform_"})
 
 
 def speeds_of(device_type: str) -> Speeds:
+    """The nominal device that stands for this type."""
     return _CPU if device_type == "cpu" else _ACCELERATOR
 
 
 @functools.cache
-def name_of(operator: Operator) -> str:
+def name_of(operator: _private.Operator) -> str:
     """``aten::add.Tensor`` is ``add``. Other libraries keep their prefix."""
     return str(operator.name()).removeprefix("aten::").partition(".")[0]
 
 
-def is_attention(name: str) -> bool:
-    return name.startswith("_scaled_dot_product") and "backward" not in name
+def kind_of(name: str) -> str:
+    """What a plan calls a costly operator."""
+    if "attention" in name or "attn" in name:
+        return "attention"
+    if "rnn" in name:
+        return "recurrent layer"
+    return "convolution" if "conv" in name else "matmul"
 
 
-def count_flops(name: str, args: Sequence[Any], result: Any) -> int:
-    """Count products, convolutions and attention. For all else, moving the bytes takes longer."""
-    if name in _LEFT_FACTOR:
-        return int(2 * result.numel() * args[_LEFT_FACTOR[name]].shape[-1])
-    if name == "convolution":
-        image, weight, transposed = args[0], args[1], args[6]
-        return int(2 * (image if transposed else result).numel() * math.prod(weight.shape[1:]))
-    if is_attention(name) and is_plain(args[0]):
-        query, key, value = args[:3]
-        pairs = math.prod(query.shape[:-1]) * key.shape[-2]
-        return int(2 * pairs * (query.shape[-1] + value.shape[-1]))
-    return 0
+def count_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:
+    """Count what torch's registry counts, and the products that it leaves out.
 
-
-def estimate_seconds(name: str, args: Sequence[Any], result: Any, moved: bool, on: Speeds) -> float:
-    """``moved`` tells an operator that writes memory from one that only makes a view."""
-    if not moved or name.startswith("empty"):
-        return on.seconds_per_operator
-    tensors = [tensor for tensor in tensors_in((args, result)) if is_plain(tensor)]
-    flops = count_flops(name, args, result) * (_ATTENTION_SLOWDOWN if is_attention(name) else 1)
-    drawn = tensors[0].numel() if name in _RANDOM and tensors else 0
-    return (
-        on.seconds_per_operator
-        + flops / on.flops
-        + sum(tensor.nbytes for tensor in tensors) / on.bytes_moved
-        + drawn / on.random_numbers
-    )
-
-
-def estimate_scratch(name: str, args: Sequence[Any], result: Any) -> int:
-    """The bytes that a CPU kernel allocates and frees within one call, unseen by a dispatch mode.
-
-    oneDNN converts images to a blocked layout and back, unless their channels come last.
+    For all else, moving the bytes takes longer.
     """
-    if name == "convolution" and args[0].is_cpu:
-        image, weight = args[:2]
-        converted = max(image.nbytes, result.nbytes) if _is_converted(image, weight) else 0
-        return int(converted + weight.nbytes)
-    if name == "convolution_backward" and args[0].is_cpu:
-        gradient, image, weight, _, stride = args[:5]
-        converted = image.nbytes + max(gradient.nbytes, image.nbytes if max(stride) > 1 else 0)
-        return int((converted if _is_converted(image, weight) else 0) + weight.nbytes)
-    if name == "native_batch_norm_backward" and args[0].is_cpu:
-        return int(args[1].nbytes)
-    if name == "_scaled_dot_product_flash_attention_for_cpu":
-        return _attention_tiles(*args[:2])
-    if name == "_scaled_dot_product_flash_attention_for_cpu_backward":
-        copied = 0 if args[0].stride(1) == args[0].shape[-1] else args[0].nbytes
-        return int(copied + 2 * _attention_tiles(*args[1:3]))
+    name = name_of(operator)
+    if any(tensor.is_nested for tensor in tensors_in(args)) or "backward" in name:
+        return 0
+    if name.startswith("_scaled_dot_product"):  # the registry lacks some, the CPU's among them
+        return _attention(*args[:3])
+    if name.startswith("flash_attn") and "forward" in name:
+        return _flash_attn(args)
+    if (formula := _FORMULAS.get(name)) is not None:
+        return int(formula(args, result))
+    if (registered := _private.flop_formula(operator)) is not None:
+        return int(registered(*args, **kwargs, out_val=result))
     return 0
 
 
-def _attention_tiles(query: Tensor, key: Tensor) -> int:
-    """Each thread holds one tile of scores in single precision."""
-    queries = query.shape[-2]
-    rows = 256 if queries >= 768 else 64 if queries >= 192 else min(queries, 32)
-    return 4 * rows * min(key.shape[-2], 512) * torch.get_num_threads()
+def estimate_seconds(name: str, flops: int, args: Sequence[Any], result: Any, on: Speeds) -> float:
+    """The time of an operator that writes memory, rather than only making a view."""
+    tensors = [tensor for tensor in tensors_in((args, result)) if is_plain(tensor)]
+    if name.startswith("empty") or not tensors:
+        return on.seconds_per_operator
+    seconds = on.seconds_per_operator + sum(tensor.nbytes for tensor in tensors) / on.bytes_moved
+    if name in _RANDOM:
+        seconds += tensors[0].numel() / on.random_numbers
+    if flops:
+        slowdown = _ATTENTION_SLOWDOWN if kind_of(name) == "attention" else 1
+        seconds += slowdown * flops / _flops_a_second(name, tensors[0], on)
+    return seconds
 
 
-def _is_converted(image: Tensor, weight: Tensor) -> bool:
-    return not any(
-        t.ndim > 3 and t.stride(1) == 1 < t.shape[1] and t.stride(-1) > 1 for t in (image, weight)
-    )
+def _flops_a_second(name: str, operand: Tensor, on: Speeds) -> float:
+    if operand.dtype is torch.float32 and "tf32" in on.flops:
+        cudnn: Any = torch.backends.cudnn
+        backends = {"convolution": cudnn.conv, "recurrent layer": cudnn.rnn}
+        if backends.get(kind_of(name), torch.backends.cuda.matmul).fp32_precision == "tf32":
+            return on.flops["tf32"]
+    return on.flops[min(operand.element_size(), 8)]
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> int:
+    pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+    return 2 * pairs * (query.shape[-1] + value.shape[-1])
+
+
+def _flash_attn(args: Sequence[Any]) -> int:
+    """The flash-attn package puts heads after tokens, and may pack sequences end to end."""
+    query, key, value = args[:3]
+    keys = key.shape[-3]
+    if query.ndim == 3:
+        offsets = next(t for t in tensors_in(args[3:]) if t.dtype is torch.int32)
+        keys //= len(offsets) - 1
+    return int(2 * math.prod(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1]))
+
+
+def _product(args: Sequence[Any], result: Any) -> Any:
+    return 2 * result.numel() * args[0].shape[-1]
+
+
+def _grouped_product(args: Sequence[Any], result: Any) -> Any:
+    # The groups of two matrices divide the inner dimension among themselves.
+    groups = len(result) if args[0].ndim == args[1].ndim == 2 else 1
+    return _product(args, result) // groups
+
+
+def _recurrence(inputs: Tensor, weights: Sequence[Tensor]) -> int:
+    tokens = math.prod(inputs.shape[:-1])
+    return 2 * tokens * sum(weight.numel() for weight in weights if weight.ndim == 2)
+
+
+_FORMULAS: dict[str, Callable[[Sequence[Any], Any], Any]] = {
+    **dict.fromkeys(("linear", "matmul", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), _product),
+    **dict.fromkeys(
+        ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), _grouped_product
+    ),
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), lambda args, _: _recurrence(*args[:2])),
+    "mkldnn_rnn_layer": lambda args, _: _recurrence(args[0], args[1:3]),
+}

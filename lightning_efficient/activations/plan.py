@@ -1,7 +1,7 @@
 """Deciding what each block recomputes, and checking the decision against a real step."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +9,9 @@ import torch
 from lightning_efficient.activations import search
 from lightning_efficient.activations.budget import Budget, format_bytes
 from lightning_efficient.activations.measure import Probe, measure_peak, trace_step
-from lightning_efficient.activations.operators import is_attention
+from lightning_efficient.activations.operators import kind_of
 from lightning_efficient.activations.predict import Option, Predictor
-from lightning_efficient.activations.wrap import KEEP, RECOMPUTE, CheckpointedForward, Choice
+from lightning_efficient.activations.wrap import KEEP, CheckpointedForward, Choice
 
 _MEASUREMENTS = 3
 _PREDICTIONS = 8
@@ -32,16 +32,13 @@ class Plan:
     """The predicted peak without checkpointing."""
     recomputed_flops: int | None = None
 
-    @classmethod
-    def recompute_all(cls, names: Iterable[str]) -> "Plan":
-        return cls(dict.fromkeys(names, RECOMPUTE))
-
     @property
     def checkpointed_modules(self) -> list[str]:
         """The names of the blocks that recompute anything."""
         return [name for name, choice in self.choices.items() if choice is not KEEP]
 
     def apply(self, forwards: Mapping[str, CheckpointedForward]) -> None:
+        """Make the blocks follow this plan."""
         for name, choice in self.choices.items():
             if forwards[name].choice != choice:
                 forwards[name].choose(choice)
@@ -84,9 +81,9 @@ def make_plan(
     limit = None if budget is None else budget.in_bytes(unwrapped)
 
     def measured(chosen: Mapping[str, Option]) -> tuple[Plan, int]:
-        choices = {name: chosen[name].choice for name in forwards}
-        Plan(choices).apply(forwards)
-        peak = measure_peak(probe, forwards, device)
+        Plan({name: chosen[name].choice for name in forwards}).apply(forwards)
+        peak = measure_peak(probe, forwards, device, trace.scratch)
+        choices = {name: forward.choice for name, forward in forwards.items()}
         flops = sum(option.flops for option in chosen.values())
         return Plan(choices, limit, predictor.peak(chosen.values()), peak, unwrapped, flops), peak
 
@@ -117,10 +114,13 @@ class Planner:
         self._base, self._changes = predictor.phase_peaks()
 
     def cheapest(self, limit: int) -> dict[str, Option] | None:
+        """The options of least time whose predicted peak is within the limit, if any."""
         costs = [[o.seconds for o in options] for options in self._predictor.options.values()]
         free = self._options([-1] * len(costs))
         if self._predictor.peak(free.values()) <= limit:
             return free
+        if not costs:
+            return None
         # The search miscounts tensors that several blocks hold, so its answer is checked.
         target = limit
         for _ in range(_PREDICTIONS):
@@ -134,6 +134,7 @@ class Planner:
         return None
 
     def leanest(self) -> dict[str, Option]:
+        """The options with the lowest predicted peak."""
         blocks = len(self._changes)
         candidates = [search.leanest(self._base, self._changes), [0] * blocks, [-1] * blocks]
         return min(map(self._options, candidates), key=lambda c: self._predictor.peak(c.values()))
@@ -148,15 +149,9 @@ def _describe(choice: Choice) -> str:
         return "keep everything"
     if not choice:
         return "recompute everything"
-    kinds = Counter(_kind(name) for name, _ in sorted(choice))
+    kinds = Counter(kind_of(name) for name, _ in sorted(choice))
     counted = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in kinds.items()]
     return f"recompute all but {' and '.join(counted)}"
-
-
-def _kind(operator: str) -> str:
-    if is_attention(operator):
-        return "attention"
-    return operator if operator == "convolution" else "matmul"
 
 
 def _explain(limit: int, peak: int, unwrapped: int, parts: Counter[str]) -> str:

@@ -31,6 +31,7 @@ class Option:
     """Memory that exists only because the block recomputes."""
 
     def hold(self, allocation: Allocation, until: int) -> None:
+        """Keep a tensor alive at least until this tick."""
         self.holds[allocation] = max(until, self.holds.get(allocation, 0))
 
 
@@ -51,9 +52,11 @@ class Predictor:
         self._unheld = self._timeline((a.size, a.start, a.end) for a in trace.allocations)
 
     def peak(self, chosen: Iterable[Option]) -> int:
+        """The step's peak with one option for each block."""
         return int(self._usage(chosen).max())
 
     def unwrapped_peak(self) -> int:
+        """The step's peak without checkpointing."""
         return self.peak(self._unwrapped)
 
     def phase_peaks(self) -> tuple[Tensor, list[Tensor]]:
@@ -185,6 +188,8 @@ def _choices(calls: list[BlockCall]) -> list[Choice]:
     # Ranks plan alone, so a block that talks to the others must make the same choice everywhere.
     if not calls or any(call.communicates for call in calls):
         return [RECOMPUTE]
+    if any(call.has_compiled_operator for call in calls):
+        return [RECOMPUTE, KEEP]
     keepable = [operation for operation in calls[0].replayed if operation.keepable]
     keepable.sort(key=lambda op: -op.seconds / max(sum(a.size for a in op.allocations), 1))
     steps = range(1, _SELECTIVE_CHOICES + 1)

@@ -1,17 +1,19 @@
-"""Running a step that leaves no mark on the model, the random state or the other ranks."""
+"""Running a step that leaves no mark on the model, the batch, the random state or other ranks."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient import _private
+from lightning_efficient._patches import Patches
 from lightning_efficient.activations.operators import name_of
-from lightning_efficient.activations.state import Snapshot, is_plain
-from lightning_efficient.activations.structures import tensors_in
+from lightning_efficient.activations.snapshot import Snapshot
+from lightning_efficient.activations.tensors import is_plain, tensors_in
 
 _COPYING_COLLECTIVES = frozenset(
     {"allgather_", "_allgather_base_", "reduce_scatter_", "_reduce_scatter_base_", "alltoall_"}
@@ -19,41 +21,43 @@ _COPYING_COLLECTIVES = frozenset(
 
 
 def probe_step(
-    model: nn.Module, loss: Callable[[], Tensor | None], mode: _private.DispatchMode
+    model: nn.Module,
+    step: Callable[..., Tensor | None],
+    mode: _private.DispatchMode,
+    batch: Sequence[Any] = (),
+    others: Sequence[Any] = (),
 ) -> Sequence[Tensor | None]:
-    """Compute ``loss()`` and its gradients inside ``mode``, as if it had never happened.
+    """Compute ``step(*batch)`` and its gradients inside ``mode``, as if it had never happened.
 
-    ``autograd.grad`` neither touches ``.grad`` nor wakes DDP's reducer.
+    ``others`` are further objects that the step may change.
     """
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    with _sandbox(model), mode:
-        value = loss()
-        if value is None or not value.requires_grad:
+    with (
+        torch.enable_grad(),
+        Snapshot([model, *others], batch, None).rewound("the step") as own_batch,
+        _weights_restored(model),
+        _alone(model),
+        # Compiled code hides its tensors, and would be compiled again for each trial.
+        torch.compiler.set_stance("force_eager"),
+        _Guard().undoing_writes(),
+        mode,
+    ):
+        loss = step(*own_batch)
+        if not (isinstance(loss, Tensor) and loss.requires_grad and trainable):
             return ()
-        return torch.autograd.grad(value, trainable, allow_unused=True)
+        # Unlike `backward`, this neither touches `.grad` nor wakes DDP's reducer.
+        return torch.autograd.grad(loss, trainable, allow_unused=True)
 
 
 @contextmanager
-def _sandbox(model: nn.Module) -> Iterator[None]:
-    parameters = list(model.parameters())
-    before = [(parameter, parameter.data, parameter.grad) for parameter in parameters]
-    snapshot = Snapshot(model.modules(), copy_large=False)
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    state = [*snapshot.listed, *(held.value for held in snapshot.tensors)]
-    guard = _Guard([*parameters, *gradients, *state])
-    accelerators = {parameter.device for parameter in parameters if not parameter.is_cpu}
-    device_type = next((device.type for device in accelerators), "cpu")
+def _weights_restored(model: nn.Module) -> Iterator[None]:
+    """Undo assignments to ``.data`` and ``.grad``, which no operator shows."""
+    before = [(parameter, parameter.data, parameter.grad) for parameter in model.parameters()]
+    torch.clear_autocast_cache()
     try:
-        with (
-            torch.random.fork_rng(list(accelerators), device_type=device_type),
-            # Compiled code hides its tensors, and would be compiled again for each trial.
-            torch.compiler.set_stance("force_eager"),
-            snapshot.rewound(),
-            guard,
-        ):
-            yield
+        yield
     finally:
-        guard.undo_writes()
+        torch.clear_autocast_cache()
         for parameter, data, gradient in before:
             if is_plain(data) and not parameter.is_set_to(data):
                 parameter.data = data
@@ -61,18 +65,47 @@ def _sandbox(model: nn.Module) -> Iterator[None]:
                 parameter.grad = gradient
 
 
-class _Guard(_private.DispatchMode):
-    """Backs tensors up just before they are overwritten, and answers collectives locally."""
+@contextmanager
+def _alone(model: nn.Module) -> Iterator[None]:
+    """Keep DDP, Fabric and Lightning's loggers from noticing the step."""
+    patches = Patches()
+    try:
+        # On the class, because the step may call a wrapper that it alone knows.
+        patches.replace(DistributedDataParallel, "forward", _forward_without_reducer)
+        for wrappers in _private.fabric_wrappers():
+            patches.replace(wrappers, _private.IN_FABRIC_BACKWARD, True)
+        for module in filter(_private.is_lightning_module, model.modules()):
+            patches.replace(module, "log", lambda *args, **kwargs: None)
+        yield
+    finally:
+        patches.restore()
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+
+def _forward_without_reducer(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    if ddp.device_ids and (args or kwargs):
+        (args,), (kwargs,) = ddp.to_kwargs(args, kwargs, ddp.device_ids[0])
+    return ddp.module(*args, **kwargs)
+
+
+class _Guard(_private.DispatchMode):
+    """Backs older tensors up just before they are overwritten, and answers collectives locally."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        storages = (tensor.untyped_storage() for tensor in tensors if is_plain(tensor))
-        self._untouched = {id(storage): storage for storage in storages}
+        self._covered: set[int] = set()  # addresses of memory that is new or backed up
         self._backups: list[tuple[UntypedStorage, UntypedStorage]] = []
 
-    def undo_writes(self) -> None:
-        for storage, backup in self._backups:
-            storage.copy_(backup)
+    @contextmanager
+    def undoing_writes(self) -> Iterator[None]:
+        try:
+            with self:
+                yield
+        finally:
+            for storage, backup in self._backups:
+                if storage.nbytes() == backup.nbytes():
+                    storage.copy_(backup)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -83,14 +116,22 @@ class _Guard(_private.DispatchMode):
             self._back_up(args[0])
             return _answer_locally(name.partition("::")[2], args)
         self._back_up(_private.written_arguments(func, args, kwargs))
-        if name in ("native_batch_norm", "cudnn_batch_norm"):  # their schemas omit these writes
+        if name.endswith("batch_norm"):  # their schemas omit these writes
             self._back_up(args[3:5])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self._covered |= _storages(result).keys() - _storages((args, *kwargs.values())).keys()
+        return result
 
     def _back_up(self, written: Any) -> None:
-        for tensor in filter(is_plain, tensors_in(written)):
-            if (storage := self._untouched.pop(id(tensor.untyped_storage()), None)) is not None:
+        for address, storage in _storages(written).items():
+            if address not in self._covered:
+                self._covered.add(address)
                 self._backups.append((storage, UntypedStorage(storage.nbytes()).copy_(storage)))
+
+
+def _storages(value: Any) -> dict[int, UntypedStorage]:
+    storages = (tensor.untyped_storage() for tensor in tensors_in(value) if is_plain(tensor))
+    return {storage.data_ptr(): storage for storage in storages}
 
 
 def _answer_locally(collective: str, args: Sequence[Any]) -> Any:

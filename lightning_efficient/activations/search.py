@@ -47,7 +47,8 @@ def leanest(base: Tensor, changes: Sequence[Tensor]) -> list[int]:
     """Return options for a low peak. Recomputing is not always best: it holds on to the inputs."""
     picks, usage = [], base
     for change in changes:
-        picks.append(int((usage + change).amax(dim=1).argmin()))
+        # Of options with the same peak, the last recomputes the least.
+        picks.append(len(change) - 1 - int((usage + change).amax(dim=1).flip(0).argmin()))
         usage = usage + change[picks[-1]]
     return picks
 
@@ -61,7 +62,8 @@ def _frontier(held: Tensor, cost: Tensor) -> Tensor:
     order = order[is_best]
     if len(order) <= _PARTIAL_PLANS:
         return order
-    # Of each run of neighbours, keep the one that is best at the going price of a byte.
+    # Of each run of neighbours, keep the one with the least cost + price * bytes, where the price
+    # is the average time that a byte saves between the two ends of the frontier.
     runs = torch.arange(len(order), device=order.device) * _PARTIAL_PLANS // len(order)
     runs[0], runs[-1] = -1, _PARTIAL_PLANS
     price = (cost[order[0]] - cost[order[-1]]) / (held[order[-1]] - held[order[0]])

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from lightning_efficient import _private
+from lightning_efficient._structures import leaves
+from lightning_efficient.activations.generators import generator_of
 from lightning_efficient.activations.operators import name_of
-from lightning_efficient.activations.state import is_plain
-from lightning_efficient.activations.structures import map_leaves, tensors_in
+from lightning_efficient.activations.tensors import checksum, is_plain, tensors_in
 
 OperatorKey: TypeAlias = tuple[str, int]
 """An operator's name, and how many of that name the block ran before it."""
@@ -38,6 +39,8 @@ class KeptResults(_private.DispatchMode):
     operators concerned out of ``keys`` for good.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, keys: set[OperatorKey], *, verify: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._keys = keys
@@ -47,19 +50,20 @@ class KeptResults(_private.DispatchMode):
         self._recording = True
 
     def finish_forward(self, output: Any) -> None:
+        """Stop recording, and let go of results that have changed or still may."""
         self._recording = False
-        # The caller is free to change the block's output in place.
-        map_leaves(output, self._forget)
+        for leaf in leaves(output):  # the caller is free to change these in place
+            self._forget(leaf)
         for key, kept in list(self._kept.items()):
-            if kept.checksum is not None and not kept.checksum.equal(_checksum(kept.result)):
+            if kept.checksum is not None and not kept.checksum.equal(
+                checksum(next(tensors_in(kept.result)))
+            ):
                 self._keys.discard(key)
                 del self._kept[key]
             kept.checksum = None
 
     def start_recomputation(self) -> None:
-        if self._recording:  # the block runs a backward pass of its own, which upsets the counts
-            self._recording = False
-            self._kept.clear()
+        """Count the operators from the start again."""
         self._seen.clear()
 
     def __torch_dispatch__(
@@ -75,13 +79,14 @@ class KeptResults(_private.DispatchMode):
         elif (kept := self._kept.pop(key, None)) is not None:
             if kept.shapes == _shapes(args):
                 if kept.random_state is not None:
-                    _set_random_state(args[0].device, kept.random_state)
+                    generator_of(args[0].device).set(kept.random_state)
                 return kept.result
             self._kept.clear()
         if not (self._recording and key in self._keys):
             return func(*args, **kwargs)
-        may_draw = torch.Tag.nondeterministic_seeded in func.tags
-        before = _random_state(args[0].device) if may_draw else None
+        # Libraries such as flash-attn do not tag the operators that draw random numbers.
+        may_draw = "::" in name or torch.Tag.nondeterministic_seeded in func.tags
+        before = generator_of(args[0].device).get() if may_draw else None
         result = func(*args, **kwargs)
         if all(map(is_plain, tensors_in(result))):
             self._keep(key, args, result, before)
@@ -91,13 +96,13 @@ class KeptResults(_private.DispatchMode):
         self, key: OperatorKey, args: Sequence[Any], result: Any, before: Tensor | None
     ) -> None:
         # Attention with dropout draws random numbers, which later operators must not draw again.
-        has_drawn = before is not None and not before.equal(_random_state(args[0].device))
+        has_drawn = before is not None and not before.equal(generator_of(args[0].device).get())
         self._kept[key] = _Kept(
-            map_leaves(result, lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf),
+            _private.map_tensors(Tensor.detach, result),
             _shapes(args),
             {id(tensor.untyped_storage()) for tensor in tensors_in(result)},
-            _random_state(args[0].device) if has_drawn else None,
-            _checksum(result) if self._verify else None,
+            generator_of(args[0].device).get() if has_drawn else None,
+            checksum(next(tensors_in(result))) if self._verify else None,
         )
 
     def _forget(self, value: object) -> None:
@@ -109,22 +114,3 @@ class KeptResults(_private.DispatchMode):
 
 def _shapes(args: Sequence[Any]) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors_in(args)]
-
-
-def _checksum(result: Any) -> Tensor:
-    """Compared as bits, so that an overflow in half precision does not pass for a change."""
-    return next(tensors_in(result)).sum(dim=0).flatten().view(torch.uint8)
-
-
-def _random_state(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    state: Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def _set_random_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)

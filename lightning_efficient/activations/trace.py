@@ -6,6 +6,7 @@ Time is counted in ticks, one to an operator. A span includes its start and excl
 import sys
 from dataclasses import dataclass, field
 
+from lightning_efficient.activations.allocator import Scratch
 from lightning_efficient.activations.operators import Speeds
 from lightning_efficient.activations.selective import OperatorKey
 
@@ -25,6 +26,8 @@ class Allocation:
 
 @dataclass
 class Operation:
+    """One operator of a block's forward pass. A keepable one's result can stand in for it."""
+
     key: OperatorKey
     tick: int
     seconds: float
@@ -44,6 +47,8 @@ class Replay:
 
 @dataclass(eq=False)
 class BlockCall:
+    """One call of a block, from its forward pass to its last recomputation."""
+
     name: str
     start: int
     operations: list[Operation] = field(default_factory=list)
@@ -57,17 +62,22 @@ class BlockCall:
     """When a recomputing block lets go of its inputs and of the copies of its state."""
     replays: list[Replay] = field(default_factory=list)
     communicates: bool = False
+    has_compiled_operator: bool = False
+    """Whether it runs one such as FlexAttention, which is not compiled under a dispatch mode."""
 
     @property
     def replayed(self) -> list[Operation]:
+        """The operators that a recomputation reaches."""
         return [operation for operation in self.operations if operation.tick < self.last_save]
 
 
 @dataclass
 class Trace:
+    """The allocations and the block calls of one step."""
+
     speeds: Speeds
+    scratch: Scratch = field(default_factory=Scratch)
     ticks: int = 0
-    seconds: float = 0.0
     allocations: list[Allocation] = field(default_factory=list)
     calls: list[BlockCall] = field(default_factory=list)
     gradients: set[Allocation] = field(default_factory=set)

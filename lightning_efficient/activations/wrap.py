@@ -1,19 +1,28 @@
-"""Making modules recompute their activations, and undoing that."""
+"""Making a module recompute its activations, and undoing that."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient import _private
-from lightning_efficient._selectors import Selectors
-from lightning_efficient.activations.blocks import check_modules, choose_blocks
+from lightning_efficient._lazy import lazy_names
+from lightning_efficient._patches import Patches
+from lightning_efficient._structures import leaves
+from lightning_efficient.activations.generators import accessor_of
+from lightning_efficient.activations.history import History
 from lightning_efficient.activations.recompute import Recomputation, nesting
 from lightning_efficient.activations.selective import KeptResults, OperatorKey
+
+if not TYPE_CHECKING:  # their released import path
+    __getattr__ = lazy_names(
+        __name__, CheckpointHandle="activations.handle", checkpoint_modules="activations.handle"
+    )
 
 Choice: TypeAlias = frozenset[OperatorKey] | None
 """The operators whose results a block keeps while it recomputes the rest. None keeps all."""
@@ -21,39 +30,81 @@ Choice: TypeAlias = frozenset[OperatorKey] | None
 KEEP: Choice = None
 RECOMPUTE: Choice = frozenset()
 
+_VERIFIED_STEPS = 3
+
 
 class CheckpointedForward:
     """Stands in for a module's ``forward``.
 
     A wrapper module would rename the parameters, and a closure would tie deep copies to the
     original, so this is an object that is copied and pickled along with its module.
+
+    Attributes:
+        choice: What the block recomputes.
+        is_excluded: Whether it has proved impossible to recompute, and keeps everything.
+        has_own_checkpoint: Whether the model was seen to use torch's checkpoint on it too.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.shadowed: Callable[..., Any] | None = vars(module).get("forward")
-        self.handles = 0
-        self.recomputation: Callable[..., Recomputation] = Recomputation
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.is_excluded = self.has_own_checkpoint = False
+        self._name, self._module = name, module
+        self._shadowed: Callable[..., Any] | None = vars(module).get("forward")
+        self._patches = Patches()
+        self._users: list[bool] = []  # for each handle, whether it wants verification
+        self._verified: dict[tuple[Choice, bool], int] = {}
+        self._history = History()
+        self._recomputation: Callable[..., Recomputation] | None = None
         self._lazy = _is_lazy(module)
-        self._stateless = all(_is_stateless(submodule) for submodule in module.modules())
-        self._copy_inputs = True  # until a call has shown that the block leaves them alone
+        self._stateless = _is_stateless(module)
+        self._recurrent = [m for m in module.modules() if isinstance(m, nn.RNNBase)]
         self.choose(RECOMPUTE)
 
+    @classmethod
+    def attach(cls, name: str, module: nn.Module, verify: bool) -> "CheckpointedForward":
+        """Wrap the module, unless it is wrapped already. Each call needs its own ``detach``."""
+        forward = vars(module).get("forward")
+        if not isinstance(forward, cls):
+            forward = cls(name, module)
+            forward._patches.replace(module, "forward", forward)
+        forward._users.append(verify)
+        return forward
+
+    def detach(self, verify: bool) -> None:
+        """Restore the module, unless another handle still checkpoints it."""
+        self._users.remove(verify)
+        # Whoever has wrapped the forward since then keeps their wrapper, and still calls this one.
+        self.choose(RECOMPUTE if self._users else KEEP)
+        if not self._users and vars(self._module).get("forward") is self:
+            self._patches.restore()
+
     def choose(self, choice: Choice) -> None:
-        self.choice = choice
-        self._kept_operators = set(choice or ())
-        self._verified = False
+        """Set what the block recomputes."""
+        self.choice = KEEP if self.is_excluded else choice
+        self._kept_operators = set(self.choice or ())
+        self._is_new_choice = True
+
+    def verify_again(self) -> None:
+        """Verify the next steps as if they were the first."""
+        self._verified.clear()
+
+    def rehearse_with(self, recomputation: Callable[..., Recomputation] | None) -> None:
+        """Make calls with this class, and without verification, until None is given."""
+        self._recomputation = recomputation
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The module's own forward, under the name by which ``inspect.signature`` finds it."""
-        if self.shadowed is not None:
-            return self.shadowed
-        bound: Callable[..., Any] = type(self.module).forward.__get__(self.module)
+        if self._shadowed is not None:
+            return self._shadowed
+        bound: Callable[..., Any] = type(self._module).forward.__get__(self._module)
         return bound
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.choice is KEEP or not torch.is_grad_enabled():
+        if self.choice is KEEP:
+            return self._forward(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            if self._recomputation is not None:  # a reentrant checkpoint turns gradients off
+                self.has_own_checkpoint |= _private.in_torch_checkpoint()
             return self._forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
             return self._checkpoint(args, kwargs)
@@ -64,68 +115,75 @@ class CheckpointedForward:
         return self._checkpoint_uncompiled(args, kwargs)
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.shadowed is not None:
-            return self.shadowed(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        if self._shadowed is not None:
+            return self._shadowed(*args, **kwargs)
+        return type(self._module).forward(self._module, *args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _checkpoint_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._checkpoint(args, kwargs)
 
+    @_private.hidden_from_compiler
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._lazy = self._lazy and _is_lazy(self.module)  # initialization must happen only once
-        if self._lazy or nesting.inside_block or _private.in_function_transform():
+        self._lazy = self._lazy and _is_lazy(self._module)  # initialization must happen only once
+        if any(map(_hides_its_dropout, self._recurrent)):
+            self._exclude()
+        if self._lazy or self.is_excluded or nesting.inside_block:
+            return self._forward(*args, **kwargs)
+        if _private.in_function_transform():
             return self._forward(*args, **kwargs)
         kept = None
         if self._kept_operators:
-            kept = KeptResults(self._kept_operators, verify=not self._verified)
-        call = self.recomputation(self.module, self._forward, kept, copy_inputs=self._copy_inputs)
+            kept = KeptResults(self._kept_operators, verify=self._is_new_choice)
+        written = self._history.written_count
+        call = (self._recomputation or functools.partial(Recomputation, self._name))(
+            self._module, self._forward, self._history, kept, self._verification()
+        )
         output = call.run(args, kwargs)
-        self._copy_inputs, self._verified = call.changed_inputs, True
+        self._is_new_choice = False
+        if self._history.written_count != written:
+            self.verify_again()
+        if call.met_torch_checkpoint and not self.has_own_checkpoint:
+            self.has_own_checkpoint = True
+            warnings.warn(
+                f"The model's own activation checkpointing is already on in or around its "
+                f"{type(self._module).__name__} blocks, which adds time and saves little more. "
+                "Turn it off (`gradient_checkpointing_disable()` in a Hugging Face model), or "
+                "leave those blocks out of `modules`.",
+                stacklevel=1,
+            )
         return output
 
+    def _verification(self) -> Callable[[], None] | None:
+        """What counts this call's step as verified. None once enough of them have been."""
+        key = self.choice, self._module.training
+        steps = self._verified.get(key, 0)
+        if steps >= _VERIFIED_STEPS or self._recomputation is not None or not any(self._users):
+            return None
+        return functools.partial(self._verified.__setitem__, key, steps + 1)
 
-class CheckpointHandle:
-    """What ``checkpoint_modules`` returns. ``forwards`` has the names of the chosen modules."""
-
-    def __init__(self, blocks: Mapping[str, nn.Module]) -> None:
-        self.forwards: dict[str, CheckpointedForward] = {}
-        for name, module in blocks.items():
-            forward = vars(module).get("forward")
-            if not isinstance(forward, CheckpointedForward):
-                forward = vars(module)["forward"] = CheckpointedForward(module)
-            forward.handles += 1
-            self.forwards[name] = forward
-
-    def remove(self) -> None:
-        """Restore the modules, except those that another handle still checkpoints."""
-        for forward in self.forwards.values():
-            forward.handles -= 1
-            # Whoever has wrapped the forward since then still calls this one.
-            forward.choose(RECOMPUTE if forward.handles else KEEP)
-            attributes = vars(forward.module)
-            if not forward.handles and attributes.get("forward") is forward:
-                del attributes["forward"]
-                if forward.shadowed is not None:
-                    attributes["forward"] = forward.shadowed
-        self.forwards = {}
+    def _exclude(self) -> None:
+        self.is_excluded = True
+        self.choose(KEEP)
+        warn_unwrapped(
+            self._name,
+            "cuDNN keeps the dropout state of its recurrent layer hidden, so it cannot be replayed",
+            "Stack single layers with `nn.Dropout` between them",
+        )
 
 
-def checkpoint_modules(model: nn.Module, modules: Selectors | None = None) -> CheckpointHandle:
-    """Make submodules of ``model`` recompute their activations during the backward pass.
+def warn_unwrapped(name: str, cause: str, fix: str) -> None:
+    """Say that a block keeps its activations."""
+    warnings.warn(
+        f"`{name}` is left unwrapped and keeps its activations: {cause}. {fix}, or leave the "
+        "block out of `modules`.",
+        stacklevel=1,
+    )
 
-    Gradients, buffers, random state and parameter names stay those of the unwrapped model.
 
-    Args:
-        model: The model, which is changed in place.
-        modules: Module classes and name globs. None finds the repeated blocks.
-
-    Returns:
-        A handle whose ``remove()`` restores the model.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, got {model!r}.")
-    return CheckpointHandle(choose_blocks(model, check_modules(modules)))
+def _hides_its_dropout(layer: nn.RNNBase) -> bool:
+    draws = layer.training and layer.dropout > 0 and layer.num_layers > 1
+    return draws and torch.backends.cudnn.enabled and next(layer.parameters()).is_cuda
 
 
 def _is_lazy(module: nn.Module) -> bool:
@@ -133,13 +191,16 @@ def _is_lazy(module: nn.Module) -> bool:
 
 
 def _is_stateless(module: nn.Module) -> bool:
-    fields = (*vars(module).values(), *module.buffers(recurse=False))
-    is_metric = hasattr(module, "metric_state")
-    return not (is_metric or any(isinstance(f, torch.Tensor | torch.Generator) for f in fields))
+    if any(hasattr(m, "metric_state") or isinstance(m, nn.RNNBase) for m in module.modules()):
+        return False
+    return not any(
+        not isinstance(leaf, nn.Parameter) if isinstance(leaf, Tensor) else accessor_of(leaf)
+        for leaf in leaves(module)
+    )
 
 
 def _is_immutable(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_immutable, value))
     # A tuple, because the compiler of torch 2.9 cannot trace a union of types.
-    return value is None or isinstance(value, (torch.Tensor, bool, int, float, str))
+    return value is None or isinstance(value, (Tensor, bool, int, float, str))

@@ -1,0 +1,313 @@
+"""Recording what a forward pass reads, so that it can run again as if for the first time."""
+
+import sys
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_efficient import _private
+from lightning_efficient._structures import (
+    ATOMS,
+    Contents,
+    container_of,
+    contents_of,
+    is_shared_by_threads,
+    rebuilt,
+)
+from lightning_efficient.activations.generators import (
+    Accessor,
+    accessor_of,
+    global_generators,
+    is_array,
+    is_same_state,
+)
+from lightning_efficient.activations.history import Containers, History, Walk, refill
+from lightning_efficient.activations.tensors import HeldTensor, checksum, is_plain
+
+# Up to this many elements, a copy is cheaper than finding out whether one is needed.
+_SMALL = 2**14
+# Attributes beyond these sizes are data sets and logs, and copying them would dwarf the step.
+_LONGEST_LIST, _LARGEST_ARRAY = 256, 2**24
+
+
+class _Record:
+    """The contents of one structure, with records and held tensors among them."""
+
+    __slots__ = ("contents", "kind", "nested", "original")
+
+    def __init__(self, value: Any, contents: Contents, is_argument: bool) -> None:
+        self.kind, self.contents = type(value), contents
+        self.nested: list[Any] = []  # the keys of those records and held tensors
+        # An argument may come to hold the block's output, and with it the graph that holds this
+        # record. So it is not kept alive, and is rebuilt if it has died.
+        self.original: Any = None
+        if is_argument and self.kind.__weakrefoffset__:
+            self.original = weakref.ref(value)
+        elif not (is_argument or isinstance(value, tuple)):
+            self.original = value
+
+    def target(self) -> Any:
+        return self.original() if type(self.original) is weakref.ref else self.original
+
+
+class Snapshot:
+    """Some modules, the arguments of a call and the random generators at one moment.
+
+    Args:
+        owners: The module that is called, and any other objects to rewind in place.
+        arguments: What it is called with.
+        history: Tells which tensors to copy. None copies the arguments and small tensors, for
+            callers who guard the rest in another way.
+    """
+
+    def __init__(
+        self, owners: Sequence[Any], arguments: Sequence[Any], history: History | None
+    ) -> None:
+        self.tensors: list[HeldTensor] = []
+        """The tensors whose values are recorded."""
+        self.weights: list[Tensor] = []
+        """The parameters that are referred to, on the assumption that they stay as they are."""
+        self._history, self._root = history, owners[0]
+        self._seen: dict[int, Any] = {}
+        self._records: list[_Record] = []
+        self._plain: list[Any] = []  # containers that hold no tensor to replace
+        self._accessors: list[Accessor] = []
+        self._watched: list[tuple[HeldTensor, Tensor, int, Tensor | None]] = []
+        self._copied_state: list[tuple[HeldTensor, Tensor]] = []
+        self._caches: list[tuple[list[Any], _Record]] = []
+        self._containers = [self._record_owners(owners)]
+        self._arguments = [self._record(each, None, None, is_argument=True) for each in arguments]
+        if self._plain:  # of modules among the arguments
+            self._containers.append(Containers(self._plain))
+        self._seen, self._plain = {}, []
+        self._flags = [weight.requires_grad for weight in self.weights]
+        self.devices = {t.device for t in self.weights} | {t.value.device for t in self.tensors}
+        """Where the recorded tensors are."""
+        accessors = self._accessors + global_generators(self.devices)
+        self._states = [(accessor, accessor.get()) for accessor in accessors]
+
+    @property
+    def generator_bytes(self) -> int:
+        """The memory of the generators' states, if it is on the same device as the tensors."""
+        if any(device.type != "cpu" for device in self.devices):
+            return 0
+        return sum(state.nbytes for _, state in self._states if isinstance(state, Tensor))
+
+    def finish_call(self) -> tuple[bool, set[int]]:
+        """Let go of what the call left unchanged, and note what it changed.
+
+        Returns whether all of that had been copied, and the ids of the storages of copied state.
+        """
+        written, is_complete = set(), True
+        for held, original, version, before in self._watched:
+            # A write through `.data` shows only in the checksum.
+            if _private.version(original) != version or (
+                before is not None and not before.equal(checksum(original))
+            ):
+                written.add(held.description)
+                is_complete &= held.copied
+            elif held.copied:
+                held.share(original)
+        if self._history is not None:
+            self._history.note_call(written)
+        for layers, record in self._caches:
+            _drop_other_layers(layers, record)
+        self._states = [pair for pair in self._states if not is_same_state(pair[0].get(), pair[1])]
+        storages = {id(t.untyped_storage()) for held, t in self._copied_state if held.copied}
+        self._watched, self._copied_state, self._caches = [], [], []
+        return is_complete, storages
+
+    @contextmanager
+    def rewound(self, block: str) -> Iterator[list[Any]]:
+        """Go back to the recorded moment, yield the arguments, and discard what happens there."""
+        containers = [each.present() for each in self._containers]
+        present: list[tuple[Any, Contents]] = []
+        flags = [weight.requires_grad for weight in self.weights]
+        states = [(accessor, accessor.get()) for accessor, _ in self._states]
+        try:
+            for recorded, found in zip(self._containers, containers, strict=True):
+                if found is not recorded:
+                    recorded.restore()
+            restored: dict[Any, Any] = {}
+            for record in self._records:
+                _restore(record, restored, present, block)
+            arguments = [_restore(each, restored, present, block) for each in self._arguments]
+            self._set(self._flags if flags != self._flags else [], self._states)
+            yield arguments
+        finally:
+            for found in containers:
+                found.restore()
+            for structure, contents in present:
+                refill(structure, contents)
+            self._set(flags, states)
+
+    def _set(self, flags: list[bool], states: list[tuple[Accessor, Any]]) -> None:
+        for weight, requires_grad in zip(self.weights, flags, strict=False):
+            if weight.requires_grad != requires_grad:
+                weight.requires_grad_(requires_grad)
+        for accessor, state in states:
+            accessor.set(state)
+
+    def _record_owners(self, owners: Sequence[Any]) -> Containers:
+        walk = self._history and self._history.walk
+        if walk and walk.containers.is_unchanged() and all(w.requires_grad for w in walk.weights):
+            self.weights, self._seen = walk.weights.copy(), walk.seen.copy()
+            return walk.containers
+        for owner in owners:
+            self._record(owner, owner, None, is_argument=False)
+        containers, self._plain = Containers(self._plain), []
+        if self._history is not None:
+            has_state = self.tensors or self._records or self._accessors
+            walk = Walk(containers, self.weights.copy(), self._seen.copy())
+            self._history.walk = None if has_state else walk
+        return containers
+
+    def _record(self, value: Any, owner: Any, key: Any, *, is_argument: bool) -> Any:
+        """Return the record or held tensor that must replace ``value``, or else ``value``."""
+        if (known := self._seen.get(id(value))) is not None:
+            return known
+        if isinstance(value, Tensor):
+            known = self._seen[id(value)] = self._hold(value, owner, key, is_argument)
+            return known
+        self._seen[id(value)] = value
+        if (contents := contents_of(value)) is None:
+            is_large = is_array(value) and value.nbytes > _LARGEST_ARRAY
+            if (is_argument or not is_large) and (accessor := accessor_of(value)):
+                self._accessors.append(accessor)
+            return value
+        if isinstance(value, nn.Module):
+            # A reference back to the model would make each block rewind all the others.
+            is_child = key is None and not is_argument
+            if not is_child and any(module is self._root for module in value.modules()):
+                return value
+            is_argument = False
+        elif is_shared_by_threads(contents):
+            return value
+        record = _Record(value, contents, is_argument)
+        if is_argument:
+            self._seen[id(value)] = record
+        if is_argument or not isinstance(value, list) or len(value) <= _LONGEST_LIST:
+            self._record_parts(record, value, owner, key, is_argument)
+        if record.original is value:
+            if record.nested or (container := container_of(value)) is None:
+                self._records.append(record)
+            else:
+                self._plain.append(container)
+        if isinstance(value, tuple):
+            self._seen[id(value)] = record if record.nested else value
+        elif is_argument and _is_key_value_cache(value):
+            self._caches.append((value.layers, contents["layers"]))
+        return self._seen[id(value)]
+
+    def _record_parts(
+        self, record: _Record, value: Any, owner: Any, key: Any, is_argument: bool
+    ) -> None:
+        if not isinstance(value, dict | list | tuple):
+            owner = value
+        are_children = key == _private.SUBMODULES if type(key) is str else False
+        contents = record.contents
+        for name, part in contents.items():
+            kind = type(part)
+            if kind in ATOMS:
+                continue
+            # Most parts of a module are weights and empty tables, so these take a short cut.
+            if kind is OrderedDict and not (part or is_argument):
+                self._plain.append(part)
+            elif kind is nn.Parameter and part.requires_grad:
+                self.weights.append(part)
+            else:
+                place = None if are_children else name
+                replacement = self._record(part, owner, place, is_argument=is_argument)
+                if replacement is not part:
+                    contents[name] = replacement
+                    record.nested.append(name)
+
+    def _hold(self, tensor: Tensor, owner: Any, key: Any, is_argument: bool) -> Any:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        # Sharding and offloading free a tensor's storage and keep its shape.
+        readable = is_plain(tensor) and tensor.untyped_storage().nbytes() > 0
+        if is_parameter and (tensor.requires_grad or not readable):
+            self.weights.append(tensor)
+            return tensor
+        if nn.parameter.is_lazy(tensor):
+            return tensor
+        is_input = is_argument and (owner is None or tensor.requires_grad)
+        if is_input:
+            description = f"An input of {type(self._root).__name__}"
+        else:
+            description = f"`{type(owner).__name__}.{getattr(key, '__name__', key)}`"
+        is_small_state = not is_input and tensor.numel() <= _SMALL and not tensor.requires_grad
+        if self._history is None:
+            copied = is_argument or is_small_state
+        else:
+            copied = is_small_state or self._history.needs_copy(tensor, description)
+        held = HeldTensor(tensor, description, copied=copied and readable)
+        self.tensors.append(held)
+        if is_parameter:
+            self.weights.append(tensor)
+        if held.copied and not is_input:
+            self._copied_state.append((held, tensor))
+        if self._history is not None and readable and not is_small_state:
+            is_summed = held.copied or (not is_input and self._history.needs_checksum(tensor))
+            before = checksum(tensor) if is_summed else None
+            self._watched.append((held, tensor, _private.version(tensor), before))
+        return held
+
+
+def _restore(item: Any, restored: dict[Any, Any], present: list[Any], block: str) -> Any:
+    """Return what ``item`` stands for, and add the structures that this changes to ``present``."""
+    if not issubclass(type(item), _Record | HeldTensor):
+        return item
+    if item in restored:
+        return restored[item]
+    if isinstance(item, HeldTensor):
+        restored[item] = item.restore(block)
+        return restored[item]
+    if (target := item.target()) is None and not issubclass(item.kind, tuple):
+        target = rebuilt(item.kind, {})
+    restored[item], contents = target, item.contents
+    if item.nested:
+        contents = contents.copy()
+        for key in item.nested:
+            contents[key] = _restore(contents[key], restored, present, block)
+    if target is None:
+        restored[item] = rebuilt(item.kind, contents)
+    else:
+        present.append((target, refill(target, contents)))
+    return restored[item]
+
+
+def _is_key_value_cache(value: Any) -> bool:
+    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    return isinstance(value, cache) and type(vars(value).get("layers")) is list
+
+
+def _drop_other_layers(layers: list[Any], recorded: _Record) -> None:
+    """A block that writes its own layer of a Hugging Face cache needs only the others' shapes.
+
+    Their contents would outweigh the block's input. A block that did read them would get meta
+    tensors, and fail loudly.
+    """
+    others = []
+    for layer, record in zip(layers, recorded.contents.values(), strict=False):
+        if type(record) is not _Record:
+            return
+        parts = {name: part for name, part in vars(layer).items() if isinstance(part, Tensor)}
+        held: Contents = {name: record.contents.get(name) for name in parts}
+        if all(_is_unchanged(held[name], part) for name, part in parts.items()):
+            others.append(held.values())
+    if len(others) < len(layers):
+        for tensor in (tensor for layer in others for tensor in layer if tensor.value.ndim > 1):
+            tensor.share(tensor.value.to("meta"))
+
+
+def _is_unchanged(held: Any, tensor: Tensor) -> bool:
+    if type(held) is not HeldTensor or not is_plain(tensor):
+        return False
+    if held.copied or not tensor.numel():
+        return held.value.shape == tensor.shape and held.value.equal(tensor)
+    return held.value.is_set_to(tensor) and held.version == _private.version(tensor)

@@ -1,0 +1,166 @@
+"""The callback for activation checkpointing."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_efficient._arguments import check_flag
+from lightning_efficient._patches import Patches
+from lightning_efficient.activations.blocks import check_modules
+from lightning_efficient.activations.budget import MIB, parse_budget
+from lightning_efficient.activations.handle import CheckpointHandle
+from lightning_efficient.activations.plan import Plan
+from lightning_efficient.trainer import _private, reporting
+from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
+from lightning_efficient.trainer.run import refuse_duplicate, refuse_sharding
+
+
+class ActivationCheckpointing(Callback):
+    """Recompute activations during the backward pass, to train in less memory.
+
+    Gradients, buffers, random state and checkpoints are those of the unwrapped model, which is
+    restored when ``fit`` ends.
+
+    Args:
+        modules: Module classes and name globs. None finds the repeated blocks.
+        memory_budget: The most that a step may allocate for activations and gradients: bytes, a
+            size such as "6GiB", or a share such as "50%" of the peak without checkpointing. The
+            cheapest recomputation that fits is found by rehearsing ``training_step`` on the first
+            batch and on each larger one. None recomputes every block in full.
+        measure: Rehearse without a budget too, to fill in the plan's peaks.
+        verify: On the first steps and after each new plan, raise if a block's second run differs
+            from its first.
+    """
+
+    _plain_function = "checkpoint_modules(model, memory_budget=..., step=...)"
+    _charts: ClassVar[Charts] = {
+        "Activations": {
+            "Peak (MiB)": ("activations/predicted_peak_mib", "activations/measured_peak_mib"),
+            "Checkpointed modules": ("activations/checkpointed_modules",),
+        }
+    }
+
+    def __init__(
+        self,
+        modules: str | type[nn.Module] | Sequence[str | type[nn.Module]] | None = None,
+        *,
+        memory_budget: int | float | str | None = None,
+        measure: bool = False,
+        verify: bool = True,
+    ) -> None:
+        self._selectors = check_modules(modules)
+        self._budget = None if memory_budget is None else parse_budget(memory_budget)
+        self._rehearses = check_flag("measure", measure) or self._budget is not None
+        self._verify = check_flag("verify", verify)
+        self._handle: CheckpointHandle | None = None
+        self._patches = Patches()
+        self.plan: Plan | None = None
+        """The plan in force, which prints as a table. None until there is one."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Open pickles of the first release too, which lack two attributes."""
+        if "_verify" not in state:
+            state = state | {"_verify": True, "_patches": Patches(), "_handle": None}
+        self.__dict__.update(state)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Refuse what cannot work, and wrap the blocks if they exist yet."""
+        if stage != "fit":
+            return
+        refuse_sharding(trainer, type(self).__name__)
+        refuse_duplicate(trainer, self)
+        if self._rehearses:
+            _check_step_can_be_rehearsed(pl_module)
+        # The Tuner trains before `on_fit_start`, and needs the memory no less.
+        if not is_overridden("configure_model", pl_module):
+            self._wrap(pl_module)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Wrap the blocks of the finished model."""
+        handle = self._wrap(pl_module)
+        self.plan = None if self._rehearses else handle.plan
+        if self._rehearses:
+            handle.check_can_plan()
+            plan_batch = functools.partial(self._plan_batch, trainer, handle)
+            self._patches.wrap(trainer.strategy, "on_train_batch_start", plan_batch)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Report the charts, and a plan that needs no rehearsal."""
+        reporting.report_layout(trainer, self)
+        if not self._rehearses:
+            reporting.report_text(trainer, "activations/plan", str(self.plan))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Report the plan's figures."""
+        if self._handle is None or self.plan is None or not reporting.is_reported(trainer):
+            return
+        plan = self.plan = self._handle.plan  # a block may have been excluded
+        scalars: dict[str, float] = {"checkpointed_modules": len(plan.checkpointed_modules)}
+        if plan.predicted_peak is not None and plan.measured_peak is not None:
+            scalars["predicted_peak_mib"] = plan.predicted_peak / MIB
+            scalars["measured_peak_mib"] = plan.measured_peak / MIB
+        reporting.report(trainer, {f"activations/{tag}": value for tag, value in scalars.items()})
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Restore the model."""
+        self._unwrap()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Restore the model."""
+        if stage == "fit":
+            self._unwrap()
+
+    def _plan_batch(
+        self,
+        trainer: Trainer,
+        handle: CheckpointHandle,
+        strategy_hook: Callable[[Any, int], None],
+        batch: Any,
+        batch_idx: int,
+    ) -> None:
+        strategy_hook(batch, batch_idx)
+        if handle.plan_for(functools.partial(_loss, trainer, batch_idx), batch):
+            reporting.report_text(trainer, "activations/plan", str(handle.plan))
+        self.plan = None if handle.plan.measured_peak is None else handle.plan
+
+    def _wrap(self, pl_module: LightningModule) -> CheckpointHandle:
+        self._unwrap()
+        self._handle = CheckpointHandle(pl_module, self._selectors, self._budget, self._verify)
+        return self._handle
+
+    def _unwrap(self) -> None:
+        self._patches.restore()
+        if self._handle is not None:
+            self._handle.remove()
+        self._handle = None
+
+
+def _check_step_can_be_rehearsed(pl_module: LightningModule) -> None:
+    if not pl_module.automatic_optimization:
+        cause = "with manual optimization that would step the optimizers"
+    elif "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+        cause = "with `dataloader_iter` that would use up batches"
+    else:
+        return
+    raise ValueError(
+        f"`memory_budget` and `measure` rehearse `training_step`, and {cause}. In place of the "
+        "callback, call `checkpoint_modules(self, memory_budget=..., step=lambda: loss_of(batch))` "
+        "on the first batch. Or give no budget, and choose what to recompute with "
+        "`ActivationCheckpointing(modules=...)`."
+    )
+
+
+def _loss(trainer: Trainer, batch_idx: int, batch: Any) -> Tensor | None:
+    """Run the step past the strategy, so that no hook of Lightning or of a plugin sees it."""
+    arguments = _private.step_arguments(trainer, batch, batch_idx)
+    with trainer.precision_plugin.forward_context():
+        output = trainer.lightning_module.training_step(*arguments)
+    return output.get("loss") if isinstance(output, Mapping) else output
