@@ -13,23 +13,28 @@ from lightning_efficient._gradients import gradient_values, is_torchs_own, optim
 _LARGEST_COPY = 2**28  # bytes of weights
 
 
-class SingleUseClosure:
-    """A closure that raises on a second call, or once the weights or the gradients have gone.
+def single_use(
+    optimizer: Optimizer, closure: Callable[[], Any], consequence: str, *, first_step: bool
+) -> Callable[[], Any]:
+    """The closure, made to raise on a second call, or once the weights or gradients have gone.
 
-    SAM and LBFGS do this, but so may any optimizer, so only its behaviour tells.
+    SAM and LBFGS use a closure so, but so may any optimizer, and only its behaviour tells.
 
     Args:
         consequence: The end of the error's message: what goes wrong, and the fix.
         first_step: Also compare values, which shows writes through ``.data`` and zeroing in place.
             The copy that this takes lets a refusal leave the weights as they were.
     """
+    if is_torchs_own(optimizer) and not isinstance(optimizer, LBFGS):
+        return closure  # known to pass the check, so spare it the cost
+    return _SingleUse(optimizer, closure, consequence, first_step)
 
+
+class _SingleUse:
     def __init__(
         self, optimizer: Optimizer, closure: Callable[[], Any], consequence: str, first_step: bool
     ) -> None:
         self._name = type(optimizer).__name__
-        if is_torchs_own(optimizer) and not isinstance(optimizer, LBFGS):
-            first_step = False  # known to behave, so spare it the copy
         self._closure, self._consequence = closure, consequence
         self._was_called = False
         self._weights = optimized_parameters(optimizer)

@@ -305,7 +305,9 @@ def makes_scalar(node: Any) -> bool:
 
 
 def saved_by(node: Any, name: str) -> Any:
-    """What an autograd node keeps for backward under this name, or None."""
+    """What an autograd node keeps for backward, or None if reading it might recompute a block."""
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+        return None
     return getattr(node, f"_saved_{name}", None)
 
 

@@ -73,11 +73,11 @@ def divisions_in_graph(loss: Tensor) -> list[Division]:
             divisions.append(Division(saved("other")))
         elif name.startswith("MeanBackward"):
             divisions.append(Division(saved("self_sym_numel")))
-    return divisions
+    return [each for each in divisions if each.divisor is not None]
 
 
 class DivisionWatcher(TorchFunctionMode):
-    """Sees the same in a loss that is compiled or fused, at some cost for every operator."""
+    """Sees the same in a loss that is compiled, fused or recomputed. It slows each operator."""
 
     def __init__(self) -> None:
         super().__init__()

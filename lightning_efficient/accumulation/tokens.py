@@ -21,20 +21,21 @@ from lightning_efficient.accumulation.divisors import (
 class TokenCounter:
     """Takes each micro-batch's divisor from its autograd graph.
 
-    A compiled or fused loss shows none there, and its calls are watched instead. A divisor may be
-    that of an auxiliary loss, so it counts only if the batch's labels explain it.
+    A compiled, fused or recomputed loss shows none there, and its calls are watched instead. A
+    divisor may be that of an auxiliary loss, so it counts only if the batch's labels explain it.
     """
 
     def __init__(self) -> None:
-        self._graph_shows_divisor = False
+        self._divisions_in_graph = 0  # when one of them was last the divisor
         self._is_one_cross_entropy = False
-        self._shifts: tuple[bool, ...] = (False, True)  # until a batch tells which
+        self._counting = Counting()
+        self._knows_shift = False
 
     def run(self, step: Callable[[], Any], batch: Any) -> tuple[Any, float]:
         """The step's output, and what its loss was divided by."""
         labels, expression = _find_labels(batch)
         labels, watcher = labels.clone(), DivisionWatcher()  # the step may change the batch
-        with nullcontext() if self._graph_shows_divisor else watcher:
+        with nullcontext() if self._divisions_in_graph else watcher:
             output = step()
         if (loss := loss_in(output)) is None:
             return output, 0.0
@@ -48,26 +49,31 @@ class TokenCounter:
                     return output, _number(divisions[0].divisor)  # whatever it masks this time
                 if (divisor := self._explain(_with_sum(divisions), labels)) is not None:
                     if divisor > 1:  # too much else equals 0 or 1
-                        self._graph_shows_divisor = seen is in_graph
+                        self._divisions_in_graph = len(in_graph) if seen is in_graph else 0
                         self._is_one_cross_entropy = is_one_cross_entropy
                     return output, divisor
-        if Counting(shifted=self._shifts[0]).total(labels) == 0:
+        if (count := self._counting.total(labels)) == 0:
             return output, 0.0  # with nothing to average, a loss may clamp its divisor or skip it
+        if len(in_graph) < self._divisions_in_graph:  # a new plan may have begun to recompute it
+            self._divisions_in_graph = 0
+            return output, count
         raise _unexplained(in_graph or watched, labels, expression)
 
     def _explain(self, divisions: Sequence[Division], labels: Tensor) -> float | None:
         """The one divisor that equals a count of the labels, shifted or not."""
-        matches = {
-            (_number(divisor), shifted)
+        shifts = [self._counting.shifted] if self._knows_shift else [False, True]
+        matches = [
+            (_number(divisor), way)
             for divisor, counting in divisions
-            for shifted in self._shifts
-            if _equals(divisor, (counting or Counting())._replace(shifted=shifted), labels)
-        }
+            for way in ((counting or Counting())._replace(shifted=each) for each in shifts)
+            if _equals(divisor, way, labels)
+        ]
         if len({divisor for divisor, _ in matches}) != 1:
             return None
-        divisor, shifted = matches.pop()
-        if not matches and divisor > 1:
-            self._shifts = (shifted,)
+        divisor, counting = matches[0]
+        if divisor > 1:
+            self._counting = counting
+            self._knows_shift = len({way.shifted for _, way in matches}) == 1
         return divisor
 
 

@@ -79,15 +79,15 @@ class ScaledGradients:
         """
         if self._are_unscaled:
             return
-        seen: dict[Tensor, None] = {}
+        seen: dict[int, Tensor] = {}
         for index, parameters in self._by_optimizer(with_rest=True).items():
-            own = [parameter for parameter in parameters if parameter not in seen]
-            seen |= dict.fromkeys(own)
+            own = [parameter for parameter in parameters if id(parameter) not in seen]
+            seen.update(zip(map(id, own), own, strict=True))
             if check or self._scale != 1:
                 found = self._unscale_and_check(own, 1 / self._scale)
                 if len(own) == len(parameters):
                     self._found[index] = found
-        self._parameters, self._scale, self._are_unscaled = list(seen), 1.0, True
+        self._parameters, self._scale, self._are_unscaled = list(seen.values()), 1.0, True
 
     def check(self, optimizer: Optimizer, *, again: bool, deferred: bool) -> "Check":
         """Unscale, and agree with the other ranks on whether the step overflowed.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_efficient._arguments import check_choice, check_integer
-from lightning_efficient._closures import SingleUseClosure
+from lightning_efficient._closures import single_use
 from lightning_efficient._context import context_of, unwrap
 from lightning_efficient._gradients import refuse_sharded
 from lightning_efficient._selectors import Selectors, check_selectors
@@ -166,9 +166,8 @@ class LossScaler(Counted):
                     return result
                 if closure is not None and stepping.takes_closure(type(inner).step):
                     first = index not in self._ever_stepped
-                    kwargs["closure"] = SingleUseClosure(
-                        inner, lambda: result, _ONE_GRADIENT, first
-                    )
+                    replay = single_use(inner, lambda: result, _ONE_GRADIENT, first_step=first)
+                    kwargs["closure"] = replay
                 self._ever_stepped.add(index)
                 with stepping.checked_step(inner, None if check.is_read else check.overflowed):
                     return optimizer.step(**kwargs)

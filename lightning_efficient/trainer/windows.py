@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_efficient._closures import SingleUseClosure
+from lightning_efficient._closures import single_use
 from lightning_efficient._gradients import gradient_values, optimized_parameters
 from lightning_efficient._patches import Patches
 from lightning_efficient._private import unscales_in_step
@@ -136,7 +136,7 @@ class WindowDriver:
         closure = partial(self._end_window, optimizer, closure)
         if self._window.micro_batches:  # otherwise the closure is the whole window, and may repeat
             first = not self._has_stepped
-            closure = SingleUseClosure(optimizer, closure, _LAST_MICRO_BATCH_ALONE, first)
+            closure = single_use(optimizer, closure, _LAST_MICRO_BATCH_ALONE, first_step=first)
             self._has_stepped = True
         return original(optimizer, closure, *args, **kwargs)
 

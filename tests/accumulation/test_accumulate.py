@@ -134,18 +134,27 @@ def muon_and_adamw(net):
     return [torch.optim.Muon(matrices, 0.02), torch.optim.AdamW(vectors, 0.02)]
 
 
-def manual_module(namespace):
+def manual_module(namespace, own_scaler):
     class Manual(importlib.import_module(namespace).LightningModule):
         def __init__(self):
             super().__init__()
             self.automatic_optimization, self.net, self.seen = False, network().float(), []
+            self.scaler = LossScaler(self, init_scale=64, growth_interval=1) if own_scaler else None
 
         def training_step(self, window):
             self.zero_grad()
-            accumulate(self, window, partial(mean_loss, self.net), weight="samples")
+            run = partial(accumulate, self, window, partial(mean_loss, self.net), weight="samples")
+            if scaler := self.scaler:
+                with scaler.autocast():
+                    run(backward=lambda loss: self.manual_backward(scaler.scale(loss)))
+                for optimizer in self.optimizers():
+                    scaler.step(optimizer)
+                scaler.update()
+            else:
+                run()
+                for optimizer in self.optimizers():
+                    optimizer.step()
             self.seen.append(gradients(self))
-            for optimizer in self.optimizers():
-                optimizer.step()
 
         def configure_optimizers(self):
             return muon_and_adamw(self.net)
@@ -155,12 +164,13 @@ def manual_module(namespace):
 
 def in_manual_optimization(per_rank, namespace, scaled):
     window = [batch.float() for batch in (own(per_rank) if dist.is_initialized() else per_rank[0])]
-    model = manual_module(namespace)
-    plugin = LossScalingPrecision(init_scale=64, growth_interval=1) if scaled else None
+    model = manual_module(namespace, own_scaler=scaled == "scaler")
+    plugin = LossScalingPrecision(init_scale=64, growth_interval=1) if scaled == "plugin" else None
     make_trainer(namespace=namespace, plugins=plugin).fit(model, loader([window] * 3))
 
     net, rows = network().float(), torch.cat([b for part in per_rank for b in part]).float()
     optimizers = muon_and_adamw(net)
+    assert len(model.seen) == 3
     for seen in model.seen:
         net.zero_grad()
         mean_loss(net, rows).backward()
@@ -172,7 +182,8 @@ def in_manual_optimization(per_rank, namespace, scaled):
 
 
 @pytest.mark.parametrize(
-    ("namespace", "scaled"), [("lightning.pytorch", True), ("pytorch_lightning", False)]
+    ("namespace", "scaled"),
+    [("lightning.pytorch", "plugin"), ("lightning.pytorch", "scaler"), ("pytorch_lightning", None)],
 )
 def test_muon_with_adamw_in_manual_optimization(ranks, namespace, scaled):
     in_manual_optimization(PER_RANK[:1], namespace, scaled)

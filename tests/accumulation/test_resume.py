@@ -194,9 +194,9 @@ class SaveState(StopAfter):
                 self.state = trainer.callbacks[0].state_dict()
 
 
-def save_sparse_gradients(accelerator="cpu"):
+def save_sparse_gradients():
     saver = SaveState()
-    fit(Lookup(), [0] * 4, GradientAccumulator(4), saver, accelerator=accelerator)
+    fit(Lookup(), [0] * 4, GradientAccumulator(4), saver)
     gradient = saver.state["window"]["gradients"]["net.weight"].coalesce()
     return saver.collectives.seen, gradient.indices().tolist(), gradient.values()[:, 0].tolist()
 

@@ -10,10 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from lightning_efficient import GradientAccumulator, accumulate
-from tests.accumulation.regression import Regression, fit, make_batches
+from tests.accumulation.regression import Regression, fit, make_batches, own
 
 VOCABULARY = 11
 
@@ -165,6 +167,46 @@ def padded_with_zero(logits, labels):
 def test_other_labels_for_padding(shift, loss):
     batches = of_labels([1, 2, 3, 4], [5, 6, 0, 0], [0, 0, 0, 0], [7, 8, 9, 0])
     assert_gives_the_big_batch(table(), from_logits(shift, loss), batches)
+
+
+def test_a_loss_inside_a_checkpoint_is_recomputed_only_once():
+    def counted(logits, labels):
+        calls.append(labels)
+        return weighted(logits, labels)
+
+    calls, loss = [], from_logits(True, partial(checkpoint, counted, use_reentrant=False))
+    accumulate(model := table(), padded_batches(), partial(loss, model), weight="tokens")
+    assert len(calls) == 2 * 5
+    assert_gives_the_big_batch(table(), loss, padded_batches())
+
+
+def test_a_loss_that_begins_to_be_recomputed():
+    def loss(model, batch):
+        recomputed = partial(checkpoint, weighted, use_reentrant=False)
+        return from_logits(True, weighted if batch["labels"][0, 0] == 1 else recomputed)(
+            model, batch
+        )
+
+    batches = of_labels([1, 2, 3, 4], [5, 6, -100, -100], [7, 8, 9, -100])
+    assert_gives_the_big_batch(table(), loss, batches)
+
+
+def tokens_on_ranks(model, per_rank, device="cpu"):
+    model, loss = model.to(device), from_logits(True, F.cross_entropy)
+    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    window = [{key: value.to(device) for key, value in batch.items()} for batch in own(per_rank)]
+    return accumulate(
+        ddp, window, partial(loss, ddp), weight="tokens"
+    ).cpu(), model.weight.grad.cpu()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tokens_on_ranks(ranks, device):
+    model, batches = table(), padded_batches()
+    results = ranks(2).run(tokens_on_ranks, model, [batches[:1], batches[1:]], device)
+    whole = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+    (loss := from_logits(True)(model, whole)).backward()
+    torch.testing.assert_close(results, [(loss, model.weight.grad)] * 2)
 
 
 def test_a_compiled_loss_is_watched_on_every_step_and_compiled_once():

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_efficient import LossScaleError, LossScaler, LossScalingPrecision, accumulate
 from tests.precision.models import Regressor, batches
+from tests.simulated_device import DEVICE
 from tests.trainers import loader, make_trainer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -61,6 +62,14 @@ def step(model, optimizer, scaler, window):
     ("kind", "settings"), [(torch.optim.AdamW, {}), (torch.optim.SGD, {"momentum": 0.9})]
 )
 def test_skipping_on_the_device_equals_skipping_on_the_host(device, precision, kind, settings):
+    compare_skips(device, precision, kind, settings)
+
+
+def test_on_a_second_device(simulated):
+    simulated(1).run(compare_skips, DEVICE, "16-mixed", torch.optim.AdamW, {})
+
+
+def compare_skips(device, precision, kind, settings):
     runs = []
     for on_host in (False, True):
         model = Stateful().to(device)
