@@ -1,7 +1,7 @@
 """One window in a plain loop, under Fabric or in manual optimization."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -54,31 +54,33 @@ def accumulate(
     refuse_sharded(module, "accumulate")
     refuse_static_graph(ddp, len(batches), "accumulate")
     backward = backward or _default_backward(module)
-    context, gradients = context_of(model), _Gradients(module)
-    window = Window(gradients.parameters, check_flag("normalize", normalize))
+    context = context_of(model)
+    # Only weights make the ranks' divisors differ inside a window.
+    gradients = _Gradients(module, context, only_own=weight is not None and context.world_size > 1)
+    window = Window(model, gradients.parameters, check_flag("normalize", normalize))
     device = accelerator_of(gradients.parameters())
 
-    with _Reduction(module, ddp) as reduction:
+    with closing(_Reduction(module, ddp)) as reduction, closing(gradients):
         for position, batch in enumerate(batches, start=1):
             is_last = position == len(batches)
             with nullcontext() if is_last or ddp is None else ddp.no_sync():
                 output, items = weigher.run(partial(loss_fn, batch), batch)
                 if (loss := _check_loss(output, ddp)) is not None:
-                    gradients.include(loss, context, rescaled=len(batches) > 1)
+                    gradients.include(loss, rescaled=len(batches) > 1)
                     window.add(loss, items, None if is_last else len(batches))
                 context.dropped_batch |= loss is None
                 if is_last:
-                    window.close(context, device)
-                    gradients.add_earlier(context)
+                    window.close(device)
+                    gradients.close()
                 if loss is not None:
                     with (
                         window.weighing(loss, items),
-                        reduction.checking(is_last),
+                        reduction.checking(),
                         torch.autocast(device.type, enabled=False),
                     ):
                         backward(loss)
                 del output, loss  # the next forward pass needs the memory
-    return window.mean_loss(context, device)
+    return window.mean_loss(device)
 
 
 def refuse_static_graph(ddp: DistributedDataParallel | None, length: int, piece: str) -> None:
@@ -98,32 +100,43 @@ class _Gradients:
     a loss's own, and must spare a gradient that was there before.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module_parameters = list(module.parameters())
+    def __init__(self, module: nn.Module, context: StepContext, *, only_own: bool) -> None:
+        self._own = dict.fromkeys(module.parameters())
+        self._context, self._only_own = context, only_own
         self._included: dict[Tensor, None] = {}
         self._earlier: list[tuple[Tensor, Tensor, float]] = []  # each with its loss scale
 
     def parameters(self) -> list[Tensor]:
-        return list(self._included or self._module_parameters)
+        return list(self._included or self._own)
 
-    def include(self, loss: Tensor, context: StepContext, rescaled: bool) -> None:
+    def include(self, loss: Tensor, *, rescaled: bool) -> None:
         # The module's own too, because a reentrant checkpoint hides its leaves.
-        trained = [each for each in self._module_parameters if each.requires_grad]
-        candidates = dict.fromkeys([*trained, *_leaves(loss)])
-        new = [each for each in candidates if each not in self._included]
-        self._included |= candidates
+        trained = [] if self._included else [each for each in self._own if each.requires_grad]
+        new = [
+            each for each in dict.fromkeys([*trained, *_leaves(loss)]) if each not in self._included
+        ]
+        outside = [each for each in new if isinstance(each, nn.Parameter) and each not in self._own]
+        if outside and self._only_own:
+            raise ValueError(
+                f"The loss trains {len(outside)} parameters outside the DDP wrapper that "
+                "`accumulate` was given, and a second wrapper would reduce them with the wrong "
+                "weights. Put them inside that one wrapper, or freeze them for this window."
+            )
+        self._included |= dict.fromkeys(new)
         values = gradient_values(new) if rescaled else []
         # Zeros can stay, which saves a second set of gradients after `set_to_none=False`.
         if values and torch.nn.utils.get_total_norm(values, 1) != 0:
+            scale = self._context.gradient_scale()
             for parameter in new:
                 if parameter.grad is not None:
-                    self._earlier.append((parameter, parameter.grad, context.gradient_scale()))
+                    self._earlier.append((parameter, parameter.grad, scale))
                     parameter.grad = None
 
     @torch.no_grad()
-    def add_earlier(self, context: StepContext) -> None:
+    def close(self) -> None:
+        """Add the earlier gradients back."""
         for parameter, earlier, scale in self._earlier:
-            earlier.mul_(context.gradient_scale() / scale)
+            earlier.mul_(self._context.gradient_scale() / scale)
             parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
         self._earlier.clear()
 
@@ -132,39 +145,34 @@ class _Reduction:
     """Raises if the gradients are reduced otherwise than ``accumulate`` was told."""
 
     def __init__(self, module: nn.Module, ddp: DistributedDataParallel | None) -> None:
-        self._module, self._ddp = module, ddp
+        self._ddp, self._ran_ddp, self._hook = ddp, False, None
         # A `training_step` runs inside DDP's forward pass, and `manual_backward` asks it to reduce.
         self._in_training_step = ddp is not None and _private.running_ddp() is ddp
-        self._ran_ddp = False
-        self._hook: Any = None
-
-    def __enter__(self) -> "_Reduction":
-        if self._ddp is not None:
-            self._hook = self._ddp.register_forward_pre_hook(self._note_ddp)
+        if ddp is not None:
+            self._hook = ddp.register_forward_pre_hook(self._note_ddp)
         elif dist.is_initialized():
             self._refuse_running_ddp()
-            if any(isinstance(each, DistributedDataParallel) for each in self._module.modules()):
+            if any(isinstance(each, DistributedDataParallel) for each in module.modules()):
                 _refuse_hidden_ddp()
-            self._hook = self._module.register_forward_pre_hook(self._refuse_running_ddp)
-        return self
+            self._hook = module.register_forward_pre_hook(self._refuse_running_ddp)
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._hook is not None:
             self._hook.remove()
 
     @contextmanager
-    def checking(self, is_last: bool) -> Iterator[None]:
+    def checking(self) -> Iterator[None]:
+        """Surrounds each backward pass."""
         ddp, ran_ddp, self._ran_ddp = self._ddp, self._ran_ddp, False
-        if ddp is None or not is_last or not ddp.require_backward_grad_sync:
-            yield
-            return
-        if not (ran_ddp or self._in_training_step):
+        if ddp is not None and not (ran_ddp or self._in_training_step):
             raise ValueError(
                 "`loss_fn` did not call the DDP or Fabric wrapper that `accumulate` was given, so "
                 "the gradients would not be reduced. Call the wrapper, not the module inside it."
             )
-        if self._in_training_step:
-            ddp.require_forward_param_sync = False  # whoever prepares DDP to reduce sets it again
+        if ddp is None or not (self._in_training_step and ddp.require_backward_grad_sync):
+            yield
+            return
+        ddp.require_forward_param_sync = False  # `manual_backward` sets it again
         yield
         if not ddp.require_forward_param_sync:
             raise ValueError(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_efficient import _private
-from lightning_efficient._context import StepContext
+from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient._format import Each, Expected, SomeOf
 from lightning_efficient._gradients import gradient_values
 
@@ -25,13 +25,16 @@ class Window:
         normalize: False leaves the sum undivided.
     """
 
-    def __init__(self, parameters: Callable[[], Iterable[Tensor]], normalize: bool) -> None:
+    def __init__(
+        self, model: nn.Module, parameters: Callable[[], Iterable[Tensor]], normalize: bool
+    ) -> None:
+        self._module, self._context = unwrap(model).module, context_of(model)
         self._parameters, self._normalize = parameters, normalize
         self._micro_batches = 0
         self._weight = self._divisor = 0.0
         self._total_weight: float | None = None
         self._losses: list[tuple[Tensor, float]] = []  # each with its weight
-        self._is_shared = False
+        self._shared_by = 0  # this many ranks hold their mean, until the next micro-batch
         self._set_aside: dict[str, Tensor] | None = None
 
     @property
@@ -47,7 +50,7 @@ class Window:
     @property
     def is_shared(self) -> bool:
         """Whether every rank holds the ranks' mean."""
-        return self._is_shared
+        return self._shared_by > 0
 
     def add(self, loss: Tensor, weight: float, length: int | None) -> None:
         """Count a micro-batch, before its backward pass.
@@ -56,23 +59,24 @@ class Window:
         """
         self._micro_batches += 1
         self._weight += weight
-        self._is_shared = False
+        self._shared_by = 0
         loss = loss.detach().reshape(())
         self._losses.append((loss if weight else torch.zeros_like(loss), weight))  # 0 x NaN is NaN
         # A new guess costs a pass over the gradients, so make one only if the old is far too low.
         if length and weight * length > 2 * self._divisor:
             self._set_divisor(weight * length)
 
-    def close(self, context: StepContext, device: torch.device | None) -> None:
+    def close(self, device: torch.device | None) -> None:
         """Make the divisor exact, before the last backward pass, which DDP then reduces.
 
         Ranks sum their weights on ``device``. None says that they all weigh the same.
         """
-        self._total_weight = self._weight * context.world_size
-        if device is not None and context.world_size > 1:
+        ranks = self._context.world_size
+        self._total_weight = self._weight * ranks
+        if device is not None and ranks > 1:
             own = torch.full((), self._weight, dtype=torch.float64, device=device)
-            self._total_weight = float(context.sum_over_ranks(own))
-        self._set_divisor(self._total_weight / context.world_size)  # DDP divides by the ranks
+            self._total_weight = float(self._context.sum_over_ranks(own))
+        self._set_divisor(self._total_weight / ranks)  # DDP divides by their number
 
     @contextmanager
     def weighing(self, loss: Tensor, weight: float, divided_by: int = 1) -> Iterator[None]:
@@ -89,26 +93,28 @@ class Window:
                 hooks.enter_context(loss.register_hook(partial(_times, factor)))
             yield
 
-    def mean_loss(self, context: StepContext, device: torch.device) -> Tensor:
+    def mean_loss(self, device: torch.device) -> Tensor:
         """The closed window's loss over all ranks, which must all ask. Zero if it has no weight."""
         shares = [loss * (weight / (self._total_weight or 1)) for loss, weight in self._losses]
         total = sum((share.to(device) for share in shares), torch.zeros((), device=device))
-        if context.world_size == 1:
+        if self._context.world_size == 1:
             return total
-        return context.sum_over_ranks(total.double()).to(total.dtype)  # one dtype on all ranks
+        return self._context.sum_over_ranks(total.double()).to(
+            total.dtype
+        )  # one dtype on all ranks
 
-    def set_aside(self, model: nn.Module, context: StepContext) -> None:
+    def set_aside(self) -> None:
         """Keep an open window's gradients, in true units, safe from ``zero_grad``."""
         if self._micro_batches and self._set_aside is None:
-            self._set_aside = _copy_gradients(model, context.gradient_scale())
+            self._set_aside = self._copy_gradients()
 
     @torch.no_grad()
-    def bring_back(self, model: nn.Module, context: StepContext) -> None:
+    def bring_back(self) -> None:
         """Replace all gradients with those that were set aside or loaded, if there are any."""
         if self._set_aside is None:
             return
-        scale = context.gradient_scale()
-        for name, parameter in model.named_parameters():
+        scale = self._context.gradient_scale()
+        for name, parameter in self._module.named_parameters():
             if (gradient := self._set_aside.get(name)) is None:
                 parameter.grad = None
             elif gradient.is_sparse:
@@ -117,31 +123,29 @@ class Window:
                 parameter.grad = torch.empty_like(parameter).copy_(gradient).mul_(scale)
         self._set_aside = None
 
-    def share(self, model: nn.Module, context: StepContext, device: torch.device) -> None:
+    def share(self, device: torch.device) -> None:
         """Give every rank the ranks' mean, which leaves the window's result as it was.
 
         One rank's share then stands for all, and a resumed run matches this one exactly.
         """
-        if self._is_shared or not self._micro_batches or context.group is None:
+        if self.is_shared or not self._micro_batches or (group := self._context.group) is None:
             return  # averaging a second time would round
-        was_aside, ranks = self._set_aside is not None, context.world_size
-        self.bring_back(model, context)
+        was_aside, ranks = self._set_aside is not None, self._context.world_size
+        self.bring_back()
         table = torch.zeros(ranks, 3, dtype=torch.float64, device=device)
-        table[context.group.rank()] = table.new_tensor([self._weight, self._divisor, self._sum()])
-        weights, divisors, loss_sums = context.sum_over_ranks(table).T.tolist()
+        table[group.rank()] = table.new_tensor([self._weight, self._divisor, self._sum()])
+        weights, divisors, loss_sums = self._context.sum_over_ranks(table).T.tolist()
         self._set_divisor(max(divisors))
-        self._set_totals(sum(weights) / ranks, sum(loss_sums) / ranks)
-        _average_gradients(list(model.parameters()), context, device)
+        self._set_totals(sum(weights) / ranks, sum(loss_sums) / ranks, ranks)
+        _average_gradients(list(self._module.parameters()), self._context, device)
         if was_aside:
-            self.set_aside(model, context)
+            self.set_aside()
 
-    def state_dict(self, model: nn.Module, context: StepContext) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """The open window: this rank's part of it or, after ``share``, the whole."""
-        gradients = self._set_aside
-        if gradients is None:
-            gradients = _copy_gradients(model, context.gradient_scale())
+        gradients = self._copy_gradients() if self._set_aside is None else self._set_aside
         return {
-            "world_size": context.world_size if self._is_shared else 1,
+            "world_size": self._shared_by or 1,
             "micro_batches": self._micro_batches,
             "weight": float(self._weight),
             "divisor": float(self._divisor),
@@ -164,7 +168,7 @@ class Window:
         """Continue a saved window, whose ranks' share is spread over however many there are now."""
         share = state["world_size"] / world_size
         self._micro_batches, self._divisor = state["micro_batches"], state["divisor"] * share
-        self._set_totals(state["weight"] * share, state["loss_sum"] * share)
+        self._set_totals(state["weight"] * share, state["loss_sum"] * share, world_size)
         self._set_aside = dict(state["gradients"])
 
     def _set_divisor(self, divisor: float) -> None:
@@ -173,12 +177,17 @@ class Window:
         if self._normalize and previous not in (0, self._divisor):
             _private.multiply_all(gradient_values(self._parameters()), previous / self._divisor)
 
+    def _copy_gradients(self) -> dict[str, Tensor]:
+        scale = self._context.gradient_scale()
+        named = self._module.named_parameters()
+        return {name: each.grad.detach() / scale for name, each in named if each.grad is not None}
+
     def _sum(self) -> float:
         return float(sum(float(loss) * weight for loss, weight in self._losses))
 
-    def _set_totals(self, weight: float, loss_sum: float) -> None:
+    def _set_totals(self, weight: float, loss_sum: float, ranks: int) -> None:
         mean = torch.tensor(loss_sum / (weight or 1), dtype=torch.float64, device="cpu")
-        self._weight, self._is_shared = weight, True
+        self._weight, self._shared_by = weight, ranks
         self._losses = [(mean, weight)] if weight else []
 
 
@@ -186,14 +195,6 @@ def _times(factor: float, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
         return None
     return gradient * factor if factor else torch.zeros_like(gradient)
-
-
-def _copy_gradients(model: nn.Module, scale: float) -> dict[str, Tensor]:
-    return {
-        name: parameter.grad.detach() / scale
-        for name, parameter in model.named_parameters()
-        if parameter.grad is not None
-    }
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from lightning_efficient.precision.fp32 import keep_in_fp32
 from lightning_efficient.precision.scaler import DTYPES, LossScaler
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Charts, Precision, is_instance, is_overridden
-from lightning_efficient.trainer.run import refuse_sharding
+from lightning_efficient.trainer.run import refuse_sharding, step_context
 
 
 class LossScalingPrecision(Precision, Counted):
@@ -108,6 +108,7 @@ class LossScalingPrecision(Precision, Counted):
         self._device_type = trainer.strategy.root_device.type
         self._fp32_hooks = keep_in_fp32(module, self._fp32_modules)
         if trainer.state.fn == "fit":
+            step_context(trainer)  # finds the ranks of a strategy that has no DDP wrapper
             self._move_scaler_to(module)
             readers = [module, *trainer.callbacks]  # type: ignore[attr-defined]
             watched = any(is_overridden("on_after_backward", reader) for reader in readers)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_efficient._closures import single_use
+from lightning_efficient._context import context_of
 from lightning_efficient._gradients import gradient_values, optimized_parameters
 from lightning_efficient._patches import Patches
 from lightning_efficient._private import unscales_in_step
@@ -32,7 +33,8 @@ class WindowDriver:
 
     def __init__(self, trainer: Trainer, normalize: bool, weight: Weight) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
-        self._new_window = partial(Window, self._parameters, normalize)
+        self._device = trainer.strategy.root_device
+        self._new_window = partial(Window, self._module, self._parameters, normalize)
         self._window = self._new_window()
         self._weigher, self._is_weighted = Weigher(weight), weight is not None
         self._loss, self._weight = torch.zeros(()), 1.0  # of the latest micro-batch
@@ -54,12 +56,12 @@ class WindowDriver:
         """Keep an open window's gradients safe from ``zero_grad``."""
         if self._window.total_weight is not None:  # its `optimizer_step` skipped the strategy
             self._window = self._new_window()
-        self._window.set_aside(self._module, step_context(self._trainer))
+        self._window.set_aside()
 
     def finish(self) -> int:
         """Make the open window ready for any later save, and return its micro-batches."""
         self.set_aside()
-        self._share()
+        self._window.share(self._device)
         return self._window.micro_batches
 
     def close(self) -> None:
@@ -72,7 +74,7 @@ class WindowDriver:
         if not self._window.micro_batches:
             return None
         if all_ranks_are_saving(self._trainer) and not (self._is_closed or self._in_backward):
-            self._share()
+            self._window.share(self._device)
         if self._in_backward or (self._trainer.world_size > 1 and not self._window.is_shared):
             lacking = (
                 "the unfinished window" if self._in_backward else "the other ranks' part of it"
@@ -83,7 +85,7 @@ class WindowDriver:
             )
         if self._in_backward:
             return None
-        return self._window.state_dict(self._module, step_context(self._trainer))
+        return self._window.state_dict()
 
     def load_window(self, state: Mapping[str, Any] | None) -> None:
         """Replace the window with a saved one, or with none."""
@@ -94,18 +96,11 @@ class WindowDriver:
     def _parameters(self) -> list[Tensor]:
         return optimized_parameters(self._trainer.optimizers[0])
 
-    def _share(self) -> None:
-        device = self._trainer.strategy.root_device
-        self._window.share(self._module, step_context(self._trainer), device)
-
-    def _starts_window(self) -> bool:
-        """Whether Lightning clears the gradients on this batch."""
-        return self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0
-
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._starts_window():
-            self.set_aside()
-        elif not self._window.micro_batches:  # the batch on which Lightning clears them was missing
+        step_context(self._trainer)  # here, because the learning-rate finder calls no later hook
+        if self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
+            self.set_aside()  # Lightning clears the gradients on this batch
+        elif not self._window.micro_batches:  # the loader yielded None for that batch
             self._trainer.optimizers[0].zero_grad()
         output, self._weight = self._weigher.run(partial(original, *args, **kwargs), args[0])
         if (loss := loss_in(output)) is None:
@@ -115,11 +110,11 @@ class WindowDriver:
 
     def _backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any) -> Tensor:
         length, is_last = self._trainer.accumulate_grad_batches, _private.ends_window(self._trainer)
-        self._window.bring_back(self._module, step_context(self._trainer))
+        self._window.bring_back()
         self._in_backward = True
         self._window.add(self._loss, self._weight, None if is_last else length)
         if is_last:
-            self._close_window()
+            self._window.close(self._device if self._is_weighted else None)
         with self._window.weighing(loss, self._weight, divided_by=length):  # by Lightning
             result = original(loss, *args)
         self._in_backward = False
@@ -144,8 +139,8 @@ class WindowDriver:
         loss = closure()
         if self._window.micro_batches:
             if self._window.total_weight is None:  # the last micro-batch returned None
-                self._window.bring_back(self._module, step_context(self._trainer))
-                self._close_window()
+                self._window.bring_back()
+                self._window.close(self._device if self._is_weighted else None)
                 loss = self._loss  # Lightning's scaler drops the whole window on seeing None
             if reporting.is_reported(self._trainer):
                 self._report()
@@ -155,17 +150,13 @@ class WindowDriver:
         self._window = self._new_window()
         return loss
 
-    def _close_window(self) -> None:
-        device = self._trainer.strategy.root_device if self._is_weighted else None
-        self._window.close(step_context(self._trainer), device)
-
     def _report(self) -> None:
-        context, window = step_context(self._trainer), self._window
-        loss = float(window.mean_loss(context, self._trainer.strategy.root_device))
+        window = self._window
+        loss = float(window.mean_loss(self._device))
         norm = torch.nn.utils.get_total_norm(gradient_values(self._parameters()))
         scalars = {"micro_batches": window.micro_batches, "weight": window.total_weight or 0.0}
         if norm.isfinite():  # an overflowed step is skipped, and should draw no spike
-            scalars["grad_norm"] = float(norm) / context.gradient_scale()
+            scalars["grad_norm"] = float(norm) / context_of(self._module).gradient_scale()
             if window.total_weight:
                 scalars["loss"] = loss
         reporting.report(self._trainer, {f"accumulation/{tag}": x for tag, x in scalars.items()})

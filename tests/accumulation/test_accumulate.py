@@ -66,6 +66,14 @@ def test_any_sizes_gaps_and_earlier_gradients(seed, device):
         assert result.item() == pytest.approx(loss, rel=1e-12)
 
 
+def test_a_failure_loses_no_earlier_gradient():
+    model, window = network(), make_batches([2, 3])
+    accumulate(model, window, partial(mean_loss, model), weight="samples")
+    with pytest.raises(ZeroDivisionError):
+        accumulate(model, window, partial(mean_loss, model), backward=lambda loss: 1 / 0)
+    assert_exact(gradients(model), big_batch(window)[1])
+
+
 def test_a_parameter_outside_the_model():
     model, window = network(), make_batches([1, 0, 40, 2])
     gain = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
@@ -127,6 +135,22 @@ def test_ranks_with_windows_of_different_lengths(ranks, weight, under_fabric):
     for result, group in zip(ranks(3).run(in_groups, weight, under_fabric), groups, strict=True):
         window = [batch for rank in group for batch in PER_RANK[rank] if len(batch)]
         assert_exact(result, big_batch(window, weight or mean_of_means))
+
+
+def scale_the_bare_module():
+    scaler = LossScaler(bare := network().float())
+    ddp, window = DistributedDataParallel(bare), [batch.float() for batch in own(PER_RANK)]
+    settings = {"weight": "samples", "backward": lambda loss: scaler.scale(loss).backward()}
+    loss = accumulate(ddp, window, partial(mean_loss, ddp), **settings)
+    scaler.unscale_(torch.optim.SGD(bare.parameters()))
+    return loss.item(), gradients(bare).double()
+
+
+def test_a_scaler_that_does_not_know_the_wrapper(ranks):
+    expected = big_batch(PER_RANK[0] + PER_RANK[1])
+    torch.testing.assert_close(
+        ranks(2).run(scale_the_bare_module), [expected] * 2, rtol=0, atol=1e-5
+    )
 
 
 def muon_and_adamw(net):
@@ -217,6 +241,13 @@ def misuse_ddp():
         fit(Misuses(lambda module, *args: accumulate(module.net, *args)), window)
     with pytest.raises(ValueError, match=r"did not reduce.*manual_backward"):
         fit(Misuses(partial(accumulate, backward=torch.Tensor.backward)), window)
+
+    other = DistributedDataParallel(nn.Linear(3, 3).double())
+    chained = partial(mean_loss, lambda rows: ddp(other(rows)))
+    with pytest.raises(ValueError, match="2 parameters outside the DDP wrapper"):
+        accumulate(ddp, window, chained, weight="samples")
+    other.requires_grad_(False)
+    accumulate(ddp, window, chained, weight="samples")
 
     alone = network()  # a model that no wrapper runs is this rank's own
     accumulate(alone, window, partial(mean_loss, alone))
