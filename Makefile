@@ -20,6 +20,7 @@ gpu:
 	$(PYTHON) -m benchmarks.overhead --device cuda
 	$(PYTHON) -m benchmarks.activations --device cuda --no-compile
 	$(PYTHON) -m benchmarks.selection --device cuda
+	$(PYTHON) -m benchmarks.device --device cuda
 
 .venv/installed: EXTRAS = dev
 .venv-demo/installed: EXTRAS = cpu,examples

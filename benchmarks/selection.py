@@ -1,92 +1,95 @@
-"""The cost of choosing entries, against a plain pass over the same arrays and ``topk``."""
+"""Each set of kernels against the memory-bound limit, which a copy measures, and ``topk``."""
 
 import argparse
 from collections.abc import Callable
 
-import numba
-import numpy as np
 import torch
-from matplotlib.figure import Figure
 
-from benchmarks.report import write_plot, write_table
+from benchmarks.report import write_table
 from benchmarks.timing import interleave
-from lightning_efficient.compression import numba_kernels, torch_kernels
-from lightning_efficient.compression.codec import Codec, quantize
-from lightning_efficient.compression.control import threshold_for_count
-from lightning_efficient.compression.kernels import Kernels
+from lightning_efficient.compression.calibration import threshold_for_density
+from lightning_efficient.compression.codec import Entries
+from lightning_efficient.compression.exchange import decode
+from lightning_efficient.compression.kernels import Code
+from lightning_efficient.compression.kernels.choice import load_kernels
+from lightning_efficient.compression.kernels.sample import Case, random_group
 from lightning_efficient.compression.rules import DEFAULT_DENSITY
-from lightning_efficient.compression.spans import Entries, Parcel, Posting, Span
 
-PLAIN = "plain pass"
-
-
-@numba.njit(fastmath=True)
-def read_all(gradient: np.ndarray, residual: np.ndarray, size: np.ndarray) -> float:
-    """The memory-bound limit: each array is read once, and nothing is written."""
-    total = np.float32(0)
-    for i in range(len(gradient)):
-        total += gradient[i] + residual[i] + size[i]
-    return total
+COPY = "Copy"
+# The arrays of the gradient's size that each stage must read or write.
+PASSES = {COPY: 2, "select": 3, "commit": 6, "all four": 9}
+REPEATS_A_TIMING = {"cpu": 1, "cuda": 8}  # on a GPU, so that launches overlap as in a step
 
 
 def rivals(length: int, density: float, device: torch.device) -> dict[str, Callable[[], object]]:
-    def random_parcel() -> Parcel:
-        gradient, residual = torch.randn(2, length, device=device)
-        span = Span(
-            gradient, residual, torch.rand_like(gradient) + 1, ["p"], torch.tensor([length])
-        )
-        return Parcel([span], 1.0, torch.empty(0, dtype=torch.bool, device=device))
+    case = Case(device, torch.float32, True, "exponent", 2, has_unused=False)
+    (group, criterion), (spare, _) = (random_group(case, [length], seed) for seed in (0, 1))
+    group.second_moment.add_(1)
+    gradient = group.layout.segments[0]
+    scores = ((group.residual + gradient / 3) / group.second_moment.sqrt()).abs()
+    criterion = criterion._replace(threshold=float(threshold_for_density(scores, density)))
+    capacity = int(1.5 * density * length)
 
-    parcel, spare = random_parcel(), random_parcel()  # absorbing changes its arrays
-    arrays, count = parcel.spans[0][:3], int(density * length)
-    threshold = float(threshold_for_count(torch_kernels.score_histogram(parcel), count))
-    indices, values = torch_kernels.select(parcel, threshold, 1e30)
-    entries = Entries(indices, quantize(values, "exponent", threshold))
-    postings = [Posting(entries, -1, "residual"), *[Posting(entries, 0.5, "gradient")] * 2]
-
-    def stages(name: str, kernels: Kernels) -> dict[str, Callable[[], object]]:
-        codec = Codec(length, "exponent", kernels)
-        return {
-            f"{name} select": lambda: kernels.select(parcel, threshold, 1e30),
-            f"{name} absorb": lambda: kernels.absorb(spare, postings),
-            f"{name} encode and decode": lambda: codec.decode(codec.encode([entries])[0]),
+    def stages(name: str) -> dict[str, Callable[[], object]]:
+        kernels, layout = load_kernels(name), group.layout
+        selection = kernels.select(group, criterion, capacity)
+        words, word_bounds = kernels.encode(selection, layout, "exponent")
+        ends, counts = word_bounds.cpu().numpy(), selection.bounds.cpu().numpy()[1:]
+        sent = Entries(*(part[: counts[0]] for part in selection.entries))
+        message = words, ends[:1], ends[1:], counts, layout, Code("exponent", 0.0)
+        each = {
+            "select": lambda: kernels.select(group, criterion, capacity),
+            "encode": lambda: kernels.encode(selection, layout, "exponent"),
+            "decode": lambda: decode(kernels, *message),
+            "commit": lambda: kernels.commit(spare, criterion, sent, sent),  # which changes it
         }
+        together = {"all four": lambda: [run() for run in each.values()]}
+        return {f"{name}: {stage}": run for stage, run in (each | together).items()}
 
-    on_any_device = stages("Operator", torch_kernels) | {
-        "topk": lambda: (arrays[0] + arrays[1]).abs().topk(count, sorted=False)
+    return (
+        {COPY: lambda: scores.copy_(gradient)}
+        | stages("triton" if device.type == "cuda" else "numba")
+        | stages("torch")
+        | {
+            "topk": lambda: (
+                (gradient + group.residual).abs().topk(int(density * length), sorted=False)
+            )
+        }
+    )
+
+
+def milliseconds(length: int, arguments: argparse.Namespace) -> dict[str, float]:
+    device, repeats = arguments.device, REPEATS_A_TIMING[arguments.device.type]
+    repeated = {
+        name: lambda run=run: [run() is None for _ in range(repeats)]
+        for name, run in rivals(length, arguments.density, device).items()
     }
-    if device.type != "cpu":
-        return {PLAIN: lambda: [array.sum() for array in arrays]} | on_any_device
-    plain = {PLAIN: lambda: read_all(*(array.numpy() for array in arrays))}
-    return plain | stages("Numba", numba_kernels) | on_any_device
+    seconds = interleave(repeated, arguments.repeats, device)
+    return {name: 1e3 * each / repeats for name, each in seconds.items()}
+
+
+def cell(name: str, times: dict[str, float]) -> str:
+    passes = PASSES.get(name.rpartition(": ")[2])
+    ratio = f" ({times[name] / (times[COPY] * passes / PASSES[COPY]):.2f}x)" if passes else ""
+    return f"{times[name]:.2f}{ratio}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--millions", type=float, nargs="+", default=[1, 13, 100])
+    parser.add_argument(
+        "--millions", type=float, nargs="+", help="default: 13 and 100, or 42 and 333"
+    )
     parser.add_argument("--density", type=float, default=DEFAULT_DENSITY)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-
-    device, sizes = arguments.device, arguments.millions
-    results = [
-        interleave(rivals(int(m * 1e6), arguments.density, device), arguments.repeats, device)
-        for m in sizes
-    ]
-    rows = [
-        (name, *(f"{1e3 * t[name]:.1f} ms, {t[name] / t[PLAIN]:.2f}x" for t in results))
-        for name in results[0]
-    ]
-    write_table("selection", ["Pass", *(f"{m:g}M entries" for m in sizes)], rows)
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    for name in results[0]:
-        axes.loglog(sizes, [1e3 * times[name] for times in results], marker="o", label=name)
-    axes.set(xlabel="millions of entries", ylabel="ms")
-    axes.legend(fontsize="small")
-    write_plot("selection", figure)
+    # A GPU's are the groups of buckets of a 125M- and a 1B-parameter model.
+    sizes = arguments.millions or ([13, 100] if arguments.device.type == "cpu" else [42, 333])
+    results = [milliseconds(int(size * 1e6), arguments) for size in sizes]
+    rows = [(name, *(cell(name, times) for times in results)) for name in results[0]]
+    header = ["ms (over the limit)", *(f"{size:g}M entries" for size in sizes)]
+    write_table(f"selection_{arguments.device.type}", header, rows)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from lightning_efficient.compression import (
     FixedThreshold,
     TargetDensityThreshold,
     ThresholdRule,
+    compress_gradients,
     threshold_hook,
 )
 from lightning_efficient.precision import LossScaleError, LossScaler, LossScaleStatistics
@@ -44,6 +45,7 @@ __all__ = [
     "ThresholdRule",
     "accumulate",
     "checkpoint_modules",
+    "compress_gradients",
     "threshold_hook",
 ]
 

@@ -27,6 +27,7 @@ REASONS: dict[str, str] = {
     "_in_fabric_backward": "Fabric refuses any backward pass but its own, a rehearsal's too.",
     #
     # Compression
+    "clip_gradients": "No hook tells a callback the limit that a module gives `clip_gradients`.",
 }
 """Every attribute that is patched, and why no public hook can do the same."""
 

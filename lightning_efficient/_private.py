@@ -255,6 +255,11 @@ def clean_steps_of_grad_scaler(state: object) -> int | None:
     return state.get("_growth_tracker") if isinstance(state, Mapping) else None
 
 
+def takes_step_hooks(optimizer: Any) -> bool:
+    """Wrappers that skip ``Optimizer.__init__`` inherit the hook methods, but not their lists."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     """Whether other code runs with a step. Schedulers mark their wrapper, which does nothing."""
     wrapper = vars(optimizer).get("step")
@@ -329,3 +334,22 @@ def model_of_trainer(model: nn.Module) -> nn.Module:
         return model
     wrapped: nn.Module = trainer.strategy.model
     return wrapped
+
+
+def assert_on_device(flag: Tensor, message: str) -> None:
+    """Fail unless ``flag`` is set, without waiting for the device to tell."""
+    torch._assert_async(flag, message)
+
+
+def reduced_size(ddp: nn.Module) -> tuple[int, int]:
+    """The tensors and the bytes that DDP reduces, whatever has been frozen since it was built."""
+    data: Any = ddp._get_ddp_logging_data()  # type: ignore[operator]
+    return data["num_parameter_tensors"], data["total_parameter_size_bytes"]
+
+
+def stock_scaler(model: nn.Module) -> Any:
+    """The ``GradScaler`` of the Fabric or the Trainer that runs ``model``, if it has one."""
+    strategy = vars(model).get("_strategy") or getattr(trainer_of(model), "strategy", None)
+    plugin = getattr(strategy, "precision_plugin", None) or getattr(strategy, "precision", None)
+    scaler = getattr(plugin, "scaler", None)
+    return scaler if isinstance(scaler, torch.amp.GradScaler) else None

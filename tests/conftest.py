@@ -14,9 +14,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # pytest imports a filter's class, so pyproject.toml cannot name those of optional packages.
+    # pytest imports a filter's class, so pyproject.toml cannot name those of optional packages,
+    # nor Lightning's, which would import Triton before `tests/__init__.py` has set it up.
     for category in (
         "jsonargparse._deprecated.JsonargparseDeprecationWarning",
+        "lightning.fabric.utilities.warnings.PossibleUserWarning",
         "lightning_fabric.utilities.warnings.PossibleUserWarning",
     ):
         if find_spec(category.partition(".")[0]):

@@ -53,7 +53,7 @@ def log_to_tensorboard(folder):
     logger = TensorBoardLogger(folder, "", "")
     weights, trainer = train(PIECES, logger=logger, log_every_n_steps=1)
     compression = trainer.callbacks[2].state
-    buckets = len(compression.ledger.arrays("residual"))
+    buckets = len({each.untyped_storage().data_ptr() for each in compression.residuals().values()})
     return weights, trainer.precision_plugin.statistics(), buckets
 
 
@@ -94,6 +94,10 @@ def test_a_checkpoint_of_format_1_opens_whole(ranks):
     states = saved["callbacks"] | {"LossScalingPrecision": saved["LossScalingPrecision"]}
     assert states["GradientAccumulator"]["window"]["micro_batches"] == 2
     assert states["GradientCompression"]["residual"]["norm.weight"].any()
+    compression = states["GradientCompression"]
+    assert compression.pop("relative")
+    controls = {"sender": compression.pop("control"), "owner": compression.pop("owner_control")}
+    compression |= {"thresholds": {"relative": controls}, "second_moment": compression.pop("size")}
     for key, state in states.items():
         assert state.pop("version") == 1
         assert_same_state(loaded[key], state)

@@ -1,7 +1,9 @@
 """Threshold-sparsified gradient exchange with error feedback, for DDP."""
 
-from lightning_efficient.compression.callback import GradientCompression
-from lightning_efficient.compression.hook import threshold_hook
+from typing import TYPE_CHECKING
+
+from lightning_efficient._lazy import lazy_names
+from lightning_efficient.compression.hook import compress_gradients, threshold_hook
 from lightning_efficient.compression.rules import (
     AdaptiveThreshold,
     FixedThreshold,
@@ -10,6 +12,11 @@ from lightning_efficient.compression.rules import (
 )
 from lightning_efficient.compression.state import CompressionState
 
+if TYPE_CHECKING:
+    from lightning_efficient.trainer.compression import GradientCompression
+else:
+    __getattr__ = lazy_names(__name__, GradientCompression="trainer.compression")
+
 __all__ = [
     "AdaptiveThreshold",
     "CompressionState",
@@ -17,5 +24,6 @@ __all__ = [
     "GradientCompression",
     "TargetDensityThreshold",
     "ThresholdRule",
+    "compress_gradients",
     "threshold_hook",
 ]

@@ -1,148 +1,90 @@
-"""The wire format of a sparse vector.
+"""The format of a message, which every set of kernels writes and reads alike.
 
-Indices travel as Rice-coded gaps. At a shift of 0 that code is a plain bitmap, so high densities
-need no second format; float values drop the indices altogether when a dense vector is smaller.
+A message is a sparse vector in int32 words, cut into blocks of ``BLOCK`` entries that decode
+independently. It starts with three words for each block:
+
+0. the word of the message at which the block's bits start;
+1. the low 31 bits of its first position;
+2. from the lowest bit: the Rice shifts of its gaps (5 bits) and of its symbols (6 bits), its first
+   exponent (8 bits), and the rest of its first position.
+
+A block's bits, from the lowest, are the low bits of each gap between positions, the low bits of
+each value's symbol, and then, entry by entry, the rest of the gap in unary (zeros, then a one).
+
+A symbol is the sign, the bfloat16 or the float32 itself. For "exponent" it is the sign under the
+step from the previous exponent, which is small because neighbours have gradients of like size, and
+its rest follows the gap's in unary.
 """
 
-import math
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from lightning_efficient.compression.kernels import Kernels
-from lightning_efficient.compression.spans import Entries
-from lightning_efficient.compression.torch_kernels import pack_bits, set_positions, unpack_bits
+from lightning_efficient.compression.layout import Array, enumerate_runs
 
 Encoding = Literal["exponent", "sign", "bfloat16", "float32"]
 
-_FLOATS = {"bfloat16": torch.bfloat16, "float32": torch.float32}
-_MANTISSA_BITS = 23
-_EXPONENT_BIAS = 127
-_EXPONENT_SHIFTS = (1, 2, 3, 5, 9)  # the last bounds the cost of any values
+BLOCK = 1024
+DESCRIPTOR_WORDS = 3
+UNARY_WORDS = 256
+"""A bound for a block: a Rice shift is the least that leaves two zeros a number on average."""
+
+SYMBOL_BITS: dict[Encoding, int] = {"exponent": 0, "sign": 1, "bfloat16": 16, "float32": 32}
+"""The width of a symbol, or 0 where each block chooses its Rice shift."""
 
 
-class Header(NamedTuple):
-    """What the host must know to receive and decode a payload."""
+class Entries(NamedTuple):
+    """A sparse vector: ascending positions and their float32 values."""
 
-    entries: int = 0
-    index_bytes: int = 0  # 0 for a dense vector
-    value_bytes: int = 0
-    value_shift: int = 0
-
-    @property
-    def payload_bytes(self) -> int:
-        return self.index_bytes + self.value_bytes
+    positions: Tensor
+    values: Tensor
 
 
-class Message(NamedTuple):
-    header: Header
-    payload: Tensor  # uint8
+class Messages(NamedTuple):
+    """Messages laid end to end. ``bounds`` says where each starts, and where the last ends."""
+
+    words: Tensor
+    bounds: Tensor
 
 
-def quantize(values: Tensor, encoding: Encoding, threshold: float) -> Tensor:
-    """Round float32 ``values`` to what ``encoding`` carries exactly."""
-    if encoding == "exponent":
-        return _nearest_power_of_two(values)
-    if encoding == "sign":
-        return values.sign() * threshold
-    return values.to(_FLOATS[encoding]).float()
+class DamagedMessageError(RuntimeError):
+    """A message's length or contents disagree with its header."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "A compressed message is truncated or damaged, and was not applied. Check that all "
+            "ranks run the same release of lightning_efficient, and that no other thread "
+            "communicates on their process group."
+        )
 
 
-class Codec:
-    """Encodes quantized vectors of ``length`` entries without loss."""
-
-    def __init__(self, length: int, encoding: Encoding, kernels: Kernels) -> None:
-        self._length = length
-        self._encoding = encoding
-        self._kernels = kernels
-
-    def encode(self, vectors: Sequence[Entries]) -> list[Message]:
-        """One message for each vector, with one host synchronisation for all."""
-        numbers = [self._numbers(vector) for vector in vectors]
-        totals = torch.stack([self._unary_totals(*pair) for pair in numbers]).tolist()
-        return [
-            self._message(vector, *pair, total)
-            for vector, pair, total in zip(vectors, numbers, totals, strict=True)
-        ]
-
-    def decode(self, message: Message) -> Entries:
-        header, payload = message
-        count = header.entries
-        if count == 0:
-            return Entries.empty(payload.device)
-        # Cloned because a view as wider numbers needs an aligned start.
-        value_bytes = payload[header.index_bytes :].clone()
-        if header.index_bytes == 0:
-            dense = value_bytes.view(_FLOATS[self._encoding]).float()
-            indices = set_positions(dense != 0, count)
-            return Entries(indices, dense[indices])
-        index_bytes = payload[: header.index_bytes]
-        gaps = self._kernels.rice_decode(index_bytes, count, self._index_shift(count))
-        return Entries(gaps.add_(1).cumsum_(0).sub_(1), self._values(value_bytes, header))
-
-    def _index_shift(self, count: int) -> int:
-        """The best Rice parameter for gaps of a geometric distribution at this density."""
-        if not 0 < count < self._length:
-            return 0
-        golden = math.log((math.sqrt(5) - 1) / 2)
-        return max(0, 1 + math.floor(math.log2(golden / math.log1p(-count / self._length))))
-
-    def _numbers(self, vector: Entries) -> tuple[Tensor, Tensor]:
-        """The small non-negative numbers to Rice-code, for the indices and for the values."""
-        indices, values = vector
-        gaps = indices.diff(prepend=indices.new_full((1,), -1)).sub_(1)
-        if self._encoding != "exponent":
-            return gaps, gaps[:0]
-        # Neighbours have gradients of like size, so the step between exponents is small.
-        bits = values.view(torch.int32)
-        exponents = (bits >> _MANTISSA_BITS).bitwise_and_(0xFF)
-        steps = exponents.diff(prepend=exponents.new_full((1,), _EXPONENT_BIAS))
-        zigzag = (steps << 1).bitwise_xor_(steps >> 31)
-        return gaps, zigzag.bitwise_left_shift_(1).sub_(bits >> 31).long()
-
-    def _unary_totals(self, gaps: Tensor, symbols: Tensor) -> Tensor:
-        value_totals = [(symbols >> shift).sum() for shift in _EXPONENT_SHIFTS]
-        return torch.stack([(gaps >> self._index_shift(len(gaps))).sum(), *value_totals])
-
-    def _message(
-        self, vector: Entries, gaps: Tensor, symbols: Tensor, totals: list[int]
-    ) -> Message:
-        indices, values = vector
-        count = len(indices)
-        if count == 0:
-            return Message(Header(), indices.to(torch.uint8))
-        index_bytes = self._kernels.rice_encode(gaps, self._index_shift(count), totals[0])
-        shift = 0
-        if self._encoding == "exponent":
-            options = zip(_EXPONENT_SHIFTS, totals[1:], strict=True)
-            shift, total = min(options, key=lambda option: count * option[0] + option[1])
-            value_bytes = self._kernels.rice_encode(symbols, shift, total)
-        elif self._encoding == "sign":
-            value_bytes = torch.cat([values[:1].abs().view(torch.uint8), pack_bits(values < 0)])
-        else:
-            values = values.to(_FLOATS[self._encoding])
-            if len(index_bytes) >= (self._length - count) * values.element_size():
-                index_bytes = index_bytes[:0]
-                values = values.new_zeros(self._length).index_copy_(0, indices, values)
-            value_bytes = values.view(torch.uint8)
-        header = Header(count, len(index_bytes), len(value_bytes), shift)
-        return Message(header, torch.cat([index_bytes, value_bytes]))
-
-    def _values(self, data: Tensor, header: Header) -> Tensor:
-        if self._encoding == "sign":
-            magnitude = data[:4].view(torch.float32)
-            return torch.where(unpack_bits(data[4:])[: header.entries] > 0, -magnitude, magnitude)
-        if self._encoding != "exponent":
-            return data.view(_FLOATS[self._encoding]).float()
-        symbols = self._kernels.rice_decode(data, header.entries, header.value_shift).int()
-        zigzag = symbols >> 1
-        steps = (zigzag >> 1).bitwise_xor_(-(zigzag & 1))
-        exponents = steps.cumsum_(0).add_(_EXPONENT_BIAS)
-        return (exponents << _MANTISSA_BITS).bitwise_or_(symbols << 31).view(torch.float32)
+def most_blocks(capacity: int, messages: int) -> int:
+    """The most blocks that ``capacity`` entries can fill."""
+    return capacity // BLOCK + messages
 
 
-def _nearest_power_of_two(values: Tensor) -> Tensor:
-    half = 1 << (_MANTISSA_BITS - 1)
-    return (values.view(torch.int32) + half).bitwise_and_(-2 * half).view(torch.float32)
+def most_words(capacity: int, messages: int, encoding: Encoding) -> int:
+    """The most words that ``capacity`` entries can need."""
+    bits = 31 + 3 + (SYMBOL_BITS[encoding] or 9 + 3)
+    return capacity * bits // 32 + most_blocks(capacity, messages) * (DESCRIPTOR_WORDS + 10)
+
+
+def find_blocks(
+    starts: Array, sizes: Array, counts: Array, total_words: int, shard_length: int
+) -> Array:
+    """Check the messages' starts, sizes and counts of entries, and list their blocks.
+
+    The columns are the message's start and size, the block's index in it, the message's number of
+    blocks, the block's first entry over all messages, its entries, and the message's index.
+    """
+    blocks = -(-counts // BLOCK)
+    least_words = DESCRIPTOR_WORDS * blocks + counts // 16
+    is_whole = (counts >= 0) & (counts <= shard_length) & (sizes >= least_words) & (starts >= 0)
+    if not (is_whole & (starts + sizes <= total_words) & ((counts > 0) | (sizes == 0))).all():
+        raise DamagedMessageError
+    message, index = enumerate_runs(blocks)
+    first = (counts.cumsum() - counts)[message] + index * BLOCK
+    entries = np.minimum(counts[message] - index * BLOCK, BLOCK)
+    columns = starts[message], sizes[message], index, blocks[message], first, entries, message
+    return np.stack(columns, axis=1)

@@ -1,69 +1,85 @@
-"""A guard for manual optimization against reduced gradients that are never applied."""
+"""A guard against reduced gradients that are never applied, for loops that step by hand."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
+from lightning_efficient import _private
 from lightning_efficient._gradients import optimized_parameters
-from lightning_efficient.compression.state import CompressionState
 
 
 class DiscardGuard:
-    """The hook settles its books after each backward pass, trusting that a step will follow.
+    """The hook updates its residuals after each backward pass, trusting that a step will follow.
 
     Dropping that gradient also drops what it released from the residual, and leaves behind what it
     added, for a later step to apply.
     """
 
-    def __init__(self, optimizers: Sequence[Optimizer], state: CompressionState) -> None:
-        self._state = state
-        self._parameters = {each: optimized_parameters(each) for each in optimizers}
-        self._unstepped: dict[Optimizer, list[Tensor]] = {}
-        self._steps = state.steps
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = list(optimizers)
+        # For each optimizer that owes a step, a hook that sees its next backward pass begin.
+        self._unstepped: dict[Optimizer, RemovableHandle] = {}
         self._has_warned = False
+        self._handles = [
+            optimizer.register_step_post_hook(lambda *_, own=optimizer: self.stepped(own))
+            for optimizer in optimizers
+            if _private.takes_step_hooks(optimizer)
+        ]
 
     def stepped(self, optimizer: Optimizer) -> None:
-        self._note_exchange()
-        self._unstepped.pop(optimizer, None)
+        """Note that ``optimizer`` has applied its gradients, or has been told to."""
+        if (handle := self._unstepped.pop(optimizer, None)) is not None:
+            handle.remove()
 
-    def before_backward(self) -> None:
-        self._note_exchange()
-        for optimizer, parameters in list(self._unstepped.items()):
-            if any(parameter.grad is not None for parameter in parameters):
+    def reduced(self, is_reached: Callable[[Tensor], bool]) -> None:
+        """Note a backward pass that held back part of the gradients that it reached."""
+        for optimizer in filter(_private.takes_step_hooks, self._optimizers):
+            trained = (each for each in optimized_parameters(optimizer) if each.requires_grad)
+            if (parameter := next(filter(is_reached, trained), None)) is None:
                 continue
-            del self._unstepped[optimizer]
-            # As when a generator's loss reaches the discriminator, on every step.
-            if len(self._parameters) > 1:
+            if optimizer in self._unstepped:
+                self._warn_once(
+                    "Several backward passes were reduced for one step. That multiplies the "
+                    "traffic, and if a later one overflows, gradient compression cannot take back "
+                    "the earlier ones. Use `lightning_efficient.accumulate`, or run all but the "
+                    "last under `no_sync()` or `optimizer.toggle_model(sync_grad=False)`."
+                )
+            else:
+                self._watch(optimizer, parameter)
+
+    def forget(self) -> None:
+        """Expect no step, as after an overflow."""
+        for optimizer in list(self._unstepped):
+            self.stepped(optimizer)
+
+    def remove(self) -> None:
+        """Leave the optimizers and the parameters as they were."""
+        self.forget()
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _watch(self, optimizer: Optimizer, parameter: Tensor) -> None:
+        def before_accumulating(_: Tensor) -> None:
+            if parameter.grad is not None:
+                return
+            self.stepped(optimizer)
+            if len(self._optimizers) > 1:  # as when a generator's loss reaches the discriminator
                 raise RuntimeError(
-                    f"The gradients of optimizer {list(self._parameters).index(optimizer)} were "
-                    "cleared without a step. GradientCompression has kept part of them and would "
-                    "apply it later. Keep each backward pass to the parameters that it trains: "
-                    "call `self.toggle_optimizer(optimizer)` before its forward pass."
+                    f"The gradients of optimizer {self._optimizers.index(optimizer)} were cleared "
+                    "without a step. Gradient compression has kept part of them and would apply "
+                    "it later. Keep each backward pass to the parameters that it trains: before "
+                    "its forward pass, call `self.toggle_optimizer(optimizer)`, or "
+                    "`requires_grad_(False)` on the others."
                 )
             self._warn_once(
-                "Gradients were cleared without a step. GradientCompression has kept part of them "
-                "and will apply it later. To leave a batch out, skip its backward pass."
+                "Gradients were cleared without a step. Gradient compression has kept part of "
+                "them and will apply it later. To leave a batch out, skip its backward pass."
             )
 
-    def _note_exchange(self) -> None:
-        state = self._state
-        exchanged, self._steps = state.steps != self._steps, state.steps
-        if not exchanged or state.last_step is None or state.last_step.threshold == 0:
-            return
-        parameters = state.ledger.parameters
-        reached = {id(parameters[name]) for names in state.last_names for name in names}
-        for optimizer, own in self._parameters.items():
-            if touched := [parameter for parameter in own if id(parameter) in reached]:
-                if optimizer in self._unstepped:
-                    self._warn_once(
-                        "Several backward passes were reduced for one step. That multiplies the "
-                        "traffic, and if a later one overflows, GradientCompression cannot take "
-                        "back the earlier ones. Run all but the last under "
-                        "`optimizer.toggle_model(sync_grad=False)`."
-                    )
-                self._unstepped[optimizer] = touched
+        self._unstepped[optimizer] = parameter.register_hook(before_accumulating)
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:

@@ -1,83 +1,190 @@
-"""Messages of unequal sizes, from every rank to every other, on torch's own collectives."""
+"""One group of buckets in one round: select, encode, exchange, decode, commit."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from lightning_efficient.compression.codec import Header, Message
+from lightning_efficient import _private
+from lightning_efficient.compression.codec import DamagedMessageError, Entries, find_blocks
+from lightning_efficient.compression.kernels import Code, Criterion, Kernels
+from lightning_efficient.compression.layout import Array, BucketGroup, Layout, to_device
+from lightning_efficient.compression.transport import Transfer, Transport
+
+# A header gives the sender's totals, and then the size of the receiver's own message if those
+# differ. The norm is a float32 in an integer's bits.
+_ALL_ENTRIES, _ALL_WORDS, _SQUARED_NORM, _ENTRIES, _WORDS = range(5)
 
 
-class Network:
-    """A process group, and a count of the bytes that this rank has sent through it."""
+class Forecast:
+    """What all ranks expect of a group's next messages, from the headers of its earlier ones.
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.group = group
-        self.rank = dist.get_rank(group)
-        self.world_size = dist.get_world_size(group)
-        self.peers = [rank for rank in range(self.world_size) if rank != self.rank]
-        self.sent_bytes = 0
-
-    def ring_bytes(self, tensor: Tensor) -> int:
-        """What each rank sends in a ring all-reduce of ``tensor``."""
-        if tensor.is_sparse:  # these are gathered instead
-            coalesced = tensor.coalesce()
-            return (coalesced.indices().nbytes + coalesced.values().nbytes) * len(self.peers)
-        return 2 * tensor.nbytes * len(self.peers) // self.world_size
-
-    def start_sum(self, tensor: Tensor) -> dist.Work:
-        self.sent_bytes += self.ring_bytes(tensor)
-        work: dist.Work = dist.all_reduce(tensor, group=self.group, async_op=True)
-        return work
-
-    def any(self, flags: Sequence[bool], device: torch.device) -> list[int]:
-        """For each flag, whether any rank raised it."""
-        tensor = torch.tensor(flags, dtype=torch.uint8, device=device)
-        self.sent_bytes += self.ring_bytes(tensor)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
-        return tensor.tolist()
-
-    def swap_rows(self, rows: Tensor) -> Tensor:
-        """Send row i to rank i; row i of the result came from rank i."""
-        received = torch.empty_like(rows)
-        self.sent_bytes += rows[0].nbytes * len(self.peers)
-        dist.all_to_all_single(received, rows, group=self.group)
-        return received
-
-
-class Transfer:
-    """One message to and from each peer. Headers are swapped at once, payloads in the background.
-
-    Both start on the calling thread, so all ranks issue their collectives in the same order.
-    Starting one from a future's callback can mix up the messages of different buckets.
+    Attributes:
+        capacity: The entries for which a rank makes room before it knows their number.
+        head: The words of each message that leave before their number is known.
     """
 
+    def __init__(self, length: int) -> None:
+        self._length, self._most_entries = length, 0.0
+        self.capacity, self.head = min(length // 10 + 1024, length), 0
+
+    def update(self, most_entries: int, mean_words: float) -> None:
+        """Hear the most entries that any rank selected, and the mean size of a message."""
+        self._most_entries = max(most_entries, 0.98 * self._most_entries)
+        self.capacity = min(int(1.5 * self._most_entries) + 1024, self._length)
+        self.head = int(0.85 * mean_words)  # short of the mean, because a longer one is padded
+
+
+class Exchange:
+    """The methods are in the order of their calls. Only ``commit`` changes the group."""
+
+    _outgoing: Array  # the headers on the host, a row for each rank
+    _incoming: Array
+    _used_entries: int
+
     def __init__(
-        self, network: Network, messages: Sequence[Message], selected: int, finite: bool
+        self,
+        group: BucketGroup,
+        criterion: Criterion,
+        kernels: Kernels,
+        forecast: Forecast,
+        transport: Transport,
     ) -> None:
-        """``messages`` has one for each rank. This rank's own is not sent."""
-        own = messages[network.rank].payload
-        outgoing = list(messages)
-        outgoing[network.rank] = Message(Header(), own[:0])
-        rows = [(selected if finite else -1, *header) for header, _ in outgoing]
-        received = network.swap_rows(torch.tensor(rows, device=own.device)).tolist()
-        self.finite = all(row[0] >= 0 for row in received)
-        self.selected: int = sum(row[0] for row in received)
-        if not self.finite:
+        self.group, self.criterion = group, criterion
+        self._kernels, self._forecast, self._transport = kernels, forecast, transport
+        self._transfer: Transfer | None = None
+
+    def restart(self, criterion: Criterion) -> None:
+        """Drop what has been selected, leaving no collective unfinished."""
+        if self._transfer is not None:
+            self._transfer.wait()
+        self._transfer, self.criterion = None, criterion
+
+    def send(self, *, early: bool) -> None:
+        """Select and encode, unless that is done. An ``early`` message starts to travel at once."""
+        if self._transfer is not None:
             return
+        group, criterion, forecast = self.group, self.criterion, self._forecast
+        self._selection = selection = self._kernels.select(group, criterion, forecast.capacity)
+        messages = self._kernels.encode(selection, group.layout, criterion.wire_encoding(group))
+        self._transfer = Transfer(self._transport, messages, forecast.head if early else 0)
+        norm = selection.squared_norm.float().view(1).view(torch.int32)
+        columns = [selection.bounds[-1:], messages.bounds[-1:], norm]
+        if len(messages.bounds) > 2:
+            columns += [selection.bounds.diff(), messages.bounds.diff()]
+        rows = torch.stack([column.expand(self._transport.world_size) for column in columns], dim=1)
+        self._headers = rows.to(self._transport.device)
 
-        self._headers = [Header(*row[1:]) for row in received]
-        self._sizes = [header.payload_bytes for header in self._headers]
-        self._incoming = own.new_empty(sum(self._sizes))
-        payloads = torch.cat([payload for _, payload in outgoing])
-        sizes = [header.payload_bytes for header, _ in outgoing]
-        network.sent_bytes += len(payloads)
-        self._work = dist.all_to_all_single(
-            self._incoming, payloads, self._sizes, sizes, group=network.group, async_op=True
-        )
+    @staticmethod
+    def swap_headers(exchanges: Sequence["Exchange"]) -> None:
+        """Tell all ranks the sizes of all messages. This is a round's one wait for the device."""
+        transport = exchanges[0]._transport
+        outgoing = torch.stack([each._headers for each in exchanges], dim=1)
+        if all(each.group.layout.position_dtype == torch.int32 for each in exchanges):
+            outgoing = outgoing.int()
+        parts = [outgoing.flatten(), transport.swap_rows(outgoing).flatten()]
+        for each in exchanges:
+            if (used := each.criterion.used) is not None:
+                entries = (used * each.group.layout.device_lengths).sum()
+                parts.append(entries[None].to(transport.device))
+        numbers = torch.cat(parts).cpu().numpy().astype(np.int64)
+        headers = numbers[: 2 * outgoing.numel()].reshape(2, *outgoing.shape)
+        if outgoing.shape[-1] == _ENTRIES:
+            headers = np.concatenate([headers, headers[..., :_SQUARED_NORM]], axis=-1)
+        used_entries = iter(numbers[2 * outgoing.numel() :].tolist())
+        for index, each in enumerate(exchanges):
+            each._outgoing, each._incoming = headers[:, :, index]
+            each._used_entries = next(used_entries, each.group.layout.length)
 
-    def receive(self) -> list[Message]:
-        """Wait for each rank's message. Raises if a peer has died."""
-        self._work.wait()
-        return list(map(Message, self._headers, self._incoming.split(self._sizes)))
+    def squared_norms(self) -> Array:
+        """Of each rank's gradient, or NaN where it is not finite."""
+        return self._incoming[:, _SQUARED_NORM].astype(np.int32).view(np.float32).astype(np.float64)
+
+    def restart_if_full(self) -> bool:
+        """Make room if, on any rank, more entries reached the threshold than fitted."""
+        most_entries = int(self._incoming[:, _ALL_ENTRIES].max())
+        if is_full := most_entries > self._forecast.capacity:
+            self._forecast.update(most_entries, mean_words=0)
+            self.restart(self.criterion)
+        return is_full
+
+    def send_rest(self) -> None:
+        """An owner also sends its sums to itself, so that all decode into one ordered list."""
+        assert self._transfer is not None
+        is_sent = self._transport.is_peer | self.criterion.as_owner
+        sizes = self._outgoing[:, _WORDS] * is_sent, self._incoming[:, _WORDS] * is_sent
+        self._transfer.send_rest(*sizes)
+
+    def receive(self) -> None:
+        """Wait for the messages and decode them. Raises if one is damaged."""
+        assert self._transfer is not None
+        (words, starts), layout = self._transfer.receive(), self.group.layout
+        is_read = self._transport.is_peer | (layout.shards > 1)
+        table = starts[is_read], self._incoming[is_read, _WORDS], self._incoming[is_read, _ENTRIES]
+        code = Code(self.criterion.wire_encoding(self.group), self.criterion.magnitude)
+        self._received = decode(self._kernels, words, *table, layout, code)
+
+    def commit(self) -> tuple[int, int]:
+        """Apply the round. Returns how many entries all ranks selected, and out of how many."""
+        world_size, shards = self._transport.world_size, self.group.layout.shards
+        if self.criterion.as_owner:
+            self._kernels.commit_sums(self.group, self.criterion, self._received)
+        else:
+            count = int(self._outgoing[0, _ALL_ENTRIES])
+            sent = Entries(*(part[:count] for part in self._selection.entries))
+            self._kernels.commit(self.group, self.criterion, sent, self._received)
+        entries, words = self._incoming[:, _ALL_ENTRIES], self._incoming[:, _ALL_WORDS]
+        self._forecast.update(int(entries.max()), words.mean() / max(shards - 1, 1))
+        # An entry is offered by its owner, by all ranks but its owner, or by all.
+        offers = 1 if self.criterion.as_owner else world_size - (shards > 1)
+        return int(entries.sum()), offers * self._used_entries
+
+    def clip_residual(self, limit: float) -> None:
+        """Bound the residual to ``limit``, which is in the threshold's units."""
+        _, residual, second_moment = self.group
+        if second_moment is None:
+            residual.clamp_(-limit, limit)
+        elif math.isfinite(limit):
+            for part, moment in zip(
+                residual.split(1 << 22), second_moment.split(1 << 22), strict=True
+            ):
+                bound = moment.sqrt().mul_(limit).to(part.dtype)
+                part.clamp_(-bound, bound)
+
+    def abandon(self) -> dict[str, Tensor]:
+        """Make the gradients NaN instead of committing. Returns which were finite on this rank."""
+        self.restart(self.criterion)
+        layout, criterion, were_finite = self.group.layout, self.criterion, {}
+        factor, _, _, ceiling = criterion.factors.tolist()
+        used = [True] * len(layout.names) if criterion.used is None else criterion.used.tolist()
+        for name, gradient, is_used in zip(layout.names, layout.gradients(), used, strict=True):
+            if is_used:
+                peak = torch.linalg.vector_norm(gradient, math.inf).double() * factor
+                were_finite[name] = (peak <= ceiling).to(self._transport.device)
+                gradient.fill_(math.nan)
+        return were_finite
+
+
+def decode(
+    kernels: Kernels,
+    words: Tensor,
+    starts: Array,
+    sizes: Array,
+    counts: Array,
+    layout: Layout,
+    code: Code,
+) -> Entries:
+    """The entries of messages with these starts, sizes and counts. Raises if one is damaged."""
+    blocks = find_blocks(starts, sizes, counts, len(words), layout.shard_length)
+    total, dtypes = int(counts.sum()), (layout.position_dtype, torch.float32)
+    entries = Entries(*(words.new_empty(total, dtype=dtype) for dtype in dtypes))
+    if total:
+        table = to_device(blocks, words.device)
+        is_intact = kernels.decode(words, table, entries, layout.shard_length, code)
+        if not is_intact.is_cpu:
+            _private.assert_on_device(is_intact, str(DamagedMessageError()))
+        elif not is_intact.numpy():
+            raise DamagedMessageError
+    return entries

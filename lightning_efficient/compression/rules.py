@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 from lightning_efficient._arguments import check_number
 
 DEFAULT_DENSITY = 0.018
-_HALF_IN_20_STEPS: float = 0.5 ** (1 / 20)
+HALF_IN_20_STEPS: float = 0.5 ** (1 / 20)
 
 
 @runtime_checkable
@@ -16,6 +16,9 @@ class ThresholdRule(Protocol):
     gradients. ``density_band``, a pair ``(lowest, highest)``, says what to calibrate to, and lets a
     threshold that is orders of magnitude off be calibrated again. ``initial_density`` is as in
     ``TargetDensityThreshold``.
+
+    A rule is asked once a step and may keep state. That is saved through its ``state_dict`` and
+    ``load_state_dict`` methods, or else as those of its attributes that have changed.
     """
 
     def next_threshold(self, threshold: float, density: float) -> float:
@@ -30,9 +33,11 @@ class FixedThreshold(ThresholdRule):
 
     @property
     def initial_threshold(self) -> float:
+        """The threshold itself, so that nothing is calibrated."""
         return self.threshold
 
     def next_threshold(self, threshold: float, density: float) -> float:
+        """The same threshold."""
         return self.threshold
 
     def __repr__(self) -> str:
@@ -55,7 +60,7 @@ class AdaptiveThreshold(ThresholdRule):
         *,
         min_density: float = 1e-4,
         max_density: float = 1e-2,
-        decay_rate: float = _HALF_IN_20_STEPS,
+        decay_rate: float = HALF_IN_20_STEPS,
     ) -> None:
         if initial_threshold is not None:
             initial_threshold = check_number(
@@ -75,9 +80,11 @@ class AdaptiveThreshold(ThresholdRule):
 
     @property
     def density_band(self) -> tuple[float, float]:
+        """The lowest and the highest density to aim for."""
         return self.min_density, self.max_density
 
     def next_threshold(self, threshold: float, density: float) -> float:
+        """Move the threshold by one factor if ``density`` is outside the band."""
         if density < self.min_density:
             return threshold * self.decay_rate
         if density > self.max_density:
@@ -107,7 +114,7 @@ class TargetDensityThreshold(AdaptiveThreshold):
         density: float = DEFAULT_DENSITY,
         *,
         initial_threshold: float | None = None,
-        decay_rate: float = _HALF_IN_20_STEPS,
+        decay_rate: float = HALF_IN_20_STEPS,
         initial_density: float | None = None,
     ) -> None:
         self.density = _check_density("density", density)
@@ -126,6 +133,7 @@ class TargetDensityThreshold(AdaptiveThreshold):
 
 
 def default_rule() -> TargetDensityThreshold:
+    """What ``threshold=None`` stands for."""
     return TargetDensityThreshold(initial_density=0.04)
 
 

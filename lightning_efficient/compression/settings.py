@@ -1,36 +1,32 @@
 """The checked arguments that the callback and the hook's state have in common."""
 
-from collections.abc import Sequence
 from numbers import Real
-from typing import NamedTuple, get_args
-
-from torch.optim import Adadelta, Adafactor, Adagrad, Optimizer, RMSprop
+from typing import Literal, NamedTuple, get_args
 
 from lightning_efficient._arguments import check_choice, check_flag, check_integer, check_number
 from lightning_efficient.compression.codec import Encoding
+from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.rules import (
     FixedThreshold,
     ThresholdRule,
     default_rule,
 )
+from lightning_efficient.compression.transport import Transport
+
+Momentum = Literal["auto", "keep"]
 
 
 class Settings(NamedTuple):
+    """The arguments of ``CompressionState`` that must be equal on all ranks."""
+
     threshold: ThresholdRule
     relative: bool | None
     encoding: Encoding
     warmup_steps: int
     residual_clip: float | None
-
-    def suited_to(self, optimizers: Sequence[Optimizer]) -> "Settings":
-        """Settle ``relative=None``.
-
-        An optimizer that gives every entry a step of like size needs small gradients to get their
-        turn. SGD needs the largest first, and can diverge otherwise.
-        """
-        if self.relative is not None:
-            return self
-        return self._replace(relative=bool(optimizers) and all(map(_normalizes, optimizers)))
+    momentum: Momentum
+    kernels: KernelName
+    max_norm: float | None
 
     def describe(self) -> dict[str, str]:
         """Each setting as text that is equal on ranks that agree."""
@@ -49,7 +45,11 @@ def check_settings(
     encoding: Encoding,
     warmup_steps: int,
     residual_clip: float | None,
+    momentum: Momentum = "auto",
+    kernels: KernelName = "auto",
+    max_norm: float | None = None,
 ) -> Settings:
+    """Refuse bad arguments, and fill in those that follow from others."""
     rule = _as_rule(threshold)
     initial_threshold = getattr(rule, "initial_threshold", None)
     check_choice("encoding", encoding, get_args(Encoding))
@@ -66,13 +66,31 @@ def check_settings(
         residual_clip = check_number(
             "residual_clip", residual_clip, "of at least 1 threshold, or None", lambda x: x >= 1
         )
+    if max_norm is not None:
+        max_norm = check_number("max_norm", max_norm, "above 0, or None", lambda x: x > 0)
     return Settings(
         rule,
         relative,
         encoding,
         check_integer("warmup_steps", warmup_steps, 0),
         residual_clip,
+        check_choice("momentum", momentum, get_args(Momentum)),
+        check_choice("kernels", kernels, get_args(KernelName)),
+        max_norm,
     )
+
+
+def refuse_disagreement(settings: Settings, relative_tensors: int, transport: Transport) -> None:
+    """Raise on all ranks unless they have the same settings. Their kernels may differ."""
+    ours = settings.describe() | {"kernels": "", "relative parameters": str(relative_tensors)}
+    everyone = transport.gather_json(ours)
+    for rank, theirs in enumerate(everyone):
+        for name, first in everyone[0].items():
+            if theirs.get(name) != first:
+                raise ValueError(
+                    f"Ranks are configured differently: `{name}` is {first} on rank 0 and "
+                    f"{theirs.get(name)} on rank {rank}. Give every rank the same settings."
+                )
 
 
 def _as_rule(threshold: ThresholdRule | float | None) -> ThresholdRule:
@@ -86,8 +104,3 @@ def _as_rule(threshold: ThresholdRule | float | None) -> ThresholdRule:
         "`threshold` must be a number, None, or a rule such as `TargetDensityThreshold(0.01)` (an "
         f"instance with a `next_threshold` method), got {threshold!r}."
     )
-
-
-def _normalizes(optimizer: Optimizer) -> bool:
-    adam_like = "betas" in getattr(optimizer, "defaults", ())
-    return adam_like or isinstance(optimizer, Adadelta | Adafactor | Adagrad | RMSprop)

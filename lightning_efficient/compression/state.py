@@ -1,38 +1,42 @@
-"""What the hook remembers between steps, and how that is saved."""
+"""The owner of all that the hook remembers between steps."""
 
-from collections.abc import Sequence
+import copy
+import math
+import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, get_args
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient._arguments import check_choice
-from lightning_efficient._format import check_format
+from lightning_efficient import _private
+from lightning_efficient._context import Scaler, context_of, unwrap
+from lightning_efficient.compression.buckets import BackwardPass
 from lightning_efficient.compression.codec import Encoding
-from lightning_efficient.compression.control import ThresholdControl
-from lightning_efficient.compression.exchange import Network
-from lightning_efficient.compression.ledger import Ledger
-from lightning_efficient.compression.momentum import BetaOverride, Momentum
-from lightning_efficient.compression.rules import FixedThreshold, ThresholdRule
-from lightning_efficient.compression.settings import check_settings
-
-FORMAT_VERSION = 1
-# With more than two ranks: how much denser an owner's broadcast of the sums may be than a message.
-_OWNER_ALLOWANCE = 1.25
-
-
-class Scaler(Protocol):
-    def get_scale(self) -> float: ...
+from lightning_efficient.compression.compressor import Compressor, Outcome
+from lightning_efficient.compression.control import Thresholds
+from lightning_efficient.compression.discards import DiscardGuard
+from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.kernels.choice import KernelChoice
+from lightning_efficient.compression.kernels.sample import Case
+from lightning_efficient.compression.optimizers import BetaOverride, relative_parameters
+from lightning_efficient.compression.residuals import Residuals, as_real
+from lightning_efficient.compression.rules import ThresholdRule
+from lightning_efficient.compression.saving import FORMAT_VERSION, THRESHOLD_KINDS, checked_state
+from lightning_efficient.compression.settings import Momentum, check_settings, refuse_disagreement
+from lightning_efficient.compression.spikes import SpikeClip
+from lightning_efficient.compression.transport import Transport
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """One rank's figures for one clean step."""
+    """One rank's figures for one clean step. Its bytes include those of saves since the last."""
 
     threshold: float
     density: float
@@ -41,6 +45,7 @@ class Traffic:
 
     @property
     def ratio(self) -> float:
+        """How many times fewer bytes were sent than by dense DDP."""
         return self.dense_bytes / max(self.sent_bytes, 1)
 
 
@@ -51,17 +56,20 @@ class CompressionState:
         model: The DDP model on which the hook is registered.
         threshold: A rule, a number (a fixed, absolute threshold), or None for the default rule.
         relative: Measure each entry against the running root mean square of its own gradient.
-            None does so if ``optimizer`` is like Adam, unless the threshold starts from a given
-            number or only signs are sent.
+            None does so for the parameter groups that step like Adam, unless the threshold starts
+            from a given number or only signs are sent.
         encoding: How a value is sent: "exponent" (the nearest power of two), "sign" (plus or
             minus the threshold), "bfloat16" or "float32". Rounding errors stay in the residual.
         warmup_steps: How many steps to send uncompressed first.
         residual_clip: Bound the residual to this many thresholds, dropping the excess.
         scaler: The ``GradScaler`` in use, if any.
         process_group: Defaults to the DDP model's.
-        optimizer: Pass it for the defaults that suit it. Adam trains far worse without them.
-        momentum: "auto" adjusts the betas of an Adam or AdamW ``optimizer`` to the residual's
-            delay, during each update only. "keep" never touches it.
+        optimizer: One or several, for the defaults that suit them. Adam trains far worse without.
+        momentum: "auto" adjusts the betas of Adam to the residual's delay, during each update
+            only. "keep" never touches an optimizer.
+        kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
+        max_norm: The norm to which you clip gradients, if you do. A rank then clips its own
+            spikes before they enter its residual.
 
     Attributes:
         last_step: The ``Traffic`` of the latest clean step, or None before the first.
@@ -69,6 +77,8 @@ class CompressionState:
         dense_bytes: What dense DDP would have sent from this rank; compare ``sent_bytes``.
         non_finite_parameters: The parameters that made the latest step non-finite on any rank.
     """
+
+    _is_idle = False
 
     def __init__(
         self,
@@ -81,80 +91,161 @@ class CompressionState:
         residual_clip: float | None = None,
         scaler: Scaler | None = None,
         process_group: dist.ProcessGroup | None = None,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         momentum: Momentum = "auto",
+        kernels: KernelName = "auto",
+        max_norm: float | None = None,
     ) -> None:
-        settings = check_settings(threshold, relative, encoding, warmup_steps, residual_clip)
-        if optimizer is not None and not isinstance(optimizer, Optimizer):
-            raise TypeError(f"`optimizer` must be a torch optimizer or None, got {optimizer!r}.")
-        self.settings = settings.suited_to([optimizer] if optimizer else [])
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"`model` must be the DDP model, got {model!r}.")
+        settings = check_settings(
+            threshold, relative, encoding, warmup_steps, residual_clip, momentum, kernels, max_norm
+        )
+        self._optimizers = _as_optimizers(optimizer)
+        module, ddp = unwrap(model)
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
-        if not (dist.is_available() and dist.is_initialized()):
+        if not (self._is_idle or (dist.is_available() and dist.is_initialized())):
             raise RuntimeError(
                 "CompressionState needs a process group. Call "
                 "`torch.distributed.init_process_group` first, on every rank."
             )
-        may_skip_parameters, ignored = True, set()
-        if isinstance(model, DistributedDataParallel):
-            _refuse_unsupported(model)
-            may_skip_parameters = model.find_unused_parameters or model.static_graph
-            ignored = model.parameters_to_ignore
-            process_group = process_group or model.process_group
-            model = model.module
-        check_choice("momentum", momentum, get_args(Momentum))
+        if getattr(ddp, "skip_all_reduce_unused_params", False):
+            raise ValueError(
+                "Gradient compression must see every bucket of a step, but DDP was given "
+                "`skip_all_reduce_unused_params=True`. Remove it: unused parameters send nothing."
+            )
+        self.scaler, self._context = scaler, context_of(model)
+        if ddp is None and not self._is_idle:  # the module inside DDP
+            self._context.group = process_group or dist.group.WORLD
+        # torch.compile adds a level to the names, and a checkpoint must not depend on it.
+        parameters = {name.replace("_orig_mod.", ""): p for name, p in module.named_parameters()}
+        trainable = {k: p for k, p in parameters.items() if as_real(p).is_floating_point()}
+        trained = [parameter for parameter in trainable.values() if parameter.requires_grad]
+        own_size = len(trained), sum(parameter.nbytes for parameter in trained)
+        self._tensors, self._model_bytes = own_size if ddp is None else _private.reduced_size(ddp)
+        self._parameters = parameters
 
-        self.scaler = scaler
-        self.network = Network(process_group)
-        self._refuse_disagreement()
-        self.ledger = Ledger(model, bool(self.settings.relative))
-        self._reset_thresholds()
-        self.steps = self.dense_bytes = 0
-        self._shared_at = -1  # the step at which all ranks last held the same state
+        is_relative = relative_parameters(self._optimizers, trainable, settings)
+        kinds = sorted(set(is_relative.values()), reverse=True)
+        self.settings = settings._replace(relative=kinds[0]) if len(kinds) == 1 else settings
+        device = next(iter(trained or parameters.values()), torch.empty(0)).device
+        self._transport = Transport(process_group or self._context.group, device)
+        refuse_disagreement(self.settings, sum(is_relative.values()), self._transport)
+        self._run_id = self._transport.gather_json(uuid.uuid4().hex)[0]
+
+        ranks = self._transport.world_size
+        may_skip = ddp is None or ddp.find_unused_parameters or ddp.static_graph
+        cases = {
+            Case(p.device, as_real(p).dtype, is_relative[name], encoding, ranks, may_skip): None
+            for name, p in trainable.items()
+            if p.requires_grad and not self._is_idle
+        }
+        self._kernels = KernelChoice(kernels, cases, self._transport)
+        relative_names = {name for name, choice in is_relative.items() if choice}
+        self._residuals = Residuals(parameters, relative_names, self._transport)
+        # A sign carries one threshold, so an owner's must be larger to keep up with all ranks.
+        rules = [settings.threshold, *(copy.deepcopy(settings.threshold) for _ in kinds[1:])]
+        self._thresholds = {
+            kind: Thresholds(rule, ranks if encoding == "sign" else 1)
+            for kind, rule in zip(kinds, rules, strict=False)
+        }
+        self._spikes = SpikeClip(settings.max_norm, self._transport.rank)
+        self._compressor = Compressor(
+            settings,
+            self._transport,
+            self._kernels,
+            self._residuals,
+            self._thresholds,
+            self._spikes,
+        )
+        self._transport.take_sent_bytes()
+
+        self.steps = self.dense_bytes = self._sent_bytes = 0
         self.last_step: Traffic | None = None
         self.non_finite_parameters: list[str] = []
-        self.last_names: list[Sequence[str]] = []  # of the parameters in the latest clean step
-        self.pending: Any = None  # the step in flight, which belongs to the hook
-
-        self.used: dict[str, Tensor] | None = {} if may_skip_parameters else None
-        self._handles = [
-            # A C callable, so that a model of many small tensors runs no Python for each.
-            parameter.register_post_accumulate_grad_hook(partial(self.used.__setitem__, name))
-            for name, parameter in self.ledger.parameters.items()
-            if self.used is not None and parameter.requires_grad
-        ]
-        trained = [
-            p for name, p in model.named_parameters() if p.requires_grad and name not in ignored
-        ]
-        self.trained_tensors = len(trained)
-        self.trained_entries = sum(parameter.numel() for parameter in trained)
-        self.scratch = torch.empty(0, dtype=torch.bool)
-        self.betas = BetaOverride(self._delayed_density)
-        if optimizer is not None and momentum == "auto":
-            self.betas.watch(optimizer)
+        self._shared_at = 0  # the step at which all ranks last held the same state
+        self._save_bytes = self._seen_tensors = 0
+        self._backward: BackwardPass | None = None
+        self._guard: DiscardGuard | None = None
+        self._used: dict[str, Tensor] | None = {} if may_skip else None
+        self._handles = [] if self._used is None else _note_use(trainable, self._used)
+        self._betas = BetaOverride(self._delayed_density)
+        self.watch(self._optimizers)
 
     @property
     def sent_bytes(self) -> int:
-        """What this rank has sent during backward passes, headers and warm-up included."""
-        return self.network.sent_bytes
+        """What this rank has sent, with headers, warm-up, skipped steps and saves."""
+        return self._sent_bytes
+
+    @property
+    def kernels(self) -> list[str]:
+        """The sets of kernels in use, such as ``["triton"]``."""
+        return self._kernels.names
+
+    @property
+    def has_adjusted_betas(self) -> bool:
+        """Whether ``momentum="auto"`` has changed any update."""
+        return self._betas.has_adjusted
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all ranks hold the same state, so that saving it needs no communication."""
+        return self._shared_at == self.steps
 
     def residual_norm(self) -> float:
         """The Euclidean norm of this rank's residual."""
-        norms = [torch.linalg.vector_norm(array) for array in self.ledger.arrays("residual")]
-        return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
+        return self._residuals.norm()
+
+    def residuals(self) -> dict[str, Tensor]:
+        """This rank's unsent gradient, by parameter name. These are views: do not change them."""
+        return self._residuals.by_name("residual")
 
     def summary(self) -> str:
+        """The bytes of the run so far, in one line."""
         sent, dense = self.sent_bytes / 2**20, self.dense_bytes / 2**20
         ratio = self.dense_bytes / max(self.sent_bytes, 1)
         return f"{sent:,.2f} MiB sent a rank, against {dense:,.2f} MiB dense ({ratio:,.0f}x fewer)"
 
+    def watch(self, optimizers: Sequence[Optimizer]) -> None:
+        """Apply ``momentum="auto"`` to optimizers that have replaced the first ones."""
+        for optimizer in optimizers if self.settings.momentum == "auto" else ():
+            self._betas.watch(optimizer)
+
+    def follow_clipping(self, limit: float, *, by_value: bool) -> None:
+        """Learn how the mean gradient is clipped, unless ``max_norm`` has said so."""
+        if self.settings.max_norm is None:
+            self._spikes.follow(limit * math.sqrt(self._model_bytes / 4) if by_value else limit)
+
+    def guard_discards(self) -> DiscardGuard:
+        """From now on, report reduced gradients that no optimizer applies."""
+        self._guard = self._guard or DiscardGuard(self._optimizers)
+        return self._guard
+
     def detach(self) -> None:
-        """Let go of the parameters and the optimizer, once the DDP model is no longer used."""
-        self.betas.remove()
-        for handle in self._handles:
-            handle.remove()
+        """Let go of the parameters and the optimizers, once the DDP model is no longer used."""
+        for hooks in (self._betas, self._guard, *self._handles):
+            if hooks is not None:
+                hooks.remove()
+        self._context.overflow_sources = ()
+
+    @torch.no_grad()
+    def reduce(self, bucket: _private.GradBucket) -> torch.futures.Future[Tensor]:
+        """Take a bucket from DDP. All results are ready once the step's last has been taken."""
+        backward, self._backward = self._backward or self._begin(), None  # None, if this raises
+        # With `static_graph`, each bucket of the first step has index 0, and none is the last.
+        if self.last_step is None:
+            self._seen_tensors += len(bucket.parameters())
+        is_last = bucket.is_last() or self._seen_tensors == self._tensors
+        future = backward.add(bucket, is_last)
+        if is_last:
+            self._record(backward.finish(), backward.dense_bytes)
+            backward.complete()
+        else:
+            self._backward = backward
+        return future
+
+    def all_ranks_call(self) -> bool:
+        """Whether ``state_dict`` can synchronize, when the others might not call it."""
+        return self.is_shared or self._transport.roll_call(f"{self._run_id}/{self.steps}")
 
     def state_dict(self, *, synchronize: bool = True) -> dict[str, Any]:
         """Return the state, the same on every rank. **Call this on all ranks.**
@@ -166,70 +257,101 @@ class CompressionState:
             synchronize: False communicates nothing, for use when other ranks may be gone. The
                 result then lacks their residuals.
         """
-        shared = self._shared_at == self.steps  # averaging once more would round
-        saved: dict[str, dict[str, Tensor]] = {}
-        for kind, tensors in self.ledger.by_name().items():
-            if synchronize and not shared:
-                for array in self.ledger.arrays(kind):
-                    dist.all_reduce(array.div_(self.network.world_size), group=self.network.group)
-            share = 1 if synchronize or shared or kind == "size" else self.network.world_size
-            saved[kind] = {name: (tensors[name].cpu() / share) for name in sorted(tensors)}
-        if synchronize:
-            self._shared_at = self.steps
+        if synchronize and not self.is_shared:  # averaging once more would round
+            self._residuals.share()
+            self._shared_at, sent = self.steps, self._transport.take_sent_bytes()
+            self._sent_bytes += sent
+            self._save_bytes += sent
+        divisor = 1 if self.is_shared else self._transport.world_size
+        held: dict[str, Any] = self._residuals.copies(divisor)
+        held["thresholds"] = {
+            THRESHOLD_KINDS[k]: t.state_dict() for k, t in self._thresholds.items()
+        }
         return {
             "version": FORMAT_VERSION,
-            "shapes": self.ledger.shapes,
+            "shapes": self._shapes(),
             "steps": self.steps,
-            "relative": self.settings.relative,
-            "control": self.control.state_dict(),
-            "owner_control": self.owner_control.state_dict(),
-            **saved,
+            "spikes": self._spikes.state_dict(),
+            "held": {kind: list(entries) for kind, entries in held.items()},
+            **held,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from ``state``, which any number of ranks may have saved."""
-        check_format("GradientCompression", state, FORMAT_VERSION)
-        ours, theirs = self.ledger.shapes, state["shapes"]
-        for name in sorted(ours.keys() | theirs.keys()):
-            if ours.get(name) != theirs.get(name):
-                raise ValueError(
-                    f"The compression state was saved for another model: parameter {name!r} is "
-                    f"{theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here. "
-                    "Resume with the same model, or load only the weights."
-                )
-        self.ledger.load(state)
+        real_shapes = {name: as_real(p).shape for name, p in self._parameters.items()}
+        state = checked_state(state, self._shapes(), real_shapes)
+        self._residuals.load(state)
+        self._spikes.load_state_dict(state["spikes"])
         self.steps = self._shared_at = state["steps"]
-        self._reset_thresholds()
-        rule = self.settings.threshold
-        # A saved threshold means nothing in other units, and must not override a fixed one.
-        if state["relative"] == self.settings.relative and not isinstance(rule, FixedThreshold):
-            self.control.load_state_dict(state["control"])
-            self.owner_control.load_state_dict(state["owner_control"])
+        for kind, thresholds in self._thresholds.items():
+            thresholds.reset()
+            # A relative threshold means nothing as an absolute one, nor the other way round.
+            if saved := state["thresholds"].get(THRESHOLD_KINDS[kind]):
+                thresholds.load_state_dict(saved)
 
-    def _reset_thresholds(self) -> None:
-        self.control = ThresholdControl(self.settings.threshold)
-        self.owner_control = ThresholdControl(self.settings.threshold, _OWNER_ALLOWANCE)
+    def take_over(self, earlier: "CompressionState") -> None:
+        """Continue from an earlier DDP model's state, if its parameters were the same."""
+        if earlier._shapes() == self._shapes():
+            self.load_state_dict(earlier.state_dict())
+
+    def _begin(self) -> BackwardPass:
+        self._seen_tensors, scaler = 0, self.scaler or self._context.scaler
+        if isinstance(scaler, GradScaler):  # whose `get_scale` would wait for the device
+            scale = scaler.scale(torch.ones((), dtype=torch.float32, device=self._transport.device))
+        else:
+            number = 1.0 if scaler is None else float(scaler.get_scale())
+            scale = torch.tensor(number, dtype=torch.float64, device="cpu")
+        self._compressor.begin(self.steps, scale, self._used)
+        compressor = self._compressor if self.steps >= self.settings.warmup_steps else None
+        return BackwardPass(compressor, self._residuals, self._transport, self._model_bytes)
+
+    def _record(self, outcome: Outcome | list[str], dense_bytes: int) -> None:
+        sent = self._transport.take_sent_bytes()
+        self._sent_bytes += sent
+        self.dense_bytes += dense_bytes
+        is_clean = isinstance(outcome, Outcome)
+        self.non_finite_parameters = [] if isinstance(outcome, Outcome) else outcome
+        self._context.overflow_sources = self.non_finite_parameters
+        if isinstance(outcome, Outcome):
+            self.last_step = Traffic(*outcome, sent + self._save_bytes, dense_bytes)
+            self.steps, self._save_bytes = self.steps + 1, 0
+        if self._guard is not None and not is_clean:
+            self._guard.forget()
+        elif self._guard is not None and self.last_step and self.last_step.threshold:
+            used = None if self._used is None else set(map(id, self._used.values()))
+            self._guard.reduced(lambda parameter: used is None or id(parameter) in used)
+        if self._used is not None:
+            self._used.clear()
+
+    def _shapes(self) -> dict[str, list[int]]:
+        return {name: list(parameter.shape) for name, parameter in self._parameters.items()}
 
     def _delayed_density(self) -> float:
         """The latest density, or 1 where nothing is held back."""
         return self.last_step.density if self.last_step and self.last_step.threshold else 1.0
 
-    def _refuse_disagreement(self) -> None:
-        ours = self.settings.describe()
-        everyone: list[Any] = [None] * self.network.world_size
-        dist.all_gather_object(everyone, ours, group=self.network.group)
-        for rank, theirs in enumerate(everyone):
-            for name, first in everyone[0].items():
-                if theirs[name] != first:
-                    raise ValueError(
-                        f"Ranks are configured differently: `{name}` is {first} on rank 0 and "
-                        f"{theirs[name]} on rank {rank}. Give every rank the same settings."
-                    )
+
+class IdleState(CompressionState):
+    """The state of a single process, which sends nothing and saves what it has loaded."""
+
+    _is_idle = True
 
 
-def _refuse_unsupported(ddp: DistributedDataParallel) -> None:
-    if getattr(ddp, "skip_all_reduce_unused_params", False):
-        raise ValueError(
-            "Gradient compression must see every bucket of a step, but DDP was given "
-            "`skip_all_reduce_unused_params=True`. Remove it: unused parameters send nothing."
-        )
+def _as_optimizers(given: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, Sequence) else [] if given is None else [given]
+    if not all(hasattr(each, "param_groups") for each in optimizers):
+        raise TypeError(f"`optimizer` must be an optimizer, a list of them or None, got {given!r}.")
+    return optimizers
+
+
+def _note_use(parameters: Mapping[str, Tensor], used: dict[str, Tensor]) -> list[RemovableHandle]:
+    """Frozen parameters too: DDP goes on reducing one that is frozen after it was built."""
+    handles = []
+    for name, parameter in parameters.items():
+        if not parameter.is_inference():
+            was_trained = parameter.requires_grad
+            # A C callable, so that a model of many small tensors runs no Python for each.
+            note = partial(used.__setitem__, name)
+            handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(note))
+            parameter.requires_grad_(was_trained)
+    return handles

@@ -1,11 +1,21 @@
 """A model whose gradients the test dictates, and a record of where they end up."""
 
+import importlib.util
+import os
+
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient import CompressionState, threshold_hook
+
+needs_interpreter = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None,
+    reason="needs Triton, and runs in its interpreter where there is no GPU",
+)
+INTERPRETED = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy's, on overflows
 
 SHAPES = [(40, 30), (7,), (1,), (6, 5, 3, 3), (900,), (33, 20)]
 
@@ -78,10 +88,10 @@ class Experiment:
         return densities
 
     def residuals(self):
-        by_name = self.state.ledger.by_name()["residual"]
+        by_name = self.state.residuals()
         names = ["tied", *(f"weights.{i}" for i in range(1, len(self.given)))]
         return [
-            by_name[name].double() if name in by_name else torch.zeros_like(given)
+            by_name[name].to(given) if name in by_name else torch.zeros_like(given)
             for name, given in zip(names, self.given, strict=True)
         ]
 

@@ -191,7 +191,7 @@ class Cycled(Descent):
         return super().training_step(step)
 
 
-class UnknownAdam(torch.optim.AdamW):
+class Subclass(torch.optim.AdamW):
     pass
 
 
@@ -223,7 +223,7 @@ def test_auto_momentum_acts_only_inside_the_update(ranks, tmp_path, plugin):
     auto = run({})
     assert (auto[0], *auto[2:]) == (users_values, True, 1)
     assert run({"momentum": "keep"})[2:] == (False, 0)
-    assert run({}, UnknownAdam)[2:] == (False, 0)
+    assert run({}, Subclass)[2:] == (True, 1)
     assert torch.equal(run({"threshold": 0, "encoding": "float32"})[1], dense_weight)
 
 
@@ -278,6 +278,25 @@ def test_several_optimizers(ranks):
     ranks(2).run(two_optimizers)
 
 
+class FreezesAtFirst(L.Callback):
+    def on_fit_start(self, trainer, pl_module):
+        pl_module.probe.tied.requires_grad_(False)
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        pl_module.probe.tied.requires_grad_(batch_idx >= 3)
+
+
+def thawed_later():
+    model, compression = Descent(), GradientCompression()
+    fit(model, range(9), FreezesAtFirst(), compression, ddp={"find_unused_parameters": True})
+    assert_conserved(model, compression, mean(model.given(range(3, 9))))
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_layer_that_is_frozen_before_the_hook_starts_and_thawed_later(ranks, world_size):
+    ranks(world_size).run(thawed_later)
+
+
 class OtherHook(L.Callback):
     def on_fit_start(self, trainer, pl_module):
         trainer.strategy.model.register_comm_hook(None, allreduce_hook)
@@ -298,7 +317,7 @@ def logged_history():
     logger, compression = MemoryLogger(), GradientCompression(TargetDensityThreshold(0.05))
     plugin, model = LossScalingPrecision(init_scale=4), Descent(overflow_at=(3, 0))
     fit(model, range(6), compression, plugins=plugin, logger=logger, log_every_n_steps=2)
-    residuals = compression.state.ledger.by_name()["residual"].values()
+    residuals = compression.state.residuals().values()
     norm = torch.cat([residual.flatten() for residual in residuals]).norm()
     return logger.history, float(norm), 4 * sum(p.numel() for p in model.parameters()) - 20
 

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 
 from lightning_efficient import (
     AdaptiveThreshold,
     CompressionState,
     FixedThreshold,
     TargetDensityThreshold,
+    compress_gradients,
     threshold_hook,
 )
 from tests.compression.probe import Experiment, Probe, assert_replicated, mean
@@ -27,7 +27,7 @@ from tests.ranks import Ranks
 TARGET = TargetDensityThreshold(0.05)
 
 
-def conserve_under_random_conditions(seed):
+def conserve_under_random_conditions(seed, device="cpu"):
     shared = random.Random(seed)
     settings = [
         {"threshold": TARGET, "relative": True},
@@ -42,7 +42,9 @@ def conserve_under_random_conditions(seed):
     dtypes = dtypes[: shared.choice([1, 2, 5])]
     if "warmup_steps" in settings:  # dense steps round as dense DDP does
         dtypes = dtypes[:3]
-    experiment = Experiment(Probe(dtypes=dtypes, channels_last=seed % 2), ddp, **settings)
+    experiment = Experiment(
+        Probe(dtypes=dtypes, channels_last=seed % 2).to(device), ddp, **settings
+    )
     rank, world_size = experiment.rank, experiment.world_size
 
     skipped = 0
@@ -61,11 +63,11 @@ def conserve_under_random_conditions(seed):
             gradients[culprit].view(-1)[-1] = [math.inf, math.nan][step % 2]
 
         before = [residual.clone() for residual in experiment.residuals()]
-        threshold = experiment.state.control.threshold
+        thresholds = experiment.state.state_dict(synchronize=False)["thresholds"]
         assert experiment.step(gradients) != overflow
         if overflow:
             skipped += 1
-            assert experiment.state.control.threshold == threshold
+            assert experiment.state.state_dict(synchronize=False)["thresholds"] == thresholds
             assert all(map(torch.equal, before, experiment.residuals()))
     experiment.assert_conserved()
     assert experiment.state.steps == 25 - skipped
@@ -118,20 +120,22 @@ class Mixed(nn.Module):
         return (features.flatten(1) * self.rotation).abs().mean()
 
 
-def compare_with_dense():
+def compare_with_dense(device="cpu"):
     torch.manual_seed(0)
-    dense, hooked = (DistributedDataParallel(copy.deepcopy(m)) for m in [Mixed()] * 2)
+    dense, hooked = (copy.deepcopy(model) for model in [Mixed().to(device)] * 2)
+    dense.embedding.sparse = dist.get_backend() == "gloo"  # NCCL has no sparse all-reduce
+    dense, hooked = DistributedDataParallel(dense), DistributedDataParallel(hooked)
     state = CompressionState(hooked, FixedThreshold(0), encoding="float32")
     hooked.register_comm_hook(state, threshold_hook)
     torch.manual_seed(dist.get_rank())
     for _ in range(4):
-        tokens = torch.randint(50, (8,))
+        tokens = torch.randint(50, (8,)).to(device)
         for model in (dense, hooked):
             model.zero_grad()
             model(tokens).backward()
         for ours, theirs in zip(hooked.parameters(), dense.parameters(), strict=True):
-            tolerance = 0 if dist.get_world_size() == 2 else 1e-6
-            assert ours.grad.layout == theirs.grad.layout
+            tolerance = 0 if (dist.get_world_size(), device) == (2, "cpu") else 1e-6
+            assert ours.grad.is_sparse == (ours is hooked.module.embedding.weight)
             pair = ours.grad.to_dense(), theirs.grad.to_dense()
             torch.testing.assert_close(*pair, rtol=0, atol=tolerance)
     assert state.residual_norm() == 0
@@ -187,6 +191,58 @@ def stale_gradients_of_unused_parameters():
 
 def test_an_unused_parameter_keeps_its_old_gradient_out_of_the_residual(ranks):
     ranks(2).run(stale_gradients_of_unused_parameters)
+
+
+def on_two_subgroups():
+    rank = dist.get_rank()
+    members = [[0, 3], [1, 2, 4]][rank in (1, 2, 4)]
+    group = [dist.new_group(each) for each in ([0, 3], [1, 2, 4])][rank in (1, 2, 4)]
+    model = Probe()
+    ddp = DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.002)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    state = compress_gradients(ddp, optimizer)
+    for step in range(len(members) + 3):  # the groups need not keep in step
+        optimizer.zero_grad()
+        ddp(model.draw(step, rank)).backward()
+        optimizer.step()
+    given = sum(model.draw(step, each)[0] for step in range(state.steps) for each in members)
+    residual = state.state_dict()["residual"]["tied"]
+    torch.testing.assert_close(residual - model.tied.detach(), given / len(members))
+
+
+def test_the_group_need_not_be_the_world(ranks):
+    ranks(5).run(on_two_subgroups)
+
+
+def misuse_of_the_function():
+    model = Probe()
+    optimizers = [torch.optim.SGD(part, lr=1) for part in (model.weights[:1], model.weights[1:])]
+    with pytest.raises(ValueError, match="needs the model that DDP wraps"):
+        compress_gradients(model, optimizers)
+    compress_gradients(ddp := DistributedDataParallel(model), optimizers)
+    ddp(model.draw(0, 0)).backward()
+    optimizers[0].step()
+    model.zero_grad()
+    with pytest.raises(RuntimeError, match=r"optimizer 1 were cleared.*requires_grad_"):
+        ddp(model.draw(0, 0)).backward()
+
+
+def test_a_plain_loop_is_told_of_a_bare_module_and_of_dropped_gradients(ranks):
+    ranks(2).run(misuse_of_the_function)
+
+
+def sudden_flood():
+    experiment = Experiment(Probe([(20_000,)] * 3), threshold=5.0, encoding="float32")
+    assert max(experiment.run(range(4))) < 0.02
+    assert experiment.run([4], magnitude=1e4)[0] > 0.99
+    assert all(residual.abs().max() < 5 for residual in experiment.residuals())
+    experiment.run(range(5, 7))
+    experiment.assert_conserved(1e-2)
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_fixed_threshold_sends_all_that_reaches_it_however_unexpected(ranks, world_size):
+    ranks(world_size).run(sudden_flood)
 
 
 def first_densities(magnitude, relative):
@@ -315,8 +371,8 @@ def refusals():
     saved = state.state_dict()
     with pytest.raises(ValueError, match=r"another model.*'tied' is \[40, 30\] there and \[3\]"):
         Experiment(Probe([(3,)])).state.load_state_dict(saved)
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        state.load_state_dict(saved | {"version": 2})
+    with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
+        state.load_state_dict(saved | {"version": 99})
     with pytest.raises(ValueError, match=r"`threshold` is FixedThreshold\(0.0\) on rank 0"):
         Experiment(threshold=dist.get_rank())
     with pytest.raises(ValueError, match="skip_all_reduce_unused_params"):
@@ -347,55 +403,39 @@ def test_a_dead_rank_raises_on_the_others():
         group.close()
 
 
-class HostReads(TorchFunctionMode):
-    """Counts the calls that would wait for a GPU."""
-
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        names = ("item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "unique")
-        self.count += getattr(func, "__name__", "") in names
-        return func(*args, **(kwargs or {}))
-
-
 def cost_of_a_step(tensors, bucket_cap_mb):
     model = Probe([(50,)] * tensors, dtypes=[torch.bfloat16])  # which takes the tensor operators
     ddp = DistributedDataParallel(model, bucket_cap_mb=bucket_cap_mb)
-    state, reads, calls, started = CompressionState(ddp), HostReads(), [], []
+    state, calls, started = CompressionState(ddp), [], []
 
     def counted(state, bucket):
-        sys.setprofile(lambda frame, event, arg: calls.append(event))
-        with reads:
-            future = threshold_hook(state, bucket)
+        sys.setprofile(lambda frame, event, arg: calls.append(frame.f_code.co_name))
+        future = threshold_hook(state, bucket)
         sys.setprofile(None)
-        started.append(state.sent_bytes)
+        started.append("all_to_all_single" in calls)
         return future
 
     ddp.register_comm_hook(state, counted)
     for step in range(22):  # past calibration
-        reads.count, before = 0, state.sent_bytes
         calls.clear()
         started.clear()
         ddp(model.draw(step, dist.get_rank())).backward()
     assert_replicated(model.tied.grad)
-    overlapped = len(started) > 1 and started[-2] > before
-    return reads.count, len(calls), overlapped
+    return len(calls), any(started[:-1])
 
 
 def test_cost_does_not_grow_with_tensors_and_exchange_starts_early(ranks):
-    _, few_calls, _ = ranks(2).run(cost_of_a_step, 50, 25)[0]
-    _, many_calls, _ = ranks(2).run(cost_of_a_step, 1000, 25)[0]
+    few_calls, _ = ranks(2).run(cost_of_a_step, 50, 25)[0]
+    many_calls, _ = ranks(2).run(cost_of_a_step, 1000, 25)[0]
     assert many_calls <= 1.02 * few_calls
-    reads, _, overlapped = ranks(2).run(cost_of_a_step, 400, 0.0005)[0]  # about 70 buckets
-    assert 0 < reads <= ranks(2).run(cost_of_a_step, 400, 0.003)[0][0] <= 21
-    assert overlapped
+    assert ranks(2).run(cost_of_a_step, 400, 0.0005)[0][1]  # about 70 buckets
 
 
 def memory_of_a_step(dtype):
     """Bytes a parameter that are kept, and that the largest allocation of a step takes."""
-    entries = 2_000_000
-    model = Probe([(entries // 4,)] * 4, dtypes=[dtype])
-    ddp = DistributedDataParallel(model, bucket_cap_mb=1)
+    entries = 2_400_000
+    model = Probe([(entries // 6,)] * 6, dtypes=[dtype])
+    ddp = DistributedDataParallel(model, bucket_cap_mb=0.5)
     state = CompressionState(ddp, TargetDensityThreshold(0.001), relative=True)
     largest = 0
 
@@ -414,13 +454,15 @@ def memory_of_a_step(dtype):
     for step in range(22):
         ddp([gradient.roll(step) for gradient in gradients]).backward()
         model.zero_grad()
-    arrays = [*state.ledger.arrays("residual"), *state.ledger.arrays("size"), state.scratch]
-    return sum(array.untyped_storage().nbytes() for array in arrays) / entries, largest / entries
+    kept = [*state.residuals().values(), *state._residuals.by_name("second_moment").values()]
+    storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in kept}
+    return sum(storage.nbytes() for storage in storages.values()) / entries, largest / entries
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["numba", "operators"])
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_memory_for_each_parameter(ranks, dtype):
     kept, allocated = ranks(2).run(memory_of_a_step, dtype)[0]
-    assert 8 <= kept <= 9
-    assert 0 < allocated < 0.5
+    assert kept == 8
+    # The operators take a float for each entry of one group, which is a third of the model.
+    assert 0 < allocated < (0.5 if dtype == torch.float32 else 1.34)

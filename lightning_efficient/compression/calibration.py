@@ -1,0 +1,76 @@
+"""Finding the threshold that a given fraction of the entries would reach, from a sample."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
+from lightning_efficient.compression.kernels.torch_kernels import exact_root, next_second_moment
+from lightning_efficient.compression.layout import (
+    LENGTH,
+    OFFSET,
+    PARAMETER,
+    TILE,
+    BucketGroup,
+    enumerate_runs,
+    to_device,
+)
+from lightning_efficient.compression.transport import Transport
+
+_SAMPLED_HITS = 4000  # which puts the density within about 2%
+_LARGEST_SAMPLE = 1 << 22
+
+
+def calibrate(
+    groups: Sequence[tuple[BucketGroup, Criterion]], density: float, step: int, transport: Transport
+) -> float:
+    """The geometric mean of the ranks' own thresholds, or infinity if all have only zeros."""
+    entries = sum(group.layout.length for group, _ in groups)
+    if groups[0][1].as_owner:
+        entries //= transport.world_size
+    stride = int(max(entries * density / _SAMPLED_HITS, entries / _LARGEST_SAMPLE)) | 1
+    scores = torch.cat([_scores(*each, stride, step).to(transport.device) for each in groups])
+    own = threshold_for_density(scores, density).repeat(transport.world_size)
+    thresholds = transport.swap_rows(own).cpu().numpy()
+    logarithms = list(map(math.log, thresholds[thresholds > 0].tolist()))
+    return math.exp(math.fsum(logarithms) / len(logarithms)) if logarithms else math.inf
+
+
+def threshold_for_density(scores: Tensor, density: float) -> Tensor:
+    """The highest threshold that this fraction of the scores reach, or all above zero; else 0.
+
+    Scores are counted by the upper 16 bits of their float32 form, which sort as they do.
+    """
+    histogram = torch.bincount(scores.view(torch.int32) >> 16, minlength=1 << 15)
+    reaching = histogram[1:].flip(0).cumsum(0).flip(0)
+    wanted = reaching[0].clamp(max=math.ceil(density * len(scores))).clamp(min=1)
+    return ((reaching >= wanted).sum().int() << 16).view(torch.float32)
+
+
+def _scores(group: BucketGroup, criterion: Criterion, stride: int, step: int) -> Tensor:
+    """The threshold that each sampled entry would just reach. The buckets do not affect which."""
+    layout, selected = group.layout, group.layout.selected_tiles(criterion.as_owner)
+    tiles, first = (
+        layout.host_tiles[selected],
+        (step - layout.tile_numbers[selected] * TILE) % stride,
+    )
+    tile, index = enumerate_runs((tiles[:, LENGTH] - first + stride - 1) // stride)
+    offsets = (tiles[:, OFFSET] + first)[tile] + index * stride
+    sample = to_device(offsets, layout.device)
+
+    gradient = group.residual.new_zeros(len(offsets))
+    starts = np.cumsum([0, *map(len, layout.segments)])
+    cuts = pairwise(() if criterion.as_owner else offsets.searchsorted(starts).tolist())
+    for segment, start, (a, b) in zip(layout.segments, starts.tolist(), cuts, strict=False):
+        gradient[a:b] = segment[sample[a:b] - start]
+    gradient *= criterion.factors[INTO_RESIDUAL].to(gradient.dtype)
+    scores = (group.residual[sample] + gradient).float()
+    if group.second_moment is not None:
+        scores /= exact_root(next_second_moment(group.second_moment[sample], gradient))
+    if criterion.used is not None:
+        scores = scores[criterion.used[to_device(tiles[tile, PARAMETER], layout.device)] > 0]
+    return scores.nan_to_num_(0, 0, 0).abs_()

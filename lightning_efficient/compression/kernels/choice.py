@@ -1,0 +1,79 @@
+"""Choosing kernels for each device and dtype, and trying Triton's before they are trusted."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterable
+from typing import cast
+
+import torch
+
+from lightning_efficient.compression.kernels import KernelName, Kernels, torch_kernels
+from lightning_efficient.compression.kernels.sample import Case, run_sample
+from lightning_efficient.compression.layout import Layout
+from lightning_efficient.compression.transport import Transport
+
+
+class KernelChoice:
+    """The kernels for a run. Build it on all ranks, which fall back together."""
+
+    def __init__(self, name: KernelName, cases: Iterable[Case], transport: Transport) -> None:
+        names = {case: _resolve(name, case.device, case.dtype) for case in cases}
+        faults = (_fault(case) for case, name in names.items() if name == "triton")
+        faults_by_rank = transport.gather_json(next(filter(None, faults), None))
+        if fault := next(filter(None, faults_by_rank), None):
+            names = {case: "torch" if name == "triton" else name for case, name in names.items()}
+            if transport.rank == 0:
+                warnings.warn(
+                    f"On rank {faults_by_rank.index(fault)}, the Triton kernels of gradient "
+                    f"compression {fault}. All ranks use tensor operators instead, which give the "
+                    "same results more slowly. `kernels='torch'` chooses those without a warning.",
+                    stacklevel=2,
+                )
+        self._names = {(case.device, case.dtype): name for case, name in names.items()}
+
+    @property
+    def names(self) -> list[str]:
+        """The sets of kernels in use."""
+        return sorted(set(self._names.values()))
+
+    def for_layout(self, layout: Layout) -> Kernels:
+        """The kernels for a group of buckets."""
+        return load_kernels(self._names.get((layout.device, layout.dtype), "torch"))
+
+
+@functools.cache
+def load_kernels(name: str) -> Kernels:
+    """Import one set of kernels, and with it its compiler."""
+    return cast(Kernels, importlib.import_module(f"{__package__}.{name}_kernels"))
+
+
+def _resolve(name: KernelName, device: torch.device, dtype: torch.dtype) -> str:
+    is_cpu, is_wide = device.type == "cpu", dtype in (torch.float32, torch.float64)
+    if name == "auto":
+        best = "triton" if device.type == "cuda" else "numba" if is_cpu and is_wide else "torch"
+        return best if importlib.util.find_spec(best) else "torch"
+    if importlib.util.find_spec(name) is None:
+        cause = f"needs the package {name}. Run `pip install {name}`, or use"
+    elif name == "numba" and not (is_cpu and is_wide):
+        cause = f"takes float32 and float64 on a CPU, but a gradient is {dtype} on {device}. Use"
+    elif name == "triton" and is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
+        cause = "needs a GPU, but a gradient is on the CPU. Use"
+    else:
+        return name
+    raise ValueError(f"`kernels={name!r}` {cause} `kernels='auto'`.")
+
+
+@functools.cache
+def _fault(case: Case) -> str | None:
+    try:
+        results = run_sample(load_kernels("triton"), case)
+    except Exception as error:  # a compiler can fail in any way
+        return f"failed to compile or run ({type(error).__name__}: {str(error)[-300:]})"
+    expected = run_sample(torch_kernels, case)
+    for name, tensor in expected.items():
+        if not torch.equal(results[name], tensor):
+            return f"differ from the tensor operators in a sample's {name}"
+    return None

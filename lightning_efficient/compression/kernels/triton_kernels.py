@@ -1,0 +1,421 @@
+"""Selecting and committing, fused, for GPUs. See ``Kernels`` for contracts.
+
+A program takes one tile, as 32 rows of 32 entries. A sparse vector meets a tile as a bit mask, a
+word for each row, from which every entry can count its way to its value. So no float is added
+atomically, and the results do not depend on the order in which programs run.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from lightning_efficient.compression import kernels
+from lightning_efficient.compression.codec import Entries
+from lightning_efficient.compression.kernels import Criterion, Selection
+from lightning_efficient.compression.kernels.triton_codec import decode, encode
+from lightning_efficient.compression.kernels.triton_launch import count_bits, kernel, launch
+from lightning_efficient.compression.layout import BucketGroup
+
+__all__ = ["commit", "commit_sums", "decode", "encode", "select"]
+
+_KEEP = tl.constexpr(kernels.SECOND_MOMENT_DECAY)
+_TAKE = tl.constexpr(1 - kernels.SECOND_MOMENT_DECAY)
+_SMALLEST_SQUARE = tl.constexpr(kernels.SMALLEST_SQUARE)
+_LARGEST_SQUARE = tl.constexpr(kernels.LARGEST_SQUARE)
+_SMALLEST_SENT = tl.constexpr(kernels.SMALLEST_SENT)
+_INTO_RESIDUAL = tl.constexpr(kernels.INTO_RESIDUAL)
+_INTO_GRADIENT = tl.constexpr(kernels.INTO_GRADIENT)
+_UNSCALE = tl.constexpr(kernels.UNSCALE)
+_CEILING = tl.constexpr(kernels.CEILING)
+
+
+def select(group: BucketGroup, criterion: Criterion, capacity: int) -> Selection:
+    """One pass marks the entries, and a second kernel lists those that are marked."""
+    layout, as_owner = group.layout, criterion.as_owner
+    rows = layout.tiles[layout.own_tiles] if as_owner else layout.tiles
+    own = layout.own_tiles if layout.shards > 1 and not as_owner else slice(0, 0)
+    masks = rows.new_empty((len(rows), 32), dtype=torch.int32)
+    counts = rows.new_empty(len(rows) + 1) if len(rows) else rows.new_zeros(1)
+    squares = rows.new_empty(len(rows), dtype=torch.float64)
+    shared = _arguments(group, criterion) | {"tiles": rows, "masks": masks, "AS_OWNER": as_owner}
+    launch(
+        _mark,
+        len(rows),
+        **shared,
+        used=criterion.used,
+        limit=criterion.limit(group),
+        first_own=own.start,
+        end_own=own.stop,
+        counts=counts,
+        squares=squares,
+        ALIGNED=layout.is_aligned,
+    )
+    earlier = counts.cumsum(0)
+    positions = rows.new_empty(capacity, dtype=layout.position_dtype)
+    values = rows.new_empty(capacity, dtype=torch.float32)
+    launch(
+        _list,
+        len(rows),
+        **shared,
+        magnitude=criterion.magnitude,
+        earlier=earlier,
+        origin=layout.own_shard * layout.shard_length if as_owner else 0,
+        capacity=capacity,
+        positions=positions,
+        values=values,
+        ENCODING=criterion.encoding,
+        num_warps=1,
+    )
+    if as_owner or layout.shards == 1:
+        bounds = earlier[:: len(rows)] if len(rows) else earlier.expand(2)
+    else:
+        bounds = earlier[layout.shard_tiles]
+    return Selection(Entries(positions, values), bounds, squares.sum())
+
+
+def commit(group: BucketGroup, criterion: Criterion, sent: Entries, received: Entries) -> None:
+    """Works out again what was sent, which costs less than reading it."""
+    layout, count = group.layout, len(received.positions)
+    end = layout.shards * layout.shard_length
+    masks = layout.tiles.new_zeros(end // 32, dtype=torch.int32)
+    blocks = triton.cdiv(count, 1024)
+    launch(_set_bits, blocks, positions=received.positions, count=count, end=end, masks=masks)
+    launch(
+        _commit,
+        len(layout.tiles),
+        **_arguments(group, criterion),
+        tiles=layout.tiles,
+        used=criterion.used,
+        limit=criterion.limit(group),
+        magnitude=criterion.magnitude,
+        first_own=layout.own_tiles.start,
+        end_own=layout.own_tiles.stop,
+        shards=layout.shards,
+        starts=layout.own_tile_starts,
+        earlier=torch.searchsorted(received.positions, layout.own_tile_starts),
+        masks=masks,
+        count=count,
+        values=received.values,
+        ENCODING=criterion.encoding,
+        SHARDED=layout.shards > 1,
+        ALIGNED=layout.is_aligned,
+    )
+
+
+def commit_sums(group: BucketGroup, criterion: Criterion, sums: Entries) -> None:
+    """Touches only the entries of ``sums``."""
+    layout, arguments = group.layout, _arguments(group, criterion)
+    del arguments["second_moment"]
+    launch(
+        _commit_sums,
+        len(layout.tiles),
+        **arguments,
+        tiles=layout.tiles,
+        first_own=layout.own_tiles.start,
+        end_own=layout.own_tiles.stop,
+        earlier=torch.searchsorted(sums.positions, layout.tile_starts),
+        positions=sums.positions,
+        values=sums.values,
+        num_warps=1,
+    )
+
+
+def _arguments(group: BucketGroup, criterion: Criterion) -> dict[str, Any]:
+    # `like` gives the tiles' addresses their type. bfloat16 is converted as bits, which rounds the
+    # same in Triton's interpreter.
+    dtype = torch.int16 if group.layout.dtype == torch.bfloat16 else group.layout.dtype
+    return {
+        "like": group.residual[:1].view(dtype),
+        "residual": group.residual,
+        "second_moment": group.second_moment,
+        "factors": criterion.factors,
+    }
+
+
+@triton.jit
+def _locate(tiles: tl.tensor, tile: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
+    """A tile's gradient, offset and length."""
+    row = tiles + 5 * tile
+    gradient = tl.load(row).to(like.dtype)
+    offset, length = tl.load(row + 1), tl.load(row + 2).to(tl.int32)
+    if ALIGNED:  # which allows wide loads
+        gradient = tl.multiple_of(gradient, 16)
+        offset, length = tl.multiple_of(offset, 8), tl.multiple_of(length, 8)
+    return gradient, offset, length
+
+
+@triton.jit
+def _widen(stored: tl.tensor, like_residual: tl.tensor) -> tl.tensor:
+    if stored.dtype == tl.int16:
+        stored = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return stored.to(like_residual.dtype.element_ty)
+
+
+@triton.jit
+def _round_to_bfloat16(value: tl.tensor) -> tl.tensor:
+    bits = value.to(tl.int32, bitcast=True)
+    return bits + 0x7FFF + (bits >> 16 & 1) & -65536
+
+
+@triton.jit
+def _narrow(value: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """The nearest finite value of the gradient's dtype, as it is stored."""
+    if like.dtype.element_ty == tl.int16:
+        largest = 3.3895313892515355e38
+        rounded = _round_to_bfloat16(tl.minimum(tl.maximum(value, -largest), largest))
+        value = (rounded >> 16).to(tl.int16)
+    elif like.dtype.element_ty == tl.float16:
+        value = tl.minimum(tl.maximum(value, -65504.0), 65504.0).to(tl.float16)
+    return value
+
+
+@triton.jit
+def _next_second_moment(second_moment: tl.tensor, gradient: tl.tensor) -> tl.tensor:
+    square = gradient.to(tl.float32) * gradient.to(tl.float32)
+    square = tl.minimum(tl.maximum(square, _SMALLEST_SQUARE), _LARGEST_SQUARE)
+    return square * _TAKE + second_moment * _KEEP
+
+
+@triton.jit
+def _reaches(value: tl.tensor, next_second_moment: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    if next_second_moment is None:
+        reached = tl.abs(value) >= limit
+    else:
+        score = (value * limit) * (value * limit)
+        reached = (score >= next_second_moment) & (tl.abs(value) >= _SMALLEST_SENT)
+    return reached
+
+
+@triton.jit
+def _quantize(
+    value: tl.tensor, second_moment: tl.tensor, magnitude: tl.tensor, ENCODING: tl.constexpr
+) -> tl.tensor:
+    if ENCODING == "sign":
+        size = tl.zeros_like(value) + magnitude
+        if second_moment is not None:
+            size = tl.maximum(tl.sqrt_rn(second_moment) * size, _SMALLEST_SENT)
+        value = tl.where(value < 0, -size, size)
+    if ENCODING == "exponent" or (ENCODING == "sign" and second_moment is not None):
+        bits = value.to(tl.int32, bitcast=True) + (1 << 22) & -(1 << 23)
+        value = bits.to(tl.float32, bitcast=True)
+    elif ENCODING == "bfloat16":
+        value = _round_to_bfloat16(value).to(tl.float32, bitcast=True)
+    return value
+
+
+@kernel
+def _mark(
+    tiles: tl.tensor,
+    like: tl.tensor,
+    residual: tl.tensor,
+    second_moment: tl.tensor,
+    factors: tl.tensor,
+    used: tl.tensor,
+    limit: tl.tensor,
+    first_own: tl.tensor,
+    end_own: tl.tensor,
+    masks: tl.tensor,
+    counts: tl.tensor,
+    squares: tl.tensor,
+    AS_OWNER: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
+    gradient, offset, length = _locate(tiles, tile, like, ALIGNED)
+    entry = 32 * lanes[:, None] + lanes[None, :]
+    inside = entry < length
+    if used is not None:
+        inside &= tl.load(used + tl.load(tiles + 5 * tile + 3)) > 0
+    eligible = inside & ((tile < first_own) | (tile >= end_own))
+    value = tl.load(residual + offset + entry, eligible, 0.0)
+    unscaled = tl.zeros_like(value)
+    if not AS_OWNER:
+        factor = tl.load(factors + _INTO_RESIDUAL).to(value.dtype)
+        unscaled = _widen(tl.load(gradient + entry, inside, 0), residual) * factor
+    value = (value + unscaled).to(tl.float32)
+    following = None
+    if second_moment is not None:
+        old = tl.load(second_moment + offset + entry, eligible, 0.0)
+        following = _next_second_moment(old, unscaled)
+    hits = (eligible & _reaches(value, following, limit)).to(tl.int32)
+    words = tl.sum(hits << lanes[None, :], axis=1)
+    tl.store(masks + 32 * tile + lanes, words)
+    tl.store(counts + tile + 1, tl.sum(count_bits(words)).to(tl.int64))
+    tl.store(counts, 0, tile == 0)
+    is_finite = tl.abs(value) <= tl.load(factors + _CEILING).to(tl.float32)
+    total = tl.sum(tl.sum(tl.where(is_finite, unscaled * unscaled, float("nan")), axis=1))
+    tl.store(squares + tile, total.to(tl.float64))
+
+
+@kernel
+def _list(
+    tiles: tl.tensor,
+    like: tl.tensor,
+    residual: tl.tensor,
+    second_moment: tl.tensor,
+    factors: tl.tensor,
+    magnitude: tl.tensor,
+    masks: tl.tensor,
+    earlier: tl.tensor,
+    origin: tl.tensor,
+    capacity: tl.tensor,
+    positions: tl.tensor,
+    values: tl.tensor,
+    ENCODING: tl.constexpr,
+    AS_OWNER: tl.constexpr,
+) -> None:
+    tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
+    gradient, offset, _ = _locate(tiles, tile, like, False)
+    position = tl.load(tiles + 5 * tile + 4) - origin
+    factor = tl.load(factors + _INTO_RESIDUAL).to(residual.dtype.element_ty)
+    words = tl.load(masks + 32 * tile + lanes)
+    counts = count_bits(words)
+    slot = tl.load(earlier + tile) + (tl.cumsum(counts, 0) - counts)
+    remaining = tl.max(counts)
+    while remaining > 0:  # each row takes its lowest set bit
+        entry = 32 * lanes + count_bits((words & -words) - 1)
+        live = (words != 0) & (slot < capacity)
+        value = tl.load(residual + offset + entry, live, 0.0)
+        if not AS_OWNER:
+            value += _widen(tl.load(gradient + entry, live, 0), residual) * factor
+        old = None
+        if second_moment is not None and ENCODING == "sign":
+            old = tl.load(second_moment + offset + entry, live, 0.0)
+        tl.store(values + slot, _quantize(value.to(tl.float32), old, magnitude, ENCODING), live)
+        tl.store(positions + slot, (position + entry).to(positions.dtype.element_ty), live)
+        words &= words - 1
+        slot += 1
+        remaining -= 1
+
+
+@kernel
+def _set_bits(positions: tl.tensor, count: tl.tensor, end: tl.tensor, masks: tl.tensor) -> None:
+    entry = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
+    position = tl.load(positions + entry, entry < count, -1)
+    bit = 1 << (position & 31).to(tl.int32)
+    tl.atomic_or(masks + (position >> 5), bit, (position >= 0) & (position < end), sem="relaxed")
+
+
+@triton.jit
+def _expand(
+    starts: tl.tensor,
+    earlier: tl.tensor,
+    masks: tl.tensor,
+    values: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+) -> tl.tensor:
+    """One message's values in a tile, and zero where it has none."""
+    lanes = tl.arange(0, 32)
+    words = tl.load(masks + (tl.load(starts) >> 5) + lanes, 32 * lanes < length, 0)
+    counts, first = count_bits(words), tl.load(earlier)
+    bit = (1 << lanes)[None, :]
+    rank = (tl.cumsum(counts, 0) - counts)[:, None] + count_bits(words[:, None] & bit - 1)
+    is_set = (words[:, None] & bit != 0) & (rank < tl.minimum(count - first, 1024).to(tl.int32))
+    return tl.load(values + first + rank, is_set, 0.0)
+
+
+@kernel
+def _commit(
+    tiles: tl.tensor,
+    like: tl.tensor,
+    residual: tl.tensor,
+    second_moment: tl.tensor,
+    factors: tl.tensor,
+    used: tl.tensor,
+    limit: tl.tensor,
+    magnitude: tl.tensor,
+    first_own: tl.tensor,
+    end_own: tl.tensor,
+    shards: tl.tensor,
+    starts: tl.tensor,
+    earlier: tl.tensor,
+    masks: tl.tensor,
+    count: tl.tensor,
+    values: tl.tensor,
+    ENCODING: tl.constexpr,
+    SHARDED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
+    gradient, offset, length = _locate(tiles, tile, like, ALIGNED)
+    entry = 32 * lanes[:, None] + lanes[None, :]
+    inside = entry < length
+    if used is not None:
+        inside &= tl.load(used + tl.load(tiles + 5 * tile + 3)) > 0
+    total = tl.load(residual + offset + entry, inside, 0.0)
+    factor = tl.load(factors + _INTO_RESIDUAL).to(total.dtype)
+    unscaled = _widen(tl.load(gradient + entry, inside, 0), residual) * factor
+    total += unscaled
+    old = None
+    following = None
+    if second_moment is not None:
+        old = tl.load(second_moment + offset + entry, inside, 0.0)
+        following = _next_second_moment(old, unscaled)
+    value = total.to(tl.float32)
+    sent = _quantize(value, old, magnitude, ENCODING)
+    sent = tl.where(_reaches(value, following, limit), sent, 0.0).to(total.dtype)
+
+    if SHARDED:
+        if (tile >= first_own) & (tile < end_own):
+            received, row, sender = tl.zeros_like(total), tile - first_own, tl.zeros_like(shards)
+            while sender < shards:
+                received += _expand(starts + row, earlier + row, masks, values, count, length)
+                row += end_own - first_own
+                sender += 1
+            total += received
+        else:
+            total -= sent
+        stored = tl.zeros((32, 32), like.dtype.element_ty)
+    else:
+        mean = tl.load(factors + _INTO_GRADIENT).to(total.dtype)
+        received = _expand(starts + tile, earlier + tile, masks, values, count, length)
+        result = sent * mean + received.to(total.dtype) * mean
+        stored = _narrow(result, like)
+        total -= sent
+        if stored.dtype != result.dtype:  # what half precision cannot hold returns to the residual
+            total += (result - _widen(stored, residual)) * tl.load(factors + _UNSCALE).to(
+                tl.float32
+            )
+    tl.debug_barrier()  # the compiler may have several threads load an entry that one stores
+    tl.store(residual + offset + entry, total, inside)
+    tl.store(gradient + entry, stored, inside)
+    if second_moment is not None:
+        tl.store(second_moment + offset + entry, following, inside)
+
+
+@kernel
+def _commit_sums(
+    tiles: tl.tensor,
+    like: tl.tensor,
+    residual: tl.tensor,
+    factors: tl.tensor,
+    first_own: tl.tensor,
+    end_own: tl.tensor,
+    earlier: tl.tensor,
+    positions: tl.tensor,
+    values: tl.tensor,
+) -> None:
+    tile = tl.program_id(0).to(tl.int64)
+    gradient, offset, length = _locate(tiles, tile, like, False)
+    position = tl.load(tiles + 5 * tile + 4)
+    first, end = tl.load(earlier + tile), tl.load(earlier + tile + 1)
+    is_own = (tile >= first_own) & (tile < end_own)
+    mean = tl.load(factors + _INTO_GRADIENT).to(residual.dtype.element_ty)
+    while first < end:
+        slot = first + tl.arange(0, 32)
+        entry = tl.load(positions + slot, slot < end, -1) - position
+        live = (entry >= 0) & (entry < length)
+        value = tl.load(values + slot, live, 0.0).to(mean.dtype)
+        stored = _narrow(value * mean, like)
+        tl.store(gradient + entry, stored, live)
+        if stored.dtype == value.dtype:
+            live &= is_own
+        total = tl.load(residual + offset + entry, live, 0.0) - tl.where(is_own, value, 0.0)
+        if stored.dtype != value.dtype:
+            unscale = tl.load(factors + _UNSCALE).to(tl.float32)
+            total += (value * mean - _widen(stored, residual)) * unscale
+        tl.store(residual + offset + entry, total, live)
+        first += 32

@@ -1,0 +1,195 @@
+"""What each rank keeps for each parameter: its residual, and its gradient's second moment."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Literal, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_efficient._private import GradBucket
+from lightning_efficient.compression.kernels import LARGEST_SQUARE
+from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Member
+from lightning_efficient.compression.transport import Transport
+
+Kind: TypeAlias = Literal["residual", "second_moment"]
+KINDS: tuple[Kind, Kind] = ("residual", "second_moment")
+
+_REDUCED_AT_ONCE = 1 << 22  # bounds the temporaries of a save
+
+
+class Residuals:
+    """Stores them flat for each group of buckets, so that a step runs no Python for each tensor.
+
+    DDP rebuilds its buckets, so values belong to parameter names, and are parked while they have
+    no bucket. Loaded ones are parked on the host, where no stream can free them too early.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], relative: Container[str], transport: Transport
+    ) -> None:
+        self._parameters, self._relative, self._transport = parameters, relative, transport
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        tiles = (-(-as_real(parameter).numel() // TILE) for parameter in parameters.values())
+        self._first_tiles = dict(zip(parameters, accumulate(tiles, initial=0), strict=False))
+        self._seeds: list[tuple[str, Tensor, Tensor]] = []
+        self.load({})
+
+    def groups_of(self, buckets: Sequence[GradBucket]) -> list[BucketGroup]:
+        """The parameters of dense buckets of one dtype: the absolute ones, and the relative."""
+        # The layouts hold the buffers, so a rebuilt bucket cannot reuse an address.
+        key = tuple(bucket.buffer().data_ptr() for bucket in buckets)
+        if key not in self._groups:
+            members = [member for bucket in buckets for member in self._members(bucket)]
+            placed = {name for group in self._all_groups() for name in group.layout.names}
+            if any(member.name in placed for member in members):
+                self._park()
+            alike = [[m for m in members if (m.name in self._relative) == r] for r in (False, True)]
+            self._groups[key] = [self._claim(each) for each in alike if each]
+        return self._groups[key]
+
+    def seed(self, group: BucketGroup, unscale: Tensor, used: Container[str] | None) -> None:
+        """Start new second moments at their tensor's mean square. From zero, all entries tie."""
+        layout = group.layout
+        if group.second_moment is None or not self._unseeded:
+            return
+        moments = group.second_moment.split(layout.lengths)
+        for name, gradient, moment in zip(layout.names, layout.gradients(), moments, strict=True):
+            if name in self._unseeded and (used is None or name in used):
+                norm = torch.linalg.vector_norm(gradient, dtype=group.residual.dtype) * unscale
+                mean_square = (norm.square() / len(moment)).clamp(max=LARGEST_SQUARE).float()
+                is_new = moment[0] == 0
+                torch.where(is_new, mean_square, moment, out=moment)
+                self._seeds.append((name, moment, is_new))
+
+    def settle_seeds(self, keep: bool) -> None:
+        """Keep this step's seeds, or undo them."""
+        for name, moment, is_new in self._seeds:
+            if keep:
+                self._unseeded.discard(name)
+            else:
+                moment.masked_fill_(is_new, 0)
+        self._seeds.clear()
+
+    def by_name(self, kind: Kind) -> dict[str, Tensor]:
+        """Views of one kind of value, each in its parameter's shape."""
+        placed = {name: _shaped(flat, self._parameters[name]) for name, flat in self._placed(kind)}
+        return self._parked[kind] | placed
+
+    def norm(self) -> float:
+        """The Euclidean norm of all residuals."""
+        arrays = [
+            *(group.residual for group in self._all_groups()),
+            *self._parked[KINDS[0]].values(),
+        ]
+        norms = [torch.linalg.vector_norm(array).to(self._transport.device) for array in arrays]
+        return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
+
+    def share(self) -> None:
+        """Make the ranks hold the same, which one saved copy then describes.
+
+        They adopt the mean residual, which keeps the sum. A second moment only sets a threshold,
+        so it travels as one byte: rounding down to a power of two offsets taking the largest.
+        """
+        for _, residual, second_moment in self._all_groups():
+            for part in residual.split(_REDUCED_AT_ONCE):
+                self._transport.start_reduce(part.div_(self._transport.world_size)).wait()
+            for part in () if second_moment is None else second_moment.split(_REDUCED_AT_ONCE):
+                exponents = _to_exponents(part)
+                self._transport.start_reduce(exponents, dist.ReduceOp.MAX).wait()
+                part.copy_(_from_exponents(exponents))
+
+    def copies(self, divisor: int) -> dict[str, dict[str, Tensor]]:
+        """On the host: residuals over ``divisor``, and second moments as their exponents."""
+        residuals, moments = (sorted(self.by_name(kind).items()) for kind in KINDS)
+        parked = self._parked["second_moment"]
+        return {
+            "residual": {name: each.to("cpu", copy=True).div_(divisor) for name, each in residuals},
+            "second_moment": {
+                name: (each if name in parked else _to_exponents(each)).cpu()
+                for name, each in moments
+            },
+        }
+
+    def load(self, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Replace everything with what ``copies`` returned. Second moments may be floats too."""
+        self._groups: dict[tuple[int, ...], list[BucketGroup]] = {}
+        self._unseeded = {name for name in self._parameters if name in self._relative}
+        self._parked: dict[Kind, dict[str, Tensor]] = {
+            kind: {
+                name: values.cpu()
+                for name, values in saved.get(kind, {}).items()
+                if kind == "residual" or name in self._relative
+            }
+            for kind in KINDS
+        }
+
+    def _all_groups(self) -> list[BucketGroup]:
+        return [group for groups in self._groups.values() for group in groups]
+
+    def _placed(self, kind: Kind) -> Iterator[tuple[str, Tensor]]:
+        for group in self._all_groups():
+            if (array := getattr(group, kind)) is not None:
+                yield from zip(group.layout.names, array.split(group.layout.lengths), strict=True)
+
+    def _members(self, bucket: GradBucket) -> Iterator[Member]:
+        buffer, start = as_real(bucket.buffer()).view(-1), 0  # torch 2.9 has complex buckets
+        for parameter in bucket.parameters():
+            if (name := self._names.get(id(parameter))) is None:
+                raise ValueError(
+                    "DDP reduces a parameter that is not in the model given to CompressionState. "
+                    "Pass it the DDP model on which the hook is registered."
+                )
+            if length := as_real(parameter).numel():
+                yield Member(name, buffer, start, length, self._first_tiles[name])
+            start += length
+
+    def _park(self) -> None:
+        # One kind at a time, so that only one is ever held twice.
+        for kind in reversed(KINDS):
+            self._parked[kind] |= {
+                name: _shaped(flat.clone(), self._parameters[name])
+                for name, flat in self._placed(kind)
+            }
+            for groups in self._groups.values():
+                groups[:] = [group._replace(second_moment=None) for group in groups]
+        self._groups.clear()
+
+    def _claim(self, members: Sequence[Member]) -> BucketGroup:
+        layout = Layout(members, self._transport.rank, self._transport.world_size)
+
+        def array(kind: Kind, dtype: torch.dtype) -> Tensor:
+            whole = torch.zeros(layout.length, dtype=dtype, device=layout.device)
+            for name, flat in zip(layout.names, whole.split(layout.lengths), strict=True):
+                if (parked := self._parked[kind].pop(name, None)) is not None:
+                    parked = _from_exponents(parked) if parked.dtype == torch.uint8 else parked
+                    _shaped(flat, self._parameters[name]).copy_(parked)
+            return whole
+
+        residual = array("residual", torch.promote_types(layout.dtype, torch.float32))
+        is_relative = members[0].name in self._relative
+        return BucketGroup(
+            layout, residual, array("second_moment", torch.float32) if is_relative else None
+        )
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Complex numbers are compressed as pairs of reals."""
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+
+
+def _shaped(flat: Tensor, parameter: Tensor) -> Tensor:
+    """A bucket holds a parameter in its memory order (channels_last), unless that has gaps."""
+    real = as_real(parameter)
+    if torch.empty_like(real, device="meta").stride() == real.stride():
+        return flat.as_strided(real.shape, real.stride())
+    return flat.view(real.shape)
+
+
+def _to_exponents(values: Tensor) -> Tensor:
+    return (values.view(torch.int32) >> 23).to(torch.uint8)
+
+
+def _from_exponents(exponents: Tensor) -> Tensor:
+    return (exponents.int() << 23).view(torch.float32)

@@ -1,0 +1,60 @@
+"""The format of a saved state: migrating older versions, and refusing damaged ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lightning_efficient._format import Each, Expected, SomeOf, check_entries, check_format
+from lightning_efficient.compression.control import SAVED_THRESHOLDS
+from lightning_efficient.compression.residuals import KINDS
+
+FORMAT_VERSION = 2
+OWNER = "GradientCompression"
+THRESHOLD_KINDS = {False: "absolute", True: "relative"}
+
+
+def checked_state(
+    state: Mapping[str, Any], shapes: Mapping[str, list[int]], real_shapes: Mapping[str, torch.Size]
+) -> Mapping[str, Any]:
+    """Return ``state`` in the newest format, if it is whole and fits parameters of ``shapes``."""
+    if check_format(OWNER, state, FORMAT_VERSION) == 1:
+        state = _from_version_1(state)
+    outline: dict[str, Expected] = {
+        "shapes": Each(Each(int, list)),
+        "steps": int,
+        "thresholds": SomeOf(dict.fromkeys(THRESHOLD_KINDS.values(), SAVED_THRESHOLDS)),
+        "spikes": {"usual_norm": float},
+        "held": dict.fromkeys(("thresholds", *KINDS), Each(str, list)),
+    }
+    check_entries(OWNER, state, outline)
+    for name in sorted(shapes.keys() | state["shapes"].keys()):
+        if shapes.get(name) != state["shapes"].get(name):
+            raise ValueError(
+                f"The compression state was saved for another model: parameter {name!r} is "
+                f"{state['shapes'].get(name, 'absent')} there and {shapes.get(name, 'absent')} "
+                "here. Resume with the same model, or load only the weights."
+            )
+    check_entries(OWNER, state, dict.fromkeys(KINDS, SomeOf(real_shapes)))
+    # Frozen and sparse parameters have no entries, so only this list can show that one is missing.
+    held = {kind: dict.fromkeys(names, object) for kind, names in state["held"].items()}
+    check_entries(OWNER, state, held)
+    return state
+
+
+def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    entries = {"relative": bool, "control": dict, "owner_control": dict, "residual": dict}
+    check_entries(OWNER, state, entries)
+    second_moment = {}
+    if state["relative"]:
+        check_entries(OWNER, state, {"size": dict.fromkeys(state["residual"], torch.Tensor)})
+        second_moment = state["size"]
+    kind = THRESHOLD_KINDS[state["relative"]]
+    controls = {"sender": state["control"], "owner": state["owner_control"], "rule": None}
+    return {
+        **state,
+        "thresholds": {kind: controls},
+        "spikes": {"usual_norm": 0.0},
+        "second_moment": second_moment,
+        "held": {"thresholds": [kind], **{each: list(second_moment) for each in KINDS}},
+    }

@@ -1,0 +1,241 @@
+"""The Lightning callback that registers the hook, saves its state and logs it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_efficient._format import check_format
+from lightning_efficient._gradients import optimized_parameters
+from lightning_efficient._patches import Patches
+from lightning_efficient.compression.codec import Encoding
+from lightning_efficient.compression.hook import register
+from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.rules import ThresholdRule
+from lightning_efficient.compression.saving import FORMAT_VERSION, OWNER
+from lightning_efficient.compression.settings import Momentum, check_settings
+from lightning_efficient.compression.state import CompressionState
+from lightning_efficient.trainer import _private, reporting, run
+from lightning_efficient.trainer.namespaces import Callback, Charts, rank_zero_info, rank_zero_warn
+
+_MIB = 2**20
+
+
+class GradientCompression(Callback):
+    """Send only the gradient entries that reach a threshold; the rest wait in a residual.
+
+    Args:
+        threshold: A rule, a number (a fixed, absolute threshold), or None for the default rule.
+        relative: Measure each entry against the running root mean square of its own gradient.
+            None does so for the parameter groups that step like Adam, unless the threshold starts
+            from a given number or only signs are sent.
+        encoding: How a value is sent: "exponent" (the nearest power of two), "sign" (plus or
+            minus the threshold), "bfloat16" or "float32". Rounding errors stay in the residual.
+        warmup_steps: How many steps to send uncompressed first.
+        residual_clip: Bound the residual to this many thresholds, dropping the excess.
+        momentum: "auto" adjusts the betas of Adam to the residual's delay, during each update
+            only. "keep" never touches an optimizer.
+        kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
+        max_norm: The norm to which you clip gradients, if you do so past Lightning's
+            ``gradient_clip_val`` and ``clip_gradients``. A rank clips its own spikes to suit.
+
+    Attributes:
+        state: The hook's ``CompressionState`` once ``fit`` has started on several ranks.
+    """
+
+    _plain_function = "compress_gradients(model, optimizer)"
+    _charts: ClassVar[Charts] = {
+        "Compression": {
+            "Times fewer bytes than dense": ["compression/ratio"],
+            "Fraction of entries sent": ["compression/density"],
+            "Threshold": ["compression/threshold"],
+            "Residual norm": ["compression/residual_norm"],
+        }
+    }
+
+    def __init__(
+        self,
+        threshold: ThresholdRule | float | None = None,
+        *,
+        relative: bool | None = None,
+        encoding: Encoding = "exponent",
+        warmup_steps: int = 0,
+        residual_clip: float | None = None,
+        momentum: Momentum = "auto",
+        kernels: KernelName = "auto",
+        max_norm: float | None = None,
+    ) -> None:
+        self._settings = check_settings(
+            threshold, relative, encoding, warmup_steps, residual_clip, momentum, kernels, max_norm
+        )
+        self.state: CompressionState | None = None
+        self._saved: dict[str, Any] = {}
+        self._trainer: Trainer | None = None
+        self._module: weakref.ref[LightningModule] | None = None
+        self._hooked = False
+        self._patches = Patches()
+        self._said: set[str] = set()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            run.refuse_duplicate(trainer, self)
+            run.refuse_sharding(trainer, "GradientCompression")
+            self._trainer, self._saved = trainer, {}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        ddp = trainer.strategy.model
+        if trainer.world_size == 1:
+            self.state = None
+            self._say_once("GradientCompression has nothing to do on a single device.")
+            return
+        if not isinstance(ddp, DistributedDataParallel):
+            raise ValueError(
+                "GradientCompression needs DistributedDataParallel, which "
+                f"{type(trainer.strategy).__name__} does not use. Use `strategy='ddp'`."
+            )
+        _refuse_other_hook(trainer)
+        earlier = self.state if self._module and self._module() is pl_module else None
+        run.step_context(trainer)  # which shows the hook a stock plugin's scaler
+        state = CompressionState(ddp, **self._settings._asdict(), optimizer=trainer.optimizers)
+        register(ddp, state)
+        self.state, self._module, self._hooked = state, weakref.ref(pl_module), True
+        if self._saved:
+            self.load_state_dict(self._saved)
+        elif earlier and trainer.ckpt_path is None:
+            state.take_over(earlier)  # a second fit continues the first
+        if not pl_module.automatic_optimization:
+            state.guard_discards()
+        if limit := trainer.gradient_clip_val:
+            state.follow_clipping(limit, by_value=trainer.gradient_clip_algorithm == "value")
+        self._patches.wrap(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        reporting.report_layout(trainer, self)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        # On every batch, because callbacks such as the learning-rate finder replace optimizers.
+        if self.state is not None:
+            self.state.watch(trainer.optimizers)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        # A scaler may yet skip this step, which is no fault of the user's.
+        if self.state is not None and not pl_module.automatic_optimization:
+            self.state.guard_discards().stepped(optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self.state is None:
+            return
+        if self.state.non_finite_parameters:
+            _clear_unoptimized_gradients(trainer)
+        if self.state.has_adjusted_betas:
+            self._say_once(
+                "GradientCompression(momentum='auto'): unsent gradients already act as momentum, "
+                "so Adam's updates use a lower beta1 and, if needed, a higher beta2. The "
+                "optimizer's own settings stay as they are. momentum='keep' turns this off."
+            )
+        if self.state.last_step is None or not reporting.is_reported(trainer):
+            return
+        traffic = self.state.last_step  # of the latest clean step, so a skip draws no spike
+        scalars = {
+            "compression/threshold": traffic.threshold,
+            "compression/density": traffic.density,
+            "compression/ratio": traffic.ratio,
+            "compression/sent_mib": traffic.sent_bytes / _MIB,
+            "compression/residual_norm": self.state.residual_norm(),
+        }
+        reporting.report(trainer, scalars)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.state is not None and self.state.sent_bytes:
+            reporting.report_text(trainer, "compression/summary", self.state.summary())
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._unhook()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._unhook()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.state is None or self._trainer is None:
+            return self._saved  # a single device hands on the residual that it resumed with
+        # After `fit`, a script may well save on one rank alone.
+        synchronize = run.all_ranks_are_saving(self._trainer) and (
+            self._hooked or self.state.all_ranks_call()
+        )
+        if not (synchronize or self.state.is_shared):
+            rank_zero_warn(
+                "This checkpoint is written without the other ranks, after an interruption or by "
+                "one rank alone. It lacks their compression residuals: gradient that they had not "
+                "yet sent. To keep those, call `trainer.save_checkpoint` on all ranks."
+            )
+        return self.state.state_dict(synchronize=synchronize)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_format(OWNER, state_dict, FORMAT_VERSION)
+        if self._hooked and self.state is not None:
+            self.state.load_state_dict(state_dict)
+            self._saved = {}
+        else:  # Lightning loads callbacks before it builds the DDP model
+            self._saved = state_dict
+
+    def __repr__(self) -> str:
+        settings = self._settings.describe()
+        return f"GradientCompression({', '.join(map('='.join, settings.items()))})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group cannot be pickled, so a copy starts without the last run."""
+        return self.__dict__ | {
+            "state": None,
+            "_trainer": None,
+            "_module": None,
+            "_patches": Patches(),
+        }
+
+    def _unhook(self) -> None:
+        if self.state is not None:
+            self.state.detach()
+        self._patches.restore()
+        self._hooked = False
+
+    def _clip_gradients(
+        self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
+        given = dict(zip(("clip_val", "gradient_clip_algorithm"), args, strict=False)) | kwargs
+        if self.state is not None and (limit := given.get("clip_val", 0)) > 0:
+            by_value = given.get("gradient_clip_algorithm") == "value"
+            self.state.follow_clipping(limit, by_value=by_value)
+        original(optimizer, *args, **kwargs)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            rank_zero_info(message)
+
+
+def _clear_unoptimized_gradients(trainer: Trainer) -> None:
+    """No ``zero_grad`` reaches these, so one step's NaN would reach every later step."""
+    optimized = {id(p) for optimizer in trainer.optimizers for p in optimized_parameters(optimizer)}
+    for parameter in trainer.lightning_module.parameters():
+        if id(parameter) not in optimized:
+            parameter.grad = None
+
+
+def _refuse_other_hook(trainer: Trainer) -> None:
+    # Lightning registers this one on CUDA only. Refuse it everywhere, so that a script that is
+    # tried on CPUs does not first fail on the cluster.
+    if _private.has_strategy_comm_hook(trainer):
+        raise ValueError(
+            "GradientCompression needs DDP's only communication hook, but "
+            "`DDPStrategy(ddp_comm_hook=...)` sets another. Remove one of them."
+        )
