@@ -22,10 +22,12 @@ class Workload:
 
 
 class Transformer(nn.Module):
-    def __init__(self, depth: int = 12, width: int = 256, vocabulary: int = VOCABULARY) -> None:
+    def __init__(
+        self, depth: int = 12, width: int = 256, vocabulary: int = VOCABULARY, heads: int = 4
+    ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, width)
-        self.blocks = nn.Sequential(*(Block(width, heads=4) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ class Transformer(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, depth: int = 8, width: int = 192) -> None:
+    def __init__(self, depth: int = 8, width: int = 192, heads: int = 4) -> None:
         import transformers
 
         super().__init__()
@@ -43,7 +45,7 @@ class Llama(nn.Module):
             hidden_size=width,
             intermediate_size=width * 8 // 3,
             num_hidden_layers=depth,
-            num_attention_heads=4,
+            num_attention_heads=heads,
             use_cache=False,  # torch's own checkpoint, which the peers use, would fill it twice
         )
         self.llama = transformers.LlamaForCausalLM(config)
@@ -84,18 +86,26 @@ class ResNet(nn.Module):
         return F.cross_entropy(self.head(self.blocks(self.stem(images)).mean((2, 3))), labels)
 
 
-def transformer() -> Workload:
-    tokens = torch.randint(VOCABULARY, (8, 256))
-    return Workload(Transformer(), (tokens,), ("75%", "50%", "35%", "25%"), "blocks")
+def transformer(large: bool) -> Workload:
+    model = Transformer(width=1024, heads=16) if large else Transformer()
+    tokens = torch.randint(VOCABULARY, (32, 1024) if large else (8, 256))
+    return Workload(model, (tokens,), ("75%", "50%", "35%", "25%"), "blocks")
 
 
-def llama() -> Workload:
-    return Workload(Llama(), (torch.randint(VOCABULARY, (4, 256)),), ("65%", "50%", "30%"), None)
+def llama(large: bool) -> Workload:
+    model = Llama(width=1536, heads=12) if large else Llama()
+    tokens = torch.randint(VOCABULARY, (16, 1024) if large else (4, 256))
+    return Workload(model, (tokens,), ("65%", "50%", "30%"), None)
 
 
-def resnet() -> Workload:
-    batch = torch.randn(8, 3, 64, 64), torch.randint(10, (8,))
-    return Workload(ResNet(), batch, ("75%", "60%", "45%"), "blocks")
+def resnet(large: bool) -> Workload:
+    model, images = ResNet(), torch.randn(8, 3, 64, 64)
+    if large:  # with channels last, as tensor cores want them
+        model = ResNet(width=64).to(memory_format=torch.channels_last)
+        images = torch.randn(384, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    batch = images, torch.randint(10, (len(images),))
+    return Workload(model, batch, ("75%", "60%", "45%"), "blocks")
 
 
 WORKLOADS = {make.__name__: make for make in (transformer, llama, resnet)}
+"""Each takes whether it is to be large enough to keep an H100 busy in bf16."""

@@ -12,18 +12,22 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 def peak_bytes(step: Callable[[], object], device: str = "cpu") -> int:
     """The most that ``step`` holds at once, of the memory that it allocates."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
         step()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         run.export_chrome_trace(str(path))
         events = json.loads(path.read_text())["traceEvents"]
-    on_cpu = torch.device(device).type == "cpu"
     sizes: dict[int, int] = {}
     live = peak = 0
     for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"]):
         details = event["args"]
-        if (details["Device Type"] == 0) != on_cpu:
+        if details["Device Type"] != 0:
             continue
         if details["Bytes"] > 0:
             sizes[details["Addr"]] = details["Bytes"]

@@ -1,21 +1,20 @@
 """Step time against peak memory: the planner and its peers, interleaved in one run.
 
 python -m benchmarks.activations [--device cuda] [--model transformer] [--repeats 7]
+
+On CUDA the models are larger, and in bf16.
 """
 
 import argparse
 import copy
 import functools
-import logging
 import random
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import lightning as L
 import torch
 import torch._dynamo
 import torch._functorch.config
@@ -30,7 +29,7 @@ from torch.utils.checkpoint import (
 from benchmarks.activation_models import WORKLOADS, Workload
 from benchmarks.activation_referee import count_flops, peak_bytes
 from benchmarks.report import write_plot, write_table
-from lightning_efficient.activations import ActivationCheckpointing, checkpoint_modules
+from lightning_efficient.activations import checkpoint_modules
 from lightning_efficient.activations.blocks import choose_blocks
 from lightning_efficient.activations.plan import Plan
 
@@ -46,6 +45,7 @@ _MATMULS = [
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     _aten._scaled_dot_product_flash_attention.default,
     _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
 ]
 
 
@@ -60,35 +60,15 @@ class Entry:
     seconds: list[float] = field(default_factory=list)
 
 
-class Task(L.LightningModule):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
-        loss: Tensor = self.model(*batch)
-        return loss
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.0)
-
-
 def twin(model: nn.Module) -> nn.Module:
     """A copy with the same parameters, so that no entry gains from where its weights lie."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def planned(workload: Workload, budget: str, device: str) -> Entry:
-    """Plan in a Trainer, then run the plan in the same bare loop as the peers."""
-    callback = ActivationCheckpointing(memory_budget=budget)
-    trainer = L.Trainer(
-        accelerator=device, devices=1, max_steps=1, barebones=True, callbacks=[callback]
-    )
-    trainer.fit(Task(copy.deepcopy(workload.model)), iter([workload.batch]))
-    assert callback.plan is not None
+def planned(workload: Workload, budget: str) -> Entry:
     model = twin(workload.model)
-    callback.plan.apply(checkpoint_modules(Task(model)).forwards)
-    return Entry(f"memory_budget={budget}", OURS, model, callback.plan)
+    handle = checkpoint_modules(model, memory_budget=budget, step=lambda: model(*workload.batch))
+    return Entry(f"memory_budget={budget}", OURS, model, handle.plan)
 
 
 def with_torch_checkpoint(workload: Workload, every: int = 1, **options: Any) -> nn.Module:
@@ -120,7 +100,7 @@ def compiled(workload: Workload, budget: float) -> Callable[..., Tensor]:
     return function
 
 
-def entries(workload: Workload, device: str, compiler: bool) -> Iterator[Entry]:
+def entries(workload: Workload, compiler: bool) -> Iterator[Entry]:
     yield Entry("no checkpointing", EAGER, workload.model)
     for every in (1, 2, 3):
         name = "every block" if every == 1 else f"one block in {every}"
@@ -137,7 +117,7 @@ def entries(workload: Workload, device: str, compiler: bool) -> Iterator[Entry]:
     yield Entry("no budget", OURS, model)
     for budget in workload.budgets:
         try:
-            yield planned(workload, budget, device)
+            yield planned(workload, budget)
         except ValueError as error:
             print(f"memory_budget={budget}: {error}")
 
@@ -152,10 +132,12 @@ def compare(workload: Workload, device: str, repeats: int, compiler: bool) -> li
         workload.model.zero_grad()
         return run
 
-    compared = list(entries(workload, device, compiler))
+    compared = list(entries(workload, compiler))
     for entry in compared:
         if entry.family != COMPILED:
             entry.flops = count_flops(step(entry, samples=1))  # only their ratios are shown
+        for _ in range(2 if entry.family == OURS else 0):  # ours verifies its first three steps
+            step(entry, samples=1)()
         entry.peak = peak_bytes(step(entry), device)  # this also warms the entry up
     for repeat in range(repeats):
         for entry in random.Random(repeat).sample(compared, len(compared)):
@@ -217,16 +199,19 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
 
     results = {}
     for name in options.model or WORKLOADS:
         torch.manual_seed(0)
         torch.compiler.reset()
-        workload = WORKLOADS[name]()
-        workload.model.to(options.device)
-        workload.batch = tuple(tensor.to(options.device) for tensor in workload.batch)
+        with torch.device(options.device):
+            workload = WORKLOADS[name](on_gpu := options.device == "cuda")
+        if on_gpu:
+            workload.model.bfloat16()
+            workload.batch = tuple(
+                tensor.bfloat16() if tensor.is_floating_point() else tensor
+                for tensor in workload.batch
+            )
         results[name] = compare(workload, options.device, options.repeats, not options.no_compile)
         tabulate(f"activations_{name}_{options.device}", results[name])
     plot(f"activations_{options.device}", results)

@@ -1,8 +1,21 @@
-"""How long the activation planner takes for a model of a hundred blocks."""
+"""The host's time for checkpointing: to plan for a hundred blocks, and to recompute one.
 
+python -m benchmarks.planning [--against path/to/another/checkout]
+"""
+
+import argparse
+import copy
+import functools
+import importlib
+import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.activation_models import VOCABULARY, Transformer
 from benchmarks.report import write_table
@@ -13,8 +26,7 @@ from lightning_efficient.activations.plan import make_plan
 from lightning_efficient.activations.sandbox import probe_step
 
 
-def main() -> None:
-    torch.set_num_threads(1)
+def planning() -> None:
     cpu = torch.device("cpu")
     model, tokens = Transformer(depth=100, width=128), torch.randint(VOCABULARY, (4, 256))
     step = interleave({"step": lambda: model(tokens).backward()}, 2, cpu)["step"]
@@ -36,6 +48,66 @@ def main() -> None:
         total = time.perf_counter() - start
         rows.append((budget, f"{total - sum(rehearsals):.2f} s", f"{total / step:.1f} steps"))
     write_table("planning", ["Budget", "Planning, once measured", "With its rehearsals"], rows)
+
+
+def host_time(against: Path | None, repeats: int = 200) -> None:
+    """What a block costs beyond running its forward pass twice, on tensors too small to matter."""
+    blocks, x = Transformer(depth=12, width=8).blocks, torch.randn(1, 2, 8, requires_grad=True)
+    wrappers = {"lightning_efficient": checkpoint_modules, "torch's checkpoint": _wrap_with_torch}
+    if against is not None:
+        wrappers[str(against)] = _load_from(against).checkpoint_modules
+
+    def step(model: torch.nn.Module, runs_twice: bool = False) -> None:
+        if runs_twice:
+            model(x)
+        model(x).sum().backward()
+
+    rivals: dict[str, Callable[[], None]] = {"unwrapped": functools.partial(step, blocks, True)}
+    for name, wrap in wrappers.items():
+        wrap(model := copy.deepcopy(blocks))
+        rivals[name] = functools.partial(step, model)
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(repeats):
+        for name, run in rivals.items():
+            run()  # so that no rival pays for the caches that another has filled
+            start = time.process_time()
+            run()
+            times[name].append((time.process_time() - start) / len(blocks))
+    unwrapped = times.pop("unwrapped")
+    rows = [
+        (name, f"{1e6 * median(a - b for a, b in zip(own, unwrapped, strict=True)):.0f}")
+        for name, own in times.items()
+    ]
+    write_table("host_time", ["Checkpointing", "CPU time added to a block, µs"], rows)
+
+
+def _wrap_with_torch(blocks: torch.nn.Module) -> None:
+    for block in blocks.children():
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _load_from(checkout: Path) -> Any:
+    """Import another version of the package beside this one."""
+    ours = {name: m for name, m in sys.modules.items() if name.startswith("lightning_efficient")}
+    for name in ours:
+        del sys.modules[name]
+    sys.path.insert(0, str(checkout))
+    try:
+        return importlib.import_module("lightning_efficient")
+    finally:
+        sys.path.pop(0)
+        sys.modules.update(ours)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, help="a checkout to compare the host time with")
+    parser.add_argument("--only-host-time", action="store_true")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    host_time(options.against)
+    if not options.only_host_time:
+        planning()
 
 
 if __name__ == "__main__":

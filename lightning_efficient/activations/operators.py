@@ -82,14 +82,14 @@ def count_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], r
     For all else, moving the bytes takes longer.
     """
     name = name_of(operator)
-    if any(tensor.is_nested for tensor in tensors_in(args)) or "backward" in name:
+    if (formula := _FORMULAS.get(name)) is not None:
+        return int(formula(args, result))
+    if "backward" in name or any(tensor.is_nested for tensor in tensors_in(args)):
         return 0
     if name.startswith("_scaled_dot_product"):  # the registry lacks some, the CPU's among them
         return _attention(*args[:3])
     if name.startswith("flash_attn") and "forward" in name:
         return _flash_attn(args)
-    if (formula := _FORMULAS.get(name)) is not None:
-        return int(formula(args, result))
     if (registered := _private.flop_formula(operator)) is not None:
         return int(registered(*args, **kwargs, out_val=result))
     return 0
@@ -134,7 +134,7 @@ def _flash_attn(args: Sequence[Any]) -> int:
 
 
 def _product(args: Sequence[Any], result: Any) -> Any:
-    return 2 * result.numel() * args[0].shape[-1]
+    return 2 * result.numel() * args[0].size(-1)
 
 
 def _grouped_product(args: Sequence[Any], result: Any) -> Any:

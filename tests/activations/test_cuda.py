@@ -1,0 +1,173 @@
+"""What only CUDA can show: its allocator, its fused attention and cuDNN."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
+
+from benchmarks.activation_models import ResNet, Transformer
+from lightning_efficient import checkpoint_modules
+from lightning_efficient.activations.allocator import allocated_size
+from tests.activations.models import Stack
+
+pytestmark = pytest.mark.gpu
+
+WORKLOADS = {
+    "transformer": lambda: (Transformer(depth=8), [torch.randint(256, (32, 256))]),
+    "resnet": lambda: (
+        ResNet((3, 3, 2), 32),
+        [torch.randn(64, 3, 64, 64), torch.randint(10, (64,))],
+    ),
+}
+
+
+def allocator_peak(model, loss):
+    for _ in range(2):  # the first step makes workspaces that last
+        model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        loss().backward()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("size", [1, 513, 3 * 2**20 + 1, 11 * 2**20 + 1, 20 * 2**20 + 1])
+def test_the_allocators_rounding(size):
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+        before = torch.cuda.memory_allocated()
+        tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
+        allocated = torch.cuda.memory_allocated() - before
+        del tensor
+    assert allocated == allocated_size(size, "cuda")
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_the_predicted_peaks_are_the_allocators(workload, bf16):
+    model, batch = WORKLOADS[workload]()
+    model, batch = model.cuda(), [tensor.cuda() for tensor in batch]
+
+    def loss():
+        with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+            return model(*batch)
+
+    unwrapped = allocator_peak(model, loss)
+    plan = checkpoint_modules(model, memory_budget="65%", step=loss).plan
+    peak = allocator_peak(model, loss)
+    figures = f"unwrapped {unwrapped}, with the plan {peak}\n{plan}"
+    assert plan.checkpointed_modules
+    assert peak <= 1.03 * plan.budget, figures
+    assert plan.unwrapped_peak == pytest.approx(unwrapped, rel=0.05), figures
+    assert plan.predicted_peak == pytest.approx(peak, rel=0.05), figures
+
+
+def gradients(model, x, steps=4):
+    """Summed over enough steps for verification to have ended."""
+    torch.manual_seed(0)
+    for _ in range(steps):
+        model(x).float().square().mean().backward()
+    return torch.cat([parameter.grad.flatten().float() for parameter in model.parameters()])
+
+
+def assert_same_gradients(model, x, tolerance, choice=frozenset(), **settings):
+    wrapped = copy.deepcopy(model)
+    for forward in checkpoint_modules(wrapped, "blocks.*", **settings).forwards.values():
+        forward.choose(choice)
+    actual, expected = gradients(wrapped, x), gradients(model, x)
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+class Attention(nn.Module):
+    def __init__(self, backend, dropout):
+        super().__init__()
+        self.backend, self.dropout, self.project = backend, dropout, nn.Linear(128, 3 * 128)
+
+    def forward(self, x):
+        heads = self.project(x).unflatten(-1, (3, 2, 64)).permute(2, 0, 3, 1, 4)
+        with sdpa_kernel(self.backend):
+            attended = F.scaled_dot_product_attention(
+                *heads, dropout_p=self.dropout, is_causal=True
+            )
+        return x + F.dropout(attended.transpose(1, 2).flatten(2), self.dropout)
+
+
+@pytest.mark.parametrize("keeps_attention", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_fused_attention_is_replayed_without_a_false_alarm(kind, dropout, keeps_attention):
+    backend = getattr(SDPBackend, f"{kind.upper()}_ATTENTION")
+    model = Stack(lambda: Attention(backend, dropout)).to("cuda", torch.bfloat16)
+    x = torch.randn(4, 200, 128, device="cuda", dtype=torch.bfloat16)
+    kept = {(f"_scaled_dot_product_{kind}_attention", 0)} if keeps_attention else ()
+    assert_same_gradients(model, x, 0.02, frozenset(kept))
+
+
+class MessagePassing(nn.Module):
+    """Adds with atomics, so in an order that differs from run to run."""
+
+    def __init__(self):
+        super().__init__()
+        self.message, self.update = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.register_buffer("edges", torch.randint(512, (2, 2**15)))
+
+    def forward(self, x):
+        received = torch.zeros_like(x).index_add(0, self.edges[1], self.message(x)[self.edges[0]])
+        return x + self.update(F.layer_norm(received, [64]).relu())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+def test_nondeterministic_kernels_raise_no_false_alarm(dtype, tolerance):
+    model = Stack(MessagePassing).to("cuda", dtype)
+    x = torch.randn(512, 64, device="cuda", dtype=dtype)
+    assert_same_gradients(model, x, tolerance)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layers, dropout):
+        super().__init__()
+        self.lstm = nn.LSTM(32, 32, num_layers=layers, dropout=dropout)
+
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        return x + F.dropout(self.lstm(x)[0], 0.2)
+
+
+def test_a_block_with_cudnns_own_dropout_is_left_unwrapped():
+    model, x = Stack(lambda: Recurrent(2, 0.5)).cuda(), torch.randn(16, 8, 32, device="cuda")
+    handle = checkpoint_modules(wrapped := copy.deepcopy(model))
+    with pytest.warns(UserWarning, match=r"`blocks.\d` is left unwrapped.*cuDNN"):
+        actual = gradients(wrapped, x)
+    assert handle.plan.checkpointed_modules == []
+    torch.testing.assert_close(actual, gradients(model, x))
+
+
+@pytest.mark.parametrize("choice", [frozenset(), frozenset({("_cudnn_rnn", 0)})])
+def test_single_recurrent_layers_with_dropout_between_them_are_the_fix(choice):
+    model, x = Stack(lambda: Recurrent(1, 0.0)).cuda(), torch.randn(16, 8, 32, device="cuda")
+    assert_same_gradients(model, x, 1e-5, choice)
+    plan = checkpoint_modules(model, step=lambda: model(x).sum()).plan
+    assert plan.recomputed_flops == 3 * 2 * 16 * 8 * 2 * 4 * 32 * 32
+
+
+class Flex(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.project = attend, nn.Linear(128, 3 * 128)
+
+    def forward(self, x):
+        heads = self.project(x).unflatten(-1, (3, 2, 64)).permute(2, 0, 3, 1, 4)
+        return x + F.gelu(self.attend(*heads).transpose(1, 2).flatten(2))
+
+
+def test_flex_attention_under_a_budget():
+    model = Stack(lambda: Flex(flex_attention), depth=12).cuda()
+    wrapped, x = copy.deepcopy(model), torch.randn(8, 128, 128, device="cuda")
+    with warnings.catch_warnings(action="ignore"):  # that it is not compiled
+        handle = checkpoint_modules(wrapped, memory_budget="70%", step=lambda: wrapped(x).sum())
+        actual, expected = gradients(wrapped, x), gradients(model, x)
+    assert handle.plan.checkpointed_modules
+    assert (actual - expected).norm() <= 1e-4 * expected.norm()
