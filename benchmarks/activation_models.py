@@ -86,19 +86,19 @@ class ResNet(nn.Module):
         return F.cross_entropy(self.head(self.blocks(self.stem(images)).mean((2, 3))), labels)
 
 
-def transformer(large: bool) -> Workload:
+def transformer(large: bool = False) -> Workload:
     model = Transformer(width=1024, heads=16) if large else Transformer()
     tokens = torch.randint(VOCABULARY, (32, 1024) if large else (8, 256))
     return Workload(model, (tokens,), ("75%", "50%", "35%", "25%"), "blocks")
 
 
-def llama(large: bool) -> Workload:
+def llama(large: bool = False) -> Workload:
     model = Llama(width=1536, heads=12) if large else Llama()
     tokens = torch.randint(VOCABULARY, (16, 1024) if large else (4, 256))
     return Workload(model, (tokens,), ("65%", "50%", "30%"), None)
 
 
-def resnet(large: bool) -> Workload:
+def resnet(large: bool = False) -> Workload:
     model, images = ResNet(), torch.randn(8, 3, 64, 64)
     if large:  # with channels last, as tensor cores want them
         model = ResNet(width=64).to(memory_format=torch.channels_last)

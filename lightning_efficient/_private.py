@@ -66,7 +66,7 @@ def version(tensor: torch.Tensor) -> int:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """``version`` for many tensors, without a Python call for each."""
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(saved_version, tensors))
     except RuntimeError:
         return list(map(version, tensors))
 

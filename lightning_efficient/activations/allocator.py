@@ -32,7 +32,8 @@ class Scratch:
     It depends on the processor and on the libraries' choice of algorithm, so no formula holds.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
         self._sizes: dict[Hashable, int] = {}
 
     def known(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
@@ -46,7 +47,7 @@ class Scratch:
             self._sizes[key] = 0
             # An operator that fails here fails again in the step itself, where that is clearer.
             with suppress(Exception), _private.without_dispatch_modes():
-                self._sizes[key] = _measure(func, args, kwargs)
+                self._sizes[key] = _measure(func, args, kwargs, self._device_type)
         return self._sizes[key]
 
 
@@ -58,12 +59,14 @@ def _signature(value: Any) -> Hashable:
     return value if isinstance(value, int | str | torch.dtype | _private.Operator) else None
 
 
-def _measure(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+def _measure(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device_type: str) -> int:
     tensors = list(tensors_in((args, *kwargs.values())))
     if not (isinstance(func, _private.Operator) and tensors and all(map(is_plain, tensors))):
         return 0
     written = set(map(id, tensors_in(_private.written_arguments(func, args, kwargs))))
     name, device = name_of(func), max(tensors, key=Tensor.numel).device
+    if device.type != device_type or device_type not in ("cpu", "cuda"):
+        return 0
     if func.is_view or "c10d" in name or (written and func.namespace == "aten"):
         return 0
     if "batch_norm" in name:  # its schema omits that it writes the running statistics
@@ -85,12 +88,10 @@ def _measure(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
             torch.cuda.reset_peak_memory_stats(device)
             result = run()  # noqa: F841  (it must be alive for the next line)
             return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
-        if device.type == "cpu":
-            # A thread has one profiler at most, and the user's may be running on this one.
-            with ThreadPoolExecutor(1) as pool:
-                changes = pool.submit(_private.cpu_allocations, run).result()
-            return max(itertools.accumulate(changes, initial=0)) - sum(changes)
-        return 0
+        # A thread has one profiler at most, and the user's may be running on this one.
+        with ThreadPoolExecutor(1) as pool:
+            changes = pool.submit(_private.cpu_allocations, run).result()
+        return max(itertools.accumulate(changes, initial=0)) - sum(changes)
     finally:
         if not state.equal(generator.get()):
             generator.set(state)

@@ -5,8 +5,8 @@ import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -48,19 +48,22 @@ def accessor_of(value: Any) -> Accessor | None:
     return None
 
 
-def global_generators(devices: Iterable[torch.device]) -> list[Accessor]:
+def global_generators(devices: frozenset[torch.device]) -> list[Accessor]:
     """The default generators of Python, NumPy, the CPU and these devices."""
-    accessors = [_PYTHON]
-    if numpy_random := sys.modules.get("numpy.random"):
-        accessors.append(_numpy_generator(numpy_random))
-    return accessors + [generator_of(device) for device in {_CPU, *devices}]
+    return _global_generators(devices, sys.modules.get("numpy.random"))
+
+
+@functools.cache
+def _global_generators(devices: frozenset[torch.device], numpy_random: Any) -> list[Accessor]:
+    accessors = [_PYTHON, *map(generator_of, devices | {_CPU})]
+    return accessors if numpy_random is None else [*accessors, _numpy_generator(numpy_random)]
 
 
 @functools.cache
 def generator_of(device: torch.device) -> Accessor:
     """torch's default generator for a device."""
     if device.type in ("cpu", "meta"):
-        return Accessor(torch.get_rng_state, torch.set_rng_state)
+        return Accessor(torch.default_generator.get_state, torch.default_generator.set_state)
     module = torch.get_device_module(device)
     return Accessor(
         functools.partial(module.get_rng_state, device),
@@ -119,26 +122,28 @@ def is_same_state(first: Any, second: Any) -> bool:
 class Autocast:
     """The autocast settings and the default device at one moment, which backward runs without."""
 
-    def __init__(self, device_types: Iterable[str]) -> None:
-        self._settings = {
-            kind: _autocast_settings(kind)
-            for kind in {"cpu", *device_types}
-            if torch.amp.is_autocast_available(kind)
-        }
+    def __init__(self, devices: frozenset[torch.device]) -> None:
+        self._settings = {kind: _autocast_settings(kind) for kind in _autocast_types(devices)}
         # The default device is a function mode, and asking for it is slow.
         has_mode = torch.overrides.has_torch_function((None,))
         self._default_device = torch.get_default_device() if has_mode else None
 
-    def contexts(self) -> list[AbstractContextManager[Any]]:
-        """What must be entered to get back to those settings."""
-        contexts: list[AbstractContextManager[Any]] = [
-            torch.autocast(kind, *settings)
-            for kind, settings in self._settings.items()
-            if settings != _autocast_settings(kind)
-        ]
-        if self._default_device and self._default_device != torch.get_default_device():
-            contexts.append(self._default_device)
-        return contexts
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call ``function`` with those settings."""
+        changed = [kind for kind, was in self._settings.items() if was != _autocast_settings(kind)]
+        if not (changed or self._default_device):
+            return function(*args)
+        with ExitStack() as stack:
+            for kind in changed:
+                stack.enter_context(torch.autocast(kind, *self._settings[kind]))
+            if self._default_device and self._default_device != torch.get_default_device():
+                stack.enter_context(self._default_device)
+            return function(*args)
+
+
+@functools.cache
+def _autocast_types(devices: frozenset[torch.device]) -> list[str]:
+    return list(filter(torch.amp.is_autocast_available, {"cpu", *(each.type for each in devices)}))
 
 
 def _autocast_settings(kind: str) -> tuple[torch.dtype, bool, bool]:

@@ -1,11 +1,13 @@
 """What one call of a block leaves to the next, so that the next has less to record."""
 
-from itertools import chain
+from collections.abc import Hashable
+from itertools import chain, filterfalse
 from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_efficient import _private
 from lightning_efficient._structures import Contents, contents_of, set_contents
 
 # Above this many elements, a frozen parameter is taken for a weight until it is seen to change.
@@ -17,16 +19,22 @@ class Containers:
 
     def __init__(self, containers: list[Any]) -> None:
         self._containers = containers
-        self._filled = list(filter(None, containers))
-        self._dicts = [each for each in self._filled if isinstance(each, dict)]
-        self._lengths, self._parts = list(map(len, containers)), self._flattened()
+        self._empty, self._filled = (
+            list(filterfalse(None, containers)),
+            list(filter(None, containers)),
+        )
+        self._lengths = list(map(len, self._filled))
+        self._views = [each.values() for each in self._filled if isinstance(each, dict)]
+        # A module's attributes are many, and if their values are the same, so are their names.
+        self._views += [each for each in self._filled if not _is_of_module(each)]
+        self._parts = list(chain.from_iterable(self._views))
         self._contents: list[Contents | None] = list(map(contents_of, self._filled))
 
     def is_unchanged(self) -> bool:
         """Whether each container holds the very same objects as it did."""
-        if self._lengths != list(map(len, self._containers)):
+        if any(self._empty) or self._lengths != list(map(len, self._filled)):
             return False
-        return all(map(is_, self._parts, self._flattened()))
+        return all(map(is_, self._parts, chain.from_iterable(self._views)))
 
     def present(self) -> "Containers":
         """The same containers as they are now."""
@@ -39,8 +47,9 @@ class Containers:
             for container in filter(lambda each: each or id(each) in recorded, self._containers):
                 refill(container, recorded.get(id(container)) or {})
 
-    def _flattened(self) -> list[Any]:
-        return [*chain(*self._filled, *map(dict.values, self._dicts))]
+
+def _is_of_module(container: Any) -> bool:
+    return type(container) is dict and _private.SUBMODULES in container
 
 
 def refill(structure: Any, wanted: Contents) -> Contents:
@@ -65,7 +74,7 @@ class History:
     def __init__(self) -> None:
         self.walk: Walk | None = None
         self._calls = 0
-        self._written: set[str] = set()
+        self._written: set[Hashable] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"walk": None}
@@ -80,10 +89,12 @@ class History:
         """How many tensors the block is known to change."""
         return len(self._written)
 
-    def needs_copy(self, tensor: Tensor, description: str) -> bool:
-        """Whether to copy the tensor before the next call."""
-        if description in self._written:
-            return True
+    def is_written(self, place: Hashable) -> bool:
+        """Whether an earlier call changed the tensor in this place."""
+        return place in self._written
+
+    def needs_trial_copy(self, tensor: Tensor) -> bool:
+        """Whether to copy a tensor in case the next call changes it."""
         return not (self._calls or (type(tensor) is nn.Parameter and tensor.numel() > _LARGE))
 
     def needs_checksum(self, tensor: Tensor) -> bool:
@@ -92,7 +103,7 @@ class History:
             return True
         return self._calls < 4 or self._calls.bit_count() == 1
 
-    def note_call(self, written: set[str]) -> None:
-        """Count a call, which changed the tensors of these descriptions."""
+    def note_call(self, written: set[Hashable]) -> None:
+        """Count a call, which changed the tensors in these places."""
         self._calls += 1
         self._written |= written

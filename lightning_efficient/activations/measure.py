@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from lightning_efficient import _private
 from lightning_efficient.activations import operators
 from lightning_efficient.activations.allocator import Scratch, allocated_size
-from lightning_efficient.activations.recompute import Recomputation, Saved
+from lightning_efficient.activations.recompute import Recomputation
 from lightning_efficient.activations.tensors import HeldTensor, is_plain, tensors_in
 from lightning_efficient.activations.trace import (
     NEVER,
@@ -24,7 +25,11 @@ from lightning_efficient.activations.trace import (
     Replay,
     Trace,
 )
-from lightning_efficient.activations.wrap import RECOMPUTE, CheckpointedForward
+from lightning_efficient.activations.wrap import (
+    RECOMPUTE,
+    TURN_OFF_OWN_CHECKPOINTS,
+    CheckpointedForward,
+)
 
 Probe: TypeAlias = Callable[[_private.DispatchMode], Sequence[Tensor | None]]
 """Runs forward and backward inside the given mode, leaves no mark, and returns the gradients."""
@@ -37,7 +42,7 @@ def measure_peak(
     scratch: Scratch,
 ) -> int:
     """The most bytes that the step holds at once, beyond what was there before it."""
-    tracker = _Tracker(device, scratch.known)
+    tracker = _Tracker(device, scratch, measures=False)
     if device.type != "cuda":
         _rehearse(probe, tracker, forwards, functools.partial(_MeasuredRecomputation, tracker))
         return tracker.peak
@@ -53,16 +58,15 @@ def trace_step(
     """Record a step that recomputes every block, and so needs about the least memory possible."""
     for forward in forwards.values():
         forward.choose(RECOMPUTE)
-    scratch = Scratch()
+    scratch = Scratch(device.type)
     for _ in range(2):  # a block keeps its activations in the call that first writes to a tensor
-        tracker = _Tracker(device, scratch.measure)
+        tracker = _Tracker(device, scratch, measures=True)
         traced = functools.partial(_TracedRecomputation, tracker)
         gradients = _rehearse(probe, tracker, forwards, traced)
         tracker.trace.gradients.update(filter(None, map(tracker.find, tensors_in(gradients))))
         del gradients
         if tracker.is_typical:
             break
-    tracker.trace.scratch = scratch
     return tracker.trace
 
 
@@ -82,9 +86,8 @@ def _rehearse(
         names = [f"`{name}`" for name, forward in forwards.items() if forward.has_own_checkpoint]
         raise ValueError(
             "The step cannot be rehearsed, because the model's own reentrant checkpointing is on "
-            f"for {', '.join(names) or 'a part outside the blocks'}. Turn it off "
-            "(`gradient_checkpointing_disable()` in a Hugging Face model), or give it "
-            "`use_reentrant=False`."
+            f"for {', '.join(names) or 'a part outside the blocks'}. "
+            f"{TURN_OFF_OWN_CHECKPOINTS}, or give it `use_reentrant=False`."
         ) from error
     finally:
         for forward in forwards.values():
@@ -96,14 +99,14 @@ class _Tracker(_private.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, scratch_of: Callable[..., int]) -> None:
+    def __init__(self, device: torch.device, scratch: Scratch, *, measures: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.trace = Trace(operators.speeds_of(device.type))
+        self.trace = Trace(operators.speeds_of(device.type), scratch)
         self.peak = 0
         self.is_typical = True
         self._call: BlockCall | None = None
         self._is_paused = False
-        self._scratch_of = scratch_of
+        self._scratch_of = scratch.measure if measures else scratch.known
         self._device_type = device.type
         self._live_bytes = 0
         self._live: dict[int, Allocation] = {}
@@ -228,6 +231,14 @@ class _MeasuredRecomputation(Recomputation):
         return output
 
 
+@dataclass(eq=False)
+class _Saved:
+    """Autograd holds this for as long as it would hold the saved tensor."""
+
+    index: int
+    allocation: Allocation | None
+
+
 class _TracedRecomputation(Recomputation):
     """Traces a block as if it kept nothing, and notes what it would keep under each choice."""
 
@@ -235,8 +246,7 @@ class _TracedRecomputation(Recomputation):
         super().__init__(name, *args)
         self._tracker = tracker
         self._traced = call = BlockCall(name, tracker.trace.ticks)
-        self._allocations: weakref.WeakKeyDictionary[Saved, Allocation]
-        self._allocations = weakref.WeakKeyDictionary()
+        self._holders: Counter[Allocation] = Counter()
         tracker.trace.calls.append(call)
         weakref.finalize(self, lambda: setattr(call, "released", tracker.trace.ticks))
 
@@ -260,26 +270,27 @@ class _TracedRecomputation(Recomputation):
         with self._tracker.observing(self._traced, paused=False):
             return super()._run_first(args, kwargs)
 
-    def _pack(self, tensor: Tensor) -> Saved:
-        saved, call, trace = super()._pack(tensor), self._traced, self._tracker.trace
+    def _pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(super()._pack(tensor), self._tracker.find(tensor))
+        call, trace, holders = self._traced, self._tracker.trace, self._holders
         call.last_save = trace.ticks
-        if (allocation := self._tracker.find(tensor)) is not None:
-            self._allocations[saved] = allocation
-            call.saved[allocation] = NEVER
-            holders = self._allocations
 
-            def release() -> None:
-                if allocation not in holders.values():
-                    call.saved[allocation] = trace.ticks
+        def release(allocation: Allocation) -> None:
+            holders[allocation] -= 1
+            if not holders[allocation]:
+                call.saved[allocation] = trace.ticks
 
-            weakref.finalize(saved, release)
+        if saved.allocation is not None:
+            call.saved[saved.allocation] = NEVER
+            holders[saved.allocation] += 1
+            weakref.finalize(saved, release, saved.allocation)
         return saved
 
-    def _unpack(self, saved: Saved) -> Tensor:
+    def _unpack(self, saved: _Saved) -> Tensor:
         with self._tracker.observing(None, paused=True):
-            tensor = super()._unpack(saved)
-        allocation, call = self._allocations.get(saved), self._traced
-        if allocation is not None and allocation.start >= call.start and not saved.is_kept:
+            tensor = super()._unpack(saved.index)
+        allocation, call = saved.allocation, self._traced
+        if allocation and allocation.start >= call.start and not self._tracker.find(tensor):
             call.replays[-1].copies[allocation] = self._tracker.watch(tensor)
         return tensor
 

@@ -6,9 +6,7 @@ takes more host time than all of this.
 """
 
 import threading
-import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -21,7 +19,14 @@ from lightning_efficient.activations.history import History
 from lightning_efficient.activations.selective import KeptResults
 from lightning_efficient.activations.snapshot import Snapshot
 from lightning_efficient.activations.tensors import is_plain
-from lightning_efficient.activations.verify import Fingerprint, fingerprint, largest_difference
+from lightning_efficient.activations.verify import Fingerprint, fingerprints, largest_difference
+
+_ADVICE = (
+    "The likely causes are a global, a thread-local or a context manager that has changed by the "
+    "backward pass; an iterator or a random generator that the block reaches through a closure; "
+    "and arguments that share memory and are changed in place. Pass such state as an argument, or "
+    "exclude the block by listing only the others in `modules`."
+)
 
 
 class _Nesting(threading.local):
@@ -29,17 +34,6 @@ class _Nesting(threading.local):
 
 
 nesting = _Nesting()
-
-
-class Saved:
-    """What autograd holds in place of a saved tensor. ``tensor`` is None while it is dropped."""
-
-    __slots__ = ("__weakref__", "is_kept", "shape", "tensor", "version")
-
-    tensor: Tensor | None
-    version: int
-    shape: torch.Size | None
-    is_kept: bool
 
 
 class _Complete(Exception):
@@ -50,30 +44,34 @@ class _Collector:
     """The hooks of a second run, which ends when it has saved as many tensors as the first."""
 
     def __init__(self, count: int) -> None:
-        self.missing = count
-        self.tensors: list[tuple[Tensor, int]] = []
+        self.saved: list[Tensor] = []
+        self.versions: list[int] = []
+        self._last = count - 1
 
     @_private.hidden_from_compiler
     def pack(self, tensor: Tensor) -> int:
-        self.tensors.append((tensor, _private.saved_version(tensor)))
-        self.missing -= 1
-        if self.missing <= 0:
+        index = len(self.saved)
+        self.saved.append(tensor)
+        self.versions.append(_private.saved_version(tensor))
+        if index == self._last:
             raise _Complete
-        return len(self.tensors) - 1
+        return index
 
     @_private.hidden_from_compiler
     def unpack(self, index: int) -> Tensor:
-        return self.tensors[index][0]
+        return self.saved[index]
 
 
 class Recomputation:
     """Drops what a call saves for backward, and later rewinds the block to compute it again.
 
+    Autograd holds only each saved tensor's position, and through the hooks, this object.
+
     Args:
         name: The block's name, for errors.
         module: The block.
         forward: Its own forward method.
-        history: What its earlier calls changed in place. This call adds to it.
+        history: What its earlier calls have shown. This call adds to it.
         kept: The results that are not computed again.
         on_verified: Turns verification on, and is called once the second run has matched.
     """
@@ -89,7 +87,9 @@ class Recomputation:
     ) -> None:
         self._name, self._module, self._forward = name, module, forward
         self._history, self._kept, self._on_verified = history, kept, on_verified
-        self._saved: list[weakref.ref[Saved]] = []
+        self._saved: list[Any] = []  # of the latest run, with None for each that backward has read
+        self._versions: list[int] = []
+        self._undropped: dict[int, tuple[Tensor, int]] = {}
         self._operators: list[int] = []
         self._fingerprints: dict[int, Fingerprint] = {}
         self._is_repeatable = False
@@ -101,20 +101,23 @@ class Recomputation:
         """Run the forward pass."""
         self._keywords = tuple(kwargs)
         self._snapshot = Snapshot([self._module], (*args, *kwargs.values()), self._history)
-        self._autocast = Autocast(device.type for device in self._snapshot.devices)
-        # Until the call ends, its tensors stay: no more memory than its recomputation will need.
+        self._autocast = Autocast(self._snapshot.devices)
         try:
+            # Its tensors stay until it ends: no more memory than the recomputation will need.
             output = self._run_first(args, kwargs)
             self._is_repeatable, state = self._snapshot.finish_call()
-            self._drop_saved(state)
-        finally:
-            for saved in () if self._is_repeatable else self._alive().values():
-                _keep(saved)
+        finally:  # a result that stayed here would keep its own graph alive
+            saved, self._saved = self._saved, [None] * len(self._saved)
+        if state or not self._is_repeatable:
+            self._keep(saved, state)
         if not self._is_repeatable:  # it wrote to a tensor for the first time, so without a copy
             self._kept = None
             del self._snapshot
             return output
-        self._versions = _private.versions(self._snapshot.weights)
+        self._shapes = _shapes(saved)
+        self._weight_versions = _private.versions(self._snapshot.weights)
+        if self._on_verified is not None:
+            self._fingerprints = fingerprints(saved, leave_out=self._undropped)
         if self._kept is not None:
             self._kept.finish_forward(output)
         return output
@@ -133,116 +136,95 @@ class Recomputation:
         finally:
             nesting.inside_block = before
 
+    def _keep(self, saved: list[Tensor], state: set[int]) -> None:
+        # Backward must see a later write to a buffer through `.data`, as it would unwrapped.
+        for index, tensor in enumerate(saved):
+            is_state = is_plain(tensor) and id(tensor.untyped_storage()) in state
+            if is_state or not self._is_repeatable:
+                self._undropped[index] = tensor.detach(), self._versions[index]
+
     @_private.hidden_from_compiler
-    def _pack(self, tensor: Tensor) -> Saved:
-        saved = Saved()
-        saved.tensor, saved.version, saved.is_kept = tensor, _private.saved_version(tensor), True
-        saved.shape = None if tensor.is_nested else tensor.shape
-        self._saved.append(weakref.ref(saved))
+    def _pack(self, tensor: Tensor) -> Any:
+        index = len(self._saved)
+        self._saved.append(tensor)
+        self._versions.append(_private.saved_version(tensor))
         if self._is_watchful:
             self._operators.append(_private.autograd_node_number())
             self.met_torch_checkpoint |= _private.in_torch_checkpoint()
-        return saved
+        return index
 
     @_private.hidden_from_compiler
-    def _unpack(self, saved: Saved) -> Tensor:
-        tensor = saved.tensor
-        if tensor is None or _private.saved_version(tensor) != saved.version:
-            if self._is_repeatable:
-                saved.is_kept = False
-                self._run_again()
-                tensor = saved.tensor
-            if tensor is None or _private.saved_version(tensor) != saved.version:
-                raise RuntimeError(
-                    f"A tensor that `{self._name}` saved for the backward pass was changed in "
-                    "place. Make that change out of place."
-                )
-        if not saved.is_kept:  # whoever reads it a second time has it computed again
-            saved.tensor = None
+    def _unpack(self, index: Any) -> Tensor:
+        if index in self._undropped:
+            kept, version = self._undropped[index]
+            if _private.saved_version(kept) == version:
+                return kept
+        if self._saved[index] is None and self._is_repeatable:
+            self._run_again()
+        tensor: Tensor | None = self._saved[index]
+        if tensor is None or _private.saved_version(tensor) != self._versions[index]:
+            raise RuntimeError(
+                f"A tensor that `{self._name}` saved for the backward pass was changed in place. "
+                "Make that change out of place."
+            )
+        if self._is_repeatable:  # whoever reads it a second time has it computed again
+            self._saved[index] = None
         return tensor
-
-    def _alive(self) -> dict[int, Saved]:
-        found = enumerate([reference() for reference in self._saved])
-        return {index: saved for index, saved in found if saved is not None}
-
-    def _drop_saved(self, state: set[int]) -> None:
-        for index, saved in self._alive().items() if self._is_repeatable else ():
-            tensor: Any = saved.tensor
-            # Backward must see a later write to a buffer through `.data`, as it would unwrapped.
-            if state and is_plain(tensor) and id(tensor.untyped_storage()) in state:
-                _keep(saved)
-                continue
-            if self._on_verified is not None and (mark := fingerprint(tensor)):
-                self._fingerprints[index] = mark
-            saved.tensor, saved.is_kept = None, False
 
     @_private.hidden_from_compiler
     def _run_again(self) -> None:
-        if self._versions != _private.versions(self._snapshot.weights):
+        if self._weight_versions != _private.versions(self._snapshot.weights):
             raise RuntimeError(
                 f"A parameter of {type(self._module).__name__} was changed in place between the "
                 f"forward and the backward pass, so `{self._name}` cannot be recomputed. Step the "
                 "optimizer after the last backward pass that uses this forward pass."
             )
-        tensors, count = self._recompute(), len(self._saved)
-        if len(tensors) < count:
-            raise self._mismatch(f"it saved {len(tensors)} tensors for backward, not {count}")
-        marks = {}
-        for index, saved in self._alive().items():
-            if saved.is_kept:
-                continue
-            tensor, saved.version = tensors[index]
-            if saved.shape is not None and tensor.shape != saved.shape:
-                shapes = f"{tuple(tensor.shape)}, not {tuple(saved.shape)}"
-                raise self._mismatch(f"a tensor that it saved has the shape {shapes}")
-            if index in self._fingerprints and (mark := fingerprint(tensor)):
-                marks[index] = mark
-            saved.tensor = tensor  # its graph holds no tensors any more
+        collector = _Collector(len(self._saved))
+        try:
+            self._recompute(collector)
+            self._compare(collector.saved)
+            self._saved, self._versions = collector.saved, collector.versions
+        finally:
+            collector.saved = []  # their own graph holds the collector
+
+    def _recompute(self, collector: _Collector) -> None:
+        if self._kept is not None:
+            self._kept.start_recomputation()
+        with torch.enable_grad(), self._snapshot.rewound(self._name) as arguments:
+            split = len(arguments) - len(self._keywords)
+            kwargs = dict(zip(self._keywords, arguments[split:], strict=True))
+            hooks = saved_tensors_hooks(collector.pack, collector.unpack)
+            try:
+                self._autocast.run(self._call, hooks, arguments[:split], kwargs)
+            except Exception as error:
+                # TorchScript turns `_Complete` into an error of its own.
+                if len(collector.saved) < len(self._saved):
+                    error.add_note(f"This happened while recomputing `{self._name}`. {_ADVICE}")
+                    raise
+
+    def _compare(self, saved: list[Tensor]) -> None:
+        if len(saved) != (count := len(self._saved)):
+            raise self._mismatch(f"it saved {len(saved)} tensors for backward, not {count}")
+        if (shapes := _shapes(saved)) != self._shapes:
+            now, before = next(p for p in zip(shapes, self._shapes, strict=True) if p[0] != p[1])
+            raise self._mismatch(f"it saved a tensor of {now}, not of {before}")
         if self._on_verified is not None:
-            if difference := largest_difference(self._fingerprints, marks, self._operators):
-                raise self._mismatch(f"a tensor that it saved differs by {difference:.1%}")
+            second = fingerprints(saved, leave_out=self._undropped)
+            if difference := largest_difference(self._fingerprints, second, self._operators):
+                how = f"a tensor that it saved differs by {difference:.1%}"
+                raise self._mismatch(how, " `verify=False` turns this check off.")
             self._on_verified()
             self._on_verified, self._fingerprints = None, {}
 
-    def _recompute(self) -> list[tuple[Tensor, int]]:
-        """Return the tensors that the second run saves, and their versions at that moment."""
-        collector = _Collector(len(self._saved))
-        if self._kept is not None:
-            self._kept.start_recomputation()
-        try:
-            with torch.enable_grad(), self._snapshot.rewound(self._name) as arguments:
-                split = len(arguments) - len(self._keywords)
-                kwargs = dict(zip(self._keywords, arguments[split:], strict=True))
-                with ExitStack() as stack:
-                    for context in self._autocast.contexts():
-                        stack.enter_context(context)
-                    try:
-                        hooks = saved_tensors_hooks(collector.pack, collector.unpack)
-                        self._call(hooks, arguments[:split], kwargs)
-                    except Exception as error:
-                        if collector.missing > 0:  # TorchScript turns `_Complete` into its own
-                            error.add_note(f"While recomputing `{self._name}`. {_ADVICE}")
-                            raise
-            return collector.tensors
-        finally:
-            collector.tensors = []  # their graph holds the collector
-
-    def _mismatch(self, how: str) -> RuntimeError:
+    def _mismatch(self, how: str, more: str = "") -> RuntimeError:
         return RuntimeError(
             f"Recomputing `{self._name}` ({type(self._module).__name__}) did not repeat its "
-            f"forward pass: {how}. Its gradients would be wrong. {_ADVICE}"
-            + (" `verify=False` turns this check off." if "differs" in how else "")
+            f"forward pass: {how}. Its gradients would be wrong. {_ADVICE}{more}"
         )
 
 
-_ADVICE = (
-    "The likely causes are a global, a thread-local or a context manager that has changed by the "
-    "backward pass; an iterator or a random generator that the block reaches through a closure; "
-    "and arguments that share memory and are changed in place. Pass such state as an argument, or "
-    "exclude the block by listing only the others in `modules`."
-)
-
-
-def _keep(saved: Saved) -> None:
-    if saved.tensor is not None:  # detached, because a result would keep its own graph alive
-        saved.tensor = saved.tensor.detach()
+def _shapes(tensors: list[Tensor]) -> list[torch.Size | None]:
+    try:
+        return list(map(Tensor.size, tensors))
+    except RuntimeError:  # a strided nested tensor has no size
+        return [None if tensor.is_nested else tensor.shape for tensor in tensors]

@@ -118,8 +118,9 @@ class _Guard(_private.DispatchMode):
         self._back_up(_private.written_arguments(func, args, kwargs))
         if name.endswith("batch_norm"):  # their schemas omit these writes
             self._back_up(args[3:5])
+        given = set(_storages((args, *kwargs.values())))
         result = func(*args, **kwargs)
-        self._covered |= _storages(result).keys() - _storages((args, *kwargs.values())).keys()
+        self._covered |= _storages(result).keys() - given
         return result
 
     def _back_up(self, written: Any) -> None:

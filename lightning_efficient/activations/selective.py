@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_efficient import _private
 from lightning_efficient._structures import leaves
-from lightning_efficient.activations.generators import generator_of
+from lightning_efficient.activations.generators import Accessor, generator_of
 from lightning_efficient.activations.operators import name_of
 from lightning_efficient.activations.tensors import checksum, is_plain, tensors_in
 
@@ -79,14 +79,14 @@ class KeptResults(_private.DispatchMode):
         elif (kept := self._kept.pop(key, None)) is not None:
             if kept.shapes == _shapes(args):
                 if kept.random_state is not None:
-                    generator_of(args[0].device).set(kept.random_state)
+                    _generator(args).set(kept.random_state)
                 return kept.result
             self._kept.clear()
         if not (self._recording and key in self._keys):
             return func(*args, **kwargs)
         # Libraries such as flash-attn do not tag the operators that draw random numbers.
         may_draw = "::" in name or torch.Tag.nondeterministic_seeded in func.tags
-        before = generator_of(args[0].device).get() if may_draw else None
+        before = _generator(args).get() if may_draw else None
         result = func(*args, **kwargs)
         if all(map(is_plain, tensors_in(result))):
             self._keep(key, args, result, before)
@@ -96,12 +96,12 @@ class KeptResults(_private.DispatchMode):
         self, key: OperatorKey, args: Sequence[Any], result: Any, before: Tensor | None
     ) -> None:
         # Attention with dropout draws random numbers, which later operators must not draw again.
-        has_drawn = before is not None and not before.equal(generator_of(args[0].device).get())
+        has_drawn = before is not None and not before.equal(_generator(args).get())
         self._kept[key] = _Kept(
             _private.map_tensors(Tensor.detach, result),
             _shapes(args),
             {id(tensor.untyped_storage()) for tensor in tensors_in(result)},
-            generator_of(args[0].device).get() if has_drawn else None,
+            _generator(args).get() if has_drawn else None,
             checksum(next(tensors_in(result))) if self._verify else None,
         )
 
@@ -110,6 +110,10 @@ class KeptResults(_private.DispatchMode):
             storage = id(value.untyped_storage())
             for key in [key for key, kept in self._kept.items() if storage in kept.storages]:
                 del self._kept[key]
+
+
+def _generator(args: Sequence[Any]) -> Accessor:
+    return generator_of(next(tensors_in(args)).device)
 
 
 def _shapes(args: Sequence[Any]) -> list[torch.Size]:

@@ -3,8 +3,9 @@
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,6 +33,8 @@ from lightning_efficient.activations.tensors import HeldTensor, checksum, is_pla
 _SMALL = 2**14
 # Attributes beyond these sizes are data sets and logs, and copying them would dwarf the step.
 _LONGEST_LIST, _LARGEST_ARRAY = 256, 2**24
+
+_requires_grad, _device = attrgetter("requires_grad"), attrgetter("device")
 
 
 class _Record:
@@ -76,7 +79,8 @@ class Snapshot:
         self._records: list[_Record] = []
         self._plain: list[Any] = []  # containers that hold no tensor to replace
         self._accessors: list[Accessor] = []
-        self._watched: list[tuple[HeldTensor, Tensor, int, Tensor | None]] = []
+        self._watched: list[tuple[Hashable, HeldTensor, Tensor, int, Tensor | None]] = []
+        self._places: dict[str, int] = {}  # how many tensors have each description
         self._copied_state: list[tuple[HeldTensor, Tensor]] = []
         self._caches: list[tuple[list[Any], _Record]] = []
         self._containers = [self._record_owners(owners)]
@@ -84,8 +88,9 @@ class Snapshot:
         if self._plain:  # of modules among the arguments
             self._containers.append(Containers(self._plain))
         self._seen, self._plain = {}, []
-        self._flags = [weight.requires_grad for weight in self.weights]
-        self.devices = {t.device for t in self.weights} | {t.value.device for t in self.tensors}
+        self._flags = list(map(_requires_grad, self.weights))
+        values = self.weights + [held.value for held in self.tensors]
+        self.devices = frozenset(map(_device, values))
         """Where the recorded tensors are."""
         accessors = self._accessors + global_generators(self.devices)
         self._states = [(accessor, accessor.get()) for accessor in accessors]
@@ -103,12 +108,12 @@ class Snapshot:
         Returns whether all of that had been copied, and the ids of the storages of copied state.
         """
         written, is_complete = set(), True
-        for held, original, version, before in self._watched:
+        for place, held, original, version, before in self._watched:
             # A write through `.data` shows only in the checksum.
             if _private.version(original) != version or (
                 before is not None and not before.equal(checksum(original))
             ):
-                written.add(held.description)
+                written.add(place)
                 is_complete &= held.copied
             elif held.copied:
                 held.share(original)
@@ -126,7 +131,7 @@ class Snapshot:
         """Go back to the recorded moment, yield the arguments, and discard what happens there."""
         containers = [each.present() for each in self._containers]
         present: list[tuple[Any, Contents]] = []
-        flags = [weight.requires_grad for weight in self.weights]
+        flags = list(map(_requires_grad, self.weights))
         states = [(accessor, accessor.get()) for accessor, _ in self._states]
         try:
             for recorded, found in zip(self._containers, containers, strict=True):
@@ -136,7 +141,7 @@ class Snapshot:
             for record in self._records:
                 _restore(record, restored, present, block)
             arguments = [_restore(each, restored, present, block) for each in self._arguments]
-            self._set(self._flags if flags != self._flags else [], self._states)
+            self._set(self._flags, self._states)
             yield arguments
         finally:
             for found in containers:
@@ -146,15 +151,15 @@ class Snapshot:
             self._set(flags, states)
 
     def _set(self, flags: list[bool], states: list[tuple[Accessor, Any]]) -> None:
-        for weight, requires_grad in zip(self.weights, flags, strict=False):
-            if weight.requires_grad != requires_grad:
+        if flags != list(map(_requires_grad, self.weights)):
+            for weight, requires_grad in zip(self.weights, flags, strict=True):
                 weight.requires_grad_(requires_grad)
         for accessor, state in states:
             accessor.set(state)
 
     def _record_owners(self, owners: Sequence[Any]) -> Containers:
         walk = self._history and self._history.walk
-        if walk and walk.containers.is_unchanged() and all(w.requires_grad for w in walk.weights):
+        if walk and walk.containers.is_unchanged() and all(map(_requires_grad, walk.weights)):
             self.weights, self._seen = walk.weights.copy(), walk.seen.copy()
             return walk.containers
         for owner in owners:
@@ -227,40 +232,43 @@ class Snapshot:
                     record.nested.append(name)
 
     def _hold(self, tensor: Tensor, owner: Any, key: Any, is_argument: bool) -> Any:
-        is_parameter = isinstance(tensor, nn.Parameter)
+        is_subclass = type(tensor) is not Tensor  # spares plain tensors two slow checks
+        is_parameter = is_subclass and isinstance(tensor, nn.Parameter)
         # Sharding and offloading free a tensor's storage and keep its shape.
         readable = is_plain(tensor) and tensor.untyped_storage().nbytes() > 0
         if is_parameter and (tensor.requires_grad or not readable):
             self.weights.append(tensor)
             return tensor
-        if nn.parameter.is_lazy(tensor):
+        if is_subclass and nn.parameter.is_lazy(tensor):
             return tensor
         is_input = is_argument and (owner is None or tensor.requires_grad)
         if is_input:
             description = f"An input of {type(self._root).__name__}"
         else:
             description = f"`{type(owner).__name__}.{getattr(key, '__name__', key)}`"
-        is_small_state = not is_input and tensor.numel() <= _SMALL and not tensor.requires_grad
-        if self._history is None:
-            copied = is_argument or is_small_state
+        place = description, self._places.setdefault(description, 0)
+        self._places[description] += 1
+        history = self._history
+        copied = not is_input and tensor.numel() <= _SMALL and not tensor.requires_grad
+        copied |= is_argument if history is None else history.is_written(place)
+        if history is not None and readable and not copied:
+            held = HeldTensor(tensor, description, copied=history.needs_trial_copy(tensor))
+            is_summed = held.copied or (not is_input and history.needs_checksum(tensor))
+            before = checksum(tensor) if is_summed else None
+            self._watched.append((place, held, tensor, _private.version(tensor), before))
         else:
-            copied = is_small_state or self._history.needs_copy(tensor, description)
-        held = HeldTensor(tensor, description, copied=copied and readable)
+            held = HeldTensor(tensor, description, copied=copied and readable)
         self.tensors.append(held)
         if is_parameter:
             self.weights.append(tensor)
         if held.copied and not is_input:
             self._copied_state.append((held, tensor))
-        if self._history is not None and readable and not is_small_state:
-            is_summed = held.copied or (not is_input and self._history.needs_checksum(tensor))
-            before = checksum(tensor) if is_summed else None
-            self._watched.append((held, tensor, _private.version(tensor), before))
         return held
 
 
 def _restore(item: Any, restored: dict[Any, Any], present: list[Any], block: str) -> Any:
     """Return what ``item`` stands for, and add the structures that this changes to ``present``."""
-    if not issubclass(type(item), _Record | HeldTensor):
+    if not issubclass(type(item), (_Record, HeldTensor)):
         return item
     if item in restored:
         return restored[item]

@@ -44,10 +44,10 @@ def checksum(tensor: Tensor) -> Tensor:
 class HeldTensor:
     """A tensor's value at one moment. With ``copied``, it survives changes to the original."""
 
-    __slots__ = ("_parameter", "_requires_grad", "copied", "description", "value", "version")
+    __slots__ = ("_description", "_parameter", "_requires_grad", "copied", "value", "version")
 
     def __init__(self, tensor: Tensor, description: str, *, copied: bool) -> None:
-        self.description = description
+        self._description = description
         self._requires_grad = tensor.requires_grad
         self._parameter = tensor if type(tensor) is nn.Parameter else None
         self.share(tensor.detach().clone() if copied else tensor)
@@ -70,7 +70,7 @@ class HeldTensor:
         if _private.version(self.value) != self.version:
             lost = self.value.detach().to("meta").as_subclass(_Overwritten)
             vars(lost)["message"] = (
-                f"{self.description} was changed in place after the forward pass read it, so "
+                f"{self._description} was changed in place after the forward pass read it, so "
                 f"`{block}` cannot be recomputed. Make that change out of place (`x = x + y` for "
                 "`x += y`, `use_cache=False` for a static cache), or leave the block out of "
                 "`modules`."

@@ -76,7 +76,7 @@ class Trace:
     """The allocations and the block calls of one step."""
 
     speeds: Speeds
-    scratch: Scratch = field(default_factory=Scratch)
+    scratch: Scratch
     ticks: int = 0
     allocations: list[Allocation] = field(default_factory=list)
     calls: list[BlockCall] = field(default_factory=list)

@@ -3,7 +3,7 @@
 import functools
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,11 +22,18 @@ class Fingerprint(NamedTuple):
 
     sample: list[float]
     norm: float
-    dtype: torch.dtype
+    epsilon: float
+    """The relative precision of its arithmetic. Zero for integers and masks."""
     requires_grad: bool
 
 
-def fingerprint(tensor: Tensor) -> Fingerprint | None:
+def fingerprints(saved: Sequence[Tensor], leave_out: Container[int]) -> dict[int, Fingerprint]:
+    """The fingerprints of a run's saved tensors, by position."""
+    marks = {i: _fingerprint(tensor) for i, tensor in enumerate(saved) if i not in leave_out}
+    return {index: mark for index, mark in marks.items() if mark is not None}
+
+
+def _fingerprint(tensor: Tensor) -> Fingerprint | None:
     """None for a tensor without entries, or whose entries cannot simply be read."""
     if not (is_plain(tensor) and tensor.numel()):
         return None
@@ -38,8 +45,13 @@ def fingerprint(tensor: Tensor) -> Fingerprint | None:
     if tensor.element_size() == 1:  # nor can it compute with the 8-bit floats
         tensor = tensor.view(torch.uint8)
     indices = torch.tensor(_sampled_indices(tensor.shape), device="cpu")
-    norm = torch.linalg.vector_norm(tensor).item() if tensor.is_floating_point() else 0.0
-    return Fingerprint(tensor[indices.unbind()].tolist(), norm, tensor.dtype, requires_grad)
+    norm = epsilon = 0.0
+    if tensor.is_floating_point():
+        # A GPU may multiply single precision as TensorFloat-32, with the mantissa of a half.
+        is_rounded = tensor.dtype is torch.float32 and not tensor.is_cpu
+        epsilon = torch.finfo(torch.float16 if is_rounded else tensor.dtype).eps
+        norm = torch.linalg.vector_norm(tensor).item()
+    return Fingerprint(tensor[indices.unbind()].tolist(), norm, epsilon, requires_grad)
 
 
 def largest_difference(
@@ -49,8 +61,7 @@ def largest_difference(
 
     The keys are positions among the saved tensors. ``operators`` tells which saved each one.
     """
-    floats = {each.dtype for each in first.values() if each.dtype.is_floating_point}
-    tolerance = max([_TOLERANCE, *(_UNITS_IN_LAST_PLACE * torch.finfo(d).eps for d in floats)])
+    tolerance = max([_TOLERANCE, *(_UNITS_IN_LAST_PLACE * f.epsilon for f in first.values())])
     # A kernel's seeds and workspace may be uninitialized. Its inputs and results speak for them.
     vouched = {operators[index] for index, each in first.items() if each.requires_grad}
     largest = 0.0
@@ -58,14 +69,14 @@ def largest_difference(
         one, other = first[index], second[index]
         if one.requires_grad or operators[index] not in vouched:
             difference = _difference(one, other)
-            if difference > (tolerance if one.dtype.is_floating_point else _TIPPED_SHARE):
+            if difference > (tolerance if one.epsilon else _TIPPED_SHARE):
                 largest = max(largest, difference)
     return largest
 
 
 def _difference(one: Fingerprint, other: Fingerprint) -> float:
     pairs = list(zip(one.sample, other.sample, strict=True))
-    if not one.dtype.is_floating_point:
+    if not one.epsilon:
         return sum(a != b for a, b in pairs) / len(pairs)
     return max(_relative_distance(pairs), _relative_distance([(one.norm, other.norm)]))
 

@@ -30,6 +30,11 @@ Choice: TypeAlias = frozenset[OperatorKey] | None
 KEEP: Choice = None
 RECOMPUTE: Choice = frozenset()
 
+TURN_OFF_OWN_CHECKPOINTS = (
+    "Turn it off (in a Hugging Face model, with `gradient_checkpointing_disable()`, or "
+    "`activation_checkpointing_disable()` in newer releases)"
+)
+
 _VERIFIED_STEPS = 3
 
 
@@ -56,8 +61,18 @@ class CheckpointedForward:
         self._recomputation: Callable[..., Recomputation] | None = None
         self._lazy = _is_lazy(module)
         self._stateless = _is_stateless(module)
-        self._recurrent = [m for m in module.modules() if isinstance(m, nn.RNNBase)]
+        self._recurrent: list[nn.RNNBase] | None = None
         self.choose(RECOMPUTE)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also open a whole model that the first release pickled."""
+        if "_module" not in state:
+            module = state["module"]  # it may still be empty, so it cannot be looked into
+            vars(self).update(vars(CheckpointedForward(type(module).__name__, nn.Module())))
+            state = {"_module": module, "_shadowed": state["shadowed"], "_users": [True]} | {
+                name: state[name] for name in ("choice", "_kept_operators", "_lazy", "_stateless")
+            }
+        vars(self).update(state)
 
     @classmethod
     def attach(cls, name: str, module: nn.Module, verify: bool) -> "CheckpointedForward":
@@ -126,6 +141,8 @@ class CheckpointedForward:
     @_private.hidden_from_compiler
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._lazy = self._lazy and _is_lazy(self._module)  # initialization must happen only once
+        if self._recurrent is None:
+            self._recurrent = [m for m in self._module.modules() if isinstance(m, nn.RNNBase)]
         if any(map(_hides_its_dropout, self._recurrent)):
             self._exclude()
         if self._lazy or self.is_excluded or nesting.inside_block:
@@ -148,8 +165,7 @@ class CheckpointedForward:
             warnings.warn(
                 f"The model's own activation checkpointing is already on in or around its "
                 f"{type(self._module).__name__} blocks, which adds time and saves little more. "
-                "Turn it off (`gradient_checkpointing_disable()` in a Hugging Face model), or "
-                "leave those blocks out of `modules`.",
+                f"{TURN_OFF_OWN_CHECKPOINTS}, or leave those blocks out of `modules`.",
                 stacklevel=1,
             )
         return output

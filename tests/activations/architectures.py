@@ -45,6 +45,8 @@ def make_model(task, family):
     default = transformers.AutoConfig.for_model(family)
     found = default.to_dict()
     settings = {name: size for name, size in _TINY.items() if type(found.get(name)) is int}
+    if "qk_rope_head_dim" in settings:  # latent attention derives it
+        settings.pop("head_dim", None)
     for name, size in _LISTS.items():
         if isinstance(found.get(name), list | tuple):
             settings[name] = [size] * len(found[name])

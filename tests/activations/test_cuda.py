@@ -15,7 +15,7 @@ from lightning_efficient import checkpoint_modules
 from lightning_efficient.activations.allocator import allocated_size
 from tests.activations.models import Stack
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:RNN module weights are not")]
 
 WORKLOADS = {
     "transformer": lambda: (Transformer(depth=8), [torch.randint(256, (32, 256))]),
@@ -96,7 +96,7 @@ class Attention(nn.Module):
 
 
 @pytest.mark.parametrize("keeps_attention", [False, True])
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
 def test_fused_attention_is_replayed_without_a_false_alarm(kind, dropout, keeps_attention):
     backend = getattr(SDPBackend, f"{kind.upper()}_ATTENTION")
@@ -132,7 +132,6 @@ class Recurrent(nn.Module):
         self.lstm = nn.LSTM(32, 32, num_layers=layers, dropout=dropout)
 
     def forward(self, x):
-        self.lstm.flatten_parameters()
         return x + F.dropout(self.lstm(x)[0], 0.2)
 
 

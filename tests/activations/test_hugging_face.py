@@ -96,6 +96,40 @@ def test_the_blocks_do_not_keep_the_cache_alive():
     loss.backward()
 
 
+@pytest.mark.parametrize(
+    ("task", "family"),
+    [
+        *(("CausalLM", name) for name in ("gemma3_text", "mixtral", "deepseek_v3", "mamba", "opt")),
+        ("MaskedLM", "deberta-v2"),
+        ("Seq2SeqLM", "bart"),
+        ("ImageClassification", "resnet"),
+        ("ImageClassification", "vit"),
+        ("CTC", "wav2vec2"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_architectures_are_exact_and_raise_no_false_alarm(task, family):
+    from tests.activations import architectures
+
+    model = architectures.make_model(task, family)
+    expected = architectures.train(copy.deepcopy(model), task)
+    architectures.assert_exact_and_verified(model, task, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_.*` is deprecated")
+def test_a_models_own_checkpointing_is_reported_and_can_be_turned_off(reentrant):
+    def step(model):
+        model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+
+    model = make_model("llama").train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with pytest.warns(UserWarning, match=r"LlamaDecoderLayer.*gradient_checkpointing_disable"):
+        assert_exact(copy.deepcopy(model), step)
+    model.gradient_checkpointing_disable()
+    assert_exact(model, step)
+
+
 class LanguageTask(Task):
     def loss(self, batch):
         return self.net(**batch, labels=batch["input_ids"]).loss

@@ -87,13 +87,13 @@ def test_only_cudas_allocator_rounds():
 def test_a_convolutions_scratch_space_is_this_processors(channels, stride):
     args = torch.randn(4, channels, 32, 32), torch.randn(8, channels, 3, 3), None
     args += [stride] * 2, [1, 1], [1, 1], False, [0, 0], 1
-    scratch = Scratch().measure(aten.convolution.default, args, {})
+    scratch = Scratch("cpu").measure(aten.convolution.default, args, {})
     assert scratch + aten.convolution(*args).nbytes == peak_bytes(lambda: aten.convolution(*args))
 
 
 def test_measuring_draws_no_random_number_and_changes_no_argument():
     x, mean, variance = torch.randn(4, 3), torch.zeros(3), torch.ones(3)
-    state, scratch = torch.get_rng_state(), Scratch()
+    state, scratch = torch.get_rng_state(), Scratch("cpu")
     scratch.measure(aten.native_dropout.default, (x, 0.5, True), {})
     scratch.measure(
         aten.native_batch_norm.default, (x, None, None, mean, variance, True, 0.1, 1), {}
