@@ -32,8 +32,10 @@ METHODS = {
     "gpt": ADAM_METHODS,
     "llama": ADAM_METHODS,
     "words": ADAM_METHODS,
+    **{name: ["dense", "ours"] for name in tasks.OTHER_ADAMS},
     "cnn": ["dense", "ours", "ours 0.003", "fp16", "PowerSGD rank 1"],
 }
+MAIN_TASKS = ["gpt", "llama", "words", "cnn"]
 
 Run = dict[str, Any]
 
@@ -47,7 +49,7 @@ def run_all(wanted: list[Run], fashion_mnist: Path) -> None:
     for run in wanted:
         name = run["task"]
         if name not in loaded:
-            loaded[name] = tasks.cnn(fashion_mnist) if name == "cnn" else getattr(tasks, name)()
+            loaded[name] = tasks.by_name(name, fashion_mnist)
         outcome = train(loaded[name], run["method"], run["seed"])
         if dist.get_rank() == 0:
             line = json.dumps(run | outcome._asdict())
@@ -79,7 +81,7 @@ def summarize(runs: list[Run]) -> list[Run]:
 
 
 def plot(rows: list[Run]) -> Figure:
-    names = [name for name in METHODS if any(row["task"] == name for row in rows)]
+    names = [name for name in MAIN_TASKS if any(row["task"] == name for row in rows)]
     figure = Figure(figsize=(3.3 * len(names), 3.3), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         by_accuracy = name == "cnn"
@@ -103,7 +105,7 @@ def plot(rows: list[Run]) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="*", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--tasks", nargs="*", choices=list(METHODS), default=MAIN_TASKS)
     parser.add_argument("--methods", nargs="+", help="such as dense, ours, 'ours 0.01', fp16")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ranks", type=int, default=2)

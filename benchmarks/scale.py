@@ -16,8 +16,8 @@ from benchmarks.training import train
 
 MEASURED, PROJECTED = (2, 4, 8), (64, 512)
 BATCH_SIZE_A_RANK = 2
-HEADER_BYTES = 40
-TRANSFERS = 2  # this model fills one parcel, and the owners then broadcast
+# For each peer: the two rounds' headers, and each message's descriptor and mean padding.
+OVERHEAD_BYTES = 20 + 12 + 2 * 14
 
 
 def measure(steps: int, result: Path) -> None:
@@ -34,8 +34,8 @@ def dense(ranks: int, model_bytes: int) -> float:
 
 
 def project(ranks: int, known_ranks: int, known_bytes: float) -> float:
-    """A rank sends (n - 1) / n of a fixed payload, and a header to each peer in each transfer."""
-    headers = TRANSFERS * HEADER_BYTES
+    """A rank sends (n - 1) / n of a fixed payload, and a fixed overhead to each peer."""
+    headers = OVERHEAD_BYTES
     payload = (known_bytes - headers * (known_ranks - 1)) * known_ranks / (known_ranks - 1)
     return payload * (ranks - 1) / ranks + headers * (ranks - 1)
 

@@ -3,8 +3,8 @@
 import gzip
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -105,6 +105,32 @@ def cnn(folder: Path = FASHION_MNIST) -> Task:
         steps=2800,
         batch_size=64,
     )
+
+
+def _eight_bit_adamw(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(parameters, lr=3e-3)
+
+
+def _sharded_adamw(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=3e-3)
+
+
+OTHER_ADAMS = {
+    "gpt-nadam": partial(torch.optim.NAdam, lr=3e-3),
+    "gpt-radam": partial(torch.optim.RAdam, lr=3e-3),
+    "gpt-zero": _sharded_adamw,
+    "gpt-8bit": _eight_bit_adamw,  # needs bitsandbytes
+}
+
+
+def by_name(name: str, fashion_mnist: Path) -> Task:
+    if name in OTHER_ADAMS:
+        return replace(gpt(), optimizer=OTHER_ADAMS[name])
+    return {"gpt": gpt, "llama": llama, "words": words, "cnn": partial(cnn, fashion_mnist)}[name]()
 
 
 def _language_reference() -> bytes:

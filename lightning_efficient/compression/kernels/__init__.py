@@ -95,12 +95,12 @@ class Kernels(Protocol):
     ) -> None:
         """Move the gradient, less what was sent, into the residual, and update its second moment.
 
-        With one shard, the gradient becomes the mean of the sent and the received. With more it
-        becomes zero, and the received are added to the residual of the own shard.
+        With one shard, the gradient becomes the mean of the sent and the received. With more,
+        the received are added to the own shard's residual, and ``commit_sums`` must follow.
         """
 
     def commit_sums(self, group: BucketGroup, criterion: Criterion, sums: Entries) -> None:
-        """Write the sums of all owners into the zeroed gradient, and deduct this rank's own."""
+        """Make the gradient the mean of all owners' sums, and deduct this rank's own."""
 
 
 class Code(NamedTuple):

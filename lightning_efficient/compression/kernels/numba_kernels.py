@@ -9,7 +9,6 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from torch import Tensor
 
 from lightning_efficient.compression import kernels
 from lightning_efficient.compression.codec import Entries
@@ -47,7 +46,7 @@ _ROUNDING_MARGIN = 1.001
 def select(group: BucketGroup, criterion: Criterion, capacity: int) -> Selection:
     """Marks a few more entries than it needs with a cheap test, and then looks at those."""
     layout, limit = group.layout, criterion.limit(group)
-    tiles, residual, second_moment, used, factors = _arrays(group, criterion)
+    residual, second_moment, used, factors = _arrays(group, criterion)
     ceiling = float(factors[CEILING])
     reach = max(1 / limit if limit else 0, 1 / ceiling)
     if second_moment is not None:  # which shrinks by no more than its decay, and is bounded
@@ -57,7 +56,7 @@ def select(group: BucketGroup, criterion: Criterion, capacity: int) -> Selection
     with np.errstate(over="ignore"):
         limits = np.array([limit, reach * _ROUNDING_MARGIN, sign], np.float32)
 
-    own, skipped = layout.own_tiles, (0, 0)
+    tiles, own, skipped = layout.tiles.numpy(), layout.own_tiles, (0, 0)
     if criterion.as_owner:
         tiles = tiles[own]
     elif layout.shards > 1:
@@ -81,29 +80,26 @@ def select(group: BucketGroup, criterion: Criterion, capacity: int) -> Selection
 
 
 def commit(group: BucketGroup, criterion: Criterion, sent: Entries, received: Entries) -> None:
-    """Applies the entries to each tile while it is in the cache."""
+    """Takes the tiles in memory order, and applies the entries while each is in the cache."""
     layout = group.layout
     shard = layout.shards, layout.own_shard, layout.shard_length
-    _commit(*_arrays(group, criterion), *shard, *_numpy(*sent, *received))
+    _commit(layout.host_tiles, *_arrays(group, criterion), *shard, _numpy(sent), _numpy(received))
 
 
 def commit_sums(group: BucketGroup, criterion: Criterion, sums: Entries) -> None:
-    """Touches only the entries of ``sums``."""
-    tiles, residual, _, _, factors = _arrays(group, criterion)
-    own = group.layout.own_tiles
-    _commit_sums(tiles, residual, factors[INTO_GRADIENT], own.start, own.stop, *_numpy(*sums))
+    """Also zeroes the gradient, so that each tile is written once."""
+    layout, (residual, _, used, factors) = group.layout, _arrays(group, criterion)
+    shard = layout.shards, layout.own_shard, layout.shard_length
+    _commit_sums(layout.host_tiles, residual, used, factors[INTO_GRADIENT], *shard, _numpy(sums))
 
 
-def _numpy(*tensors: Tensor) -> list[Array]:
-    return [tensor.numpy() for tensor in tensors]
+def _numpy(entries: Entries) -> tuple[Array, Array]:
+    return entries.positions.numpy(), entries.values.numpy()
 
 
-def _arrays(
-    group: BucketGroup, criterion: Criterion
-) -> tuple[Array, Array, Array | None, Array, Array]:
+def _arrays(group: BucketGroup, criterion: Criterion) -> tuple[Array, Array | None, Array, Array]:
     layout, residual, second_moment = group
     return (
-        layout.tiles.numpy(),
         residual.numpy(),
         None if second_moment is None else second_moment.numpy(),
         np.ones(len(layout.names), np.uint8) if criterion.used is None else criterion.used.numpy(),
@@ -230,15 +226,30 @@ def _select(
 
 @compiled(inline="always")
 def _scatter(
-    target: Array, at: int, start: int, end: int, factor: Any, entries: Any, cursor: Any
+    target: Array, at: int, start: int, length: int, factor: Any, entries: Any, cursor: Any
 ) -> Any:
-    """Add the entries from ``cursor`` up to position ``end``, with ``start`` at index ``at``."""
+    """Add the entries from ``cursor`` that lie in a tile, whose first belongs at ``at``."""
     positions, values = entries
-    while cursor < np.uint64(len(positions)) and positions[cursor] < end:
+    while cursor < np.uint64(len(positions)) and positions[cursor] < start + length:
         if positions[cursor] >= start:  # only damage puts an entry in the padding between tiles
             target[np.uint64(at + positions[cursor] - start)] += values[cursor] * factor
         cursor += np.uint64(1)
     return cursor
+
+
+@compiled()
+def _shard_starts(positions: Array, shards: int, shard_length: int) -> Array:
+    """The index of each shard's first entry. ``np.searchsorted`` is slow to compile."""
+    cursors = np.zeros(shards, np.uint64)
+    for shard in range(shards):
+        low, high = 0, len(positions)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (
+                (middle + 1, high) if positions[middle] < shard * shard_length else (low, middle)
+            )
+        cursors[shard] = low
+    return cursors
 
 
 @compiled()
@@ -251,41 +262,46 @@ def _commit(
     shards: int,
     own_shard: int,
     shard_length: int,
-    sent_positions: Array,
-    sent_values: Array,
-    positions: Array,
-    values: Array,
+    sent: tuple[Array, Array],
+    received: tuple[Array, Array],
 ) -> None:
     factor, mean, one = factors[INTO_RESIDUAL], factors[INTO_GRADIENT], residual.dtype.type(1)
-    sent, received, cursor = (sent_positions, sent_values), (positions, values), np.uint64(0)
-    cursors = np.searchsorted(positions, np.arange(shards) * shard_length).astype(np.uint64)
+    to_sent = _shard_starts(sent[0], shards, shard_length)
+    to_received = _shard_starts(received[0], shards, shard_length)
+    sums = np.zeros(TILE, residual.dtype)
     for tile in range(len(tiles)):
         if not used[tiles[tile, PARAMETER]]:
             continue
         gradient, offset = _gradient_of(tiles, tile, residual), tiles[tile, OFFSET]
         start, length = tiles[tile, POSITION], len(gradient)
-        _absorb(gradient, residual, second_moment, offset, factor)
+        shard = start // shard_length
+        _absorb(gradient, residual, second_moment, offset, factor, shards == 1)
         if shards == 1:
-            _scatter(gradient, 0, start, start + length, mean, sent, cursor)
-        cursor = _scatter(residual, offset, start, start + length, -one, sent, cursor)
-        if shards == 1:
-            cursors[0] = _scatter(gradient, 0, start, start + length, mean, received, cursors[0])
-        elif start // shard_length == own_shard:
-            for sender in range(shards):  # summed in the zeroed gradient, to round as others do
+            _scatter(gradient, 0, start, length, mean, sent, to_sent[0])
+            to_received[0] = _scatter(gradient, 0, start, length, mean, received, to_received[0])
+        elif shard == own_shard:
+            for sender in range(shards):  # summed apart from the residual, to round as others do
                 at = start + (sender - own_shard) * shard_length
-                cursors[sender] = _scatter(
-                    gradient, 0, at, at + length, one, received, cursors[sender]
+                to_received[sender] = _scatter(
+                    sums, 0, at, length, one, received, to_received[sender]
                 )
-            _absorb(gradient, residual, None, offset, one)
+            _absorb(sums[:length], residual, None, offset, one, True)
+        to_sent[shard] = _scatter(residual, offset, start, length, -one, sent, to_sent[shard])
 
 
 @compiled()
 def _absorb(
-    gradient: Array, residual: Array, second_moment: Array | None, offset: int, factor: Any
+    gradient: Array,
+    residual: Array,
+    second_moment: Array | None,
+    offset: int,
+    factor: Any,
+    clears: bool,
 ) -> None:
     for i in range(np.uint64(len(gradient))):
         at, unscaled = np.uint64(offset) + np.uint64(i), gradient[i] * factor
-        gradient[i] = 0
+        if clears:
+            gradient[i] = 0
         residual[at] += unscaled
         if second_moment is not None:
             second_moment[at] = _next_second_moment(second_moment[at], unscaled)
@@ -295,18 +311,21 @@ def _absorb(
 def _commit_sums(
     tiles: Array,
     residual: Array,
+    used: Array,
     mean: Any,
-    first_own: int,
-    end_own: int,
-    positions: Array,
-    values: Array,
+    shards: int,
+    own_shard: int,
+    shard_length: int,
+    sums: tuple[Array, Array],
 ) -> None:
-    cursor, minus_one = np.uint64(0), residual.dtype.type(-1)
+    cursors, one = _shard_starts(sums[0], shards, shard_length), residual.dtype.type(1)
     for tile in range(len(tiles)):
+        if not used[tiles[tile, PARAMETER]]:
+            continue
         gradient, start = _gradient_of(tiles, tile, residual), tiles[tile, POSITION]
-        end = start + len(gradient)
-        if first_own <= tile < end_own:
-            _scatter(
-                residual, tiles[tile, OFFSET], start, end, minus_one, (positions, values), cursor
-            )
-        cursor = _scatter(gradient, 0, start, end, mean, (positions, values), cursor)
+        shard, length = start // shard_length, len(gradient)
+        for i in range(np.uint64(length)):
+            gradient[i] = 0
+        if shard == own_shard:
+            _scatter(residual, tiles[tile, OFFSET], start, length, -one, sums, cursors[shard])
+        cursors[shard] = _scatter(gradient, 0, start, length, mean, sums, cursors[shard])

@@ -16,15 +16,18 @@ from lightning_efficient.compression.codec import Entries
 from lightning_efficient.compression.kernels import Criterion, Selection
 from lightning_efficient.compression.kernels.triton_codec import decode, encode
 from lightning_efficient.compression.kernels.triton_launch import count_bits, kernel, launch
+from lightning_efficient.compression.kernels.triton_tiles import (
+    locate,
+    narrow,
+    next_second_moment,
+    quantize,
+    reaches,
+    widen,
+)
 from lightning_efficient.compression.layout import BucketGroup
 
 __all__ = ["commit", "commit_sums", "decode", "encode", "select"]
 
-_KEEP = tl.constexpr(kernels.SECOND_MOMENT_DECAY)
-_TAKE = tl.constexpr(1 - kernels.SECOND_MOMENT_DECAY)
-_SMALLEST_SQUARE = tl.constexpr(kernels.SMALLEST_SQUARE)
-_LARGEST_SQUARE = tl.constexpr(kernels.LARGEST_SQUARE)
-_SMALLEST_SENT = tl.constexpr(kernels.SMALLEST_SENT)
 _INTO_RESIDUAL = tl.constexpr(kernels.INTO_RESIDUAL)
 _INTO_GRADIENT = tl.constexpr(kernels.INTO_GRADIENT)
 _UNSCALE = tl.constexpr(kernels.UNSCALE)
@@ -134,77 +137,6 @@ def _arguments(group: BucketGroup, criterion: Criterion) -> dict[str, Any]:
     }
 
 
-@triton.jit
-def _locate(tiles: tl.tensor, tile: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
-    """A tile's gradient, offset and length."""
-    row = tiles + 5 * tile
-    gradient = tl.load(row).to(like.dtype)
-    offset, length = tl.load(row + 1), tl.load(row + 2).to(tl.int32)
-    if ALIGNED:  # which allows wide loads
-        gradient = tl.multiple_of(gradient, 16)
-        offset, length = tl.multiple_of(offset, 8), tl.multiple_of(length, 8)
-    return gradient, offset, length
-
-
-@triton.jit
-def _widen(stored: tl.tensor, like_residual: tl.tensor) -> tl.tensor:
-    if stored.dtype == tl.int16:
-        stored = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    return stored.to(like_residual.dtype.element_ty)
-
-
-@triton.jit
-def _round_to_bfloat16(value: tl.tensor) -> tl.tensor:
-    bits = value.to(tl.int32, bitcast=True)
-    return bits + 0x7FFF + (bits >> 16 & 1) & -65536
-
-
-@triton.jit
-def _narrow(value: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """The nearest finite value of the gradient's dtype, as it is stored."""
-    if like.dtype.element_ty == tl.int16:
-        largest = 3.3895313892515355e38
-        rounded = _round_to_bfloat16(tl.minimum(tl.maximum(value, -largest), largest))
-        value = (rounded >> 16).to(tl.int16)
-    elif like.dtype.element_ty == tl.float16:
-        value = tl.minimum(tl.maximum(value, -65504.0), 65504.0).to(tl.float16)
-    return value
-
-
-@triton.jit
-def _next_second_moment(second_moment: tl.tensor, gradient: tl.tensor) -> tl.tensor:
-    square = gradient.to(tl.float32) * gradient.to(tl.float32)
-    square = tl.minimum(tl.maximum(square, _SMALLEST_SQUARE), _LARGEST_SQUARE)
-    return square * _TAKE + second_moment * _KEEP
-
-
-@triton.jit
-def _reaches(value: tl.tensor, next_second_moment: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    if next_second_moment is None:
-        reached = tl.abs(value) >= limit
-    else:
-        score = (value * limit) * (value * limit)
-        reached = (score >= next_second_moment) & (tl.abs(value) >= _SMALLEST_SENT)
-    return reached
-
-
-@triton.jit
-def _quantize(
-    value: tl.tensor, second_moment: tl.tensor, magnitude: tl.tensor, ENCODING: tl.constexpr
-) -> tl.tensor:
-    if ENCODING == "sign":
-        size = tl.zeros_like(value) + magnitude
-        if second_moment is not None:
-            size = tl.maximum(tl.sqrt_rn(second_moment) * size, _SMALLEST_SENT)
-        value = tl.where(value < 0, -size, size)
-    if ENCODING == "exponent" or (ENCODING == "sign" and second_moment is not None):
-        bits = value.to(tl.int32, bitcast=True) + (1 << 22) & -(1 << 23)
-        value = bits.to(tl.float32, bitcast=True)
-    elif ENCODING == "bfloat16":
-        value = _round_to_bfloat16(value).to(tl.float32, bitcast=True)
-    return value
-
-
 @kernel
 def _mark(
     tiles: tl.tensor,
@@ -223,7 +155,7 @@ def _mark(
     ALIGNED: tl.constexpr,
 ) -> None:
     tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
-    gradient, offset, length = _locate(tiles, tile, like, ALIGNED)
+    gradient, offset, length = locate(tiles, tile, like, ALIGNED)
     entry = 32 * lanes[:, None] + lanes[None, :]
     inside = entry < length
     if used is not None:
@@ -233,13 +165,13 @@ def _mark(
     unscaled = tl.zeros_like(value)
     if not AS_OWNER:
         factor = tl.load(factors + _INTO_RESIDUAL).to(value.dtype)
-        unscaled = _widen(tl.load(gradient + entry, inside, 0), residual) * factor
+        unscaled = widen(tl.load(gradient + entry, inside, 0), residual) * factor
     value = (value + unscaled).to(tl.float32)
     following = None
     if second_moment is not None:
         old = tl.load(second_moment + offset + entry, eligible, 0.0)
-        following = _next_second_moment(old, unscaled)
-    hits = (eligible & _reaches(value, following, limit)).to(tl.int32)
+        following = next_second_moment(old, unscaled)
+    hits = (eligible & reaches(value, following, limit)).to(tl.int32)
     words = tl.sum(hits << lanes[None, :], axis=1)
     tl.store(masks + 32 * tile + lanes, words)
     tl.store(counts + tile + 1, tl.sum(count_bits(words)).to(tl.int64))
@@ -267,7 +199,7 @@ def _list(
     AS_OWNER: tl.constexpr,
 ) -> None:
     tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
-    gradient, offset, _ = _locate(tiles, tile, like, False)
+    gradient, offset, _ = locate(tiles, tile, like, False)
     position = tl.load(tiles + 5 * tile + 4) - origin
     factor = tl.load(factors + _INTO_RESIDUAL).to(residual.dtype.element_ty)
     words = tl.load(masks + 32 * tile + lanes)
@@ -279,11 +211,11 @@ def _list(
         live = (words != 0) & (slot < capacity)
         value = tl.load(residual + offset + entry, live, 0.0)
         if not AS_OWNER:
-            value += _widen(tl.load(gradient + entry, live, 0), residual) * factor
+            value += widen(tl.load(gradient + entry, live, 0), residual) * factor
         old = None
         if second_moment is not None and ENCODING == "sign":
             old = tl.load(second_moment + offset + entry, live, 0.0)
-        tl.store(values + slot, _quantize(value.to(tl.float32), old, magnitude, ENCODING), live)
+        tl.store(values + slot, quantize(value.to(tl.float32), old, magnitude, ENCODING), live)
         tl.store(positions + slot, (position + entry).to(positions.dtype.element_ty), live)
         words &= words - 1
         slot += 1
@@ -340,23 +272,23 @@ def _commit(
     ALIGNED: tl.constexpr,
 ) -> None:
     tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
-    gradient, offset, length = _locate(tiles, tile, like, ALIGNED)
+    gradient, offset, length = locate(tiles, tile, like, ALIGNED)
     entry = 32 * lanes[:, None] + lanes[None, :]
     inside = entry < length
     if used is not None:
         inside &= tl.load(used + tl.load(tiles + 5 * tile + 3)) > 0
     total = tl.load(residual + offset + entry, inside, 0.0)
     factor = tl.load(factors + _INTO_RESIDUAL).to(total.dtype)
-    unscaled = _widen(tl.load(gradient + entry, inside, 0), residual) * factor
+    unscaled = widen(tl.load(gradient + entry, inside, 0), residual) * factor
     total += unscaled
     old = None
     following = None
     if second_moment is not None:
         old = tl.load(second_moment + offset + entry, inside, 0.0)
-        following = _next_second_moment(old, unscaled)
+        following = next_second_moment(old, unscaled)
     value = total.to(tl.float32)
-    sent = _quantize(value, old, magnitude, ENCODING)
-    sent = tl.where(_reaches(value, following, limit), sent, 0.0).to(total.dtype)
+    sent = quantize(value, old, magnitude, ENCODING)
+    sent = tl.where(reaches(value, following, limit), sent, 0.0).to(total.dtype)
 
     if SHARDED:
         if (tile >= first_own) & (tile < end_own):
@@ -373,12 +305,10 @@ def _commit(
         mean = tl.load(factors + _INTO_GRADIENT).to(total.dtype)
         received = _expand(starts + tile, earlier + tile, masks, values, count, length)
         result = sent * mean + received.to(total.dtype) * mean
-        stored = _narrow(result, like)
+        stored = narrow(result, like)
         total -= sent
         if stored.dtype != result.dtype:  # what half precision cannot hold returns to the residual
-            total += (result - _widen(stored, residual)) * tl.load(factors + _UNSCALE).to(
-                tl.float32
-            )
+            total += (result - widen(stored, residual)) * tl.load(factors + _UNSCALE).to(tl.float32)
     tl.debug_barrier()  # the compiler may have several threads load an entry that one stores
     tl.store(residual + offset + entry, total, inside)
     tl.store(gradient + entry, stored, inside)
@@ -399,7 +329,7 @@ def _commit_sums(
     values: tl.tensor,
 ) -> None:
     tile = tl.program_id(0).to(tl.int64)
-    gradient, offset, length = _locate(tiles, tile, like, False)
+    gradient, offset, length = locate(tiles, tile, like, False)
     position = tl.load(tiles + 5 * tile + 4)
     first, end = tl.load(earlier + tile), tl.load(earlier + tile + 1)
     is_own = (tile >= first_own) & (tile < end_own)
@@ -409,13 +339,13 @@ def _commit_sums(
         entry = tl.load(positions + slot, slot < end, -1) - position
         live = (entry >= 0) & (entry < length)
         value = tl.load(values + slot, live, 0.0).to(mean.dtype)
-        stored = _narrow(value * mean, like)
+        stored = narrow(value * mean, like)
         tl.store(gradient + entry, stored, live)
         if stored.dtype == value.dtype:
             live &= is_own
         total = tl.load(residual + offset + entry, live, 0.0) - tl.where(is_own, value, 0.0)
         if stored.dtype != value.dtype:
             unscale = tl.load(factors + _UNSCALE).to(tl.float32)
-            total += (value * mean - _widen(stored, residual)) * unscale
+            total += (value * mean - widen(stored, residual)) * unscale
         tl.store(residual + offset + entry, total, live)
         first += 32
