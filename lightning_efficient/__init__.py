@@ -1,5 +1,6 @@
 """Exact, composable memory and network savers for PyTorch and Lightning."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from lightning_efficient._lazy import lazy_names
@@ -16,18 +17,22 @@ from lightning_efficient.compression import (
 )
 from lightning_efficient.precision import LossScaleError, LossScaler, LossScaleStatistics
 
-if TYPE_CHECKING:
-    from lightning_efficient.accumulation import GradientAccumulator
-    from lightning_efficient.activations import ActivationCheckpointing
-    from lightning_efficient.compression import GradientCompression
-    from lightning_efficient.precision import LossScalingPrecision
+# Once Lightning is loaded there is no reason to wait, and LightningCLI can then find these classes
+# by their names alone.
+if TYPE_CHECKING or "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules:
+    from lightning_efficient.trainer import (
+        ActivationCheckpointing,
+        GradientAccumulator,
+        GradientCompression,
+        LossScalingPrecision,
+    )
 else:
     __getattr__ = lazy_names(
         __name__,
-        ActivationCheckpointing="activations",
-        GradientAccumulator="accumulation",
-        GradientCompression="compression",
-        LossScalingPrecision="precision",
+        ActivationCheckpointing="trainer",
+        GradientAccumulator="trainer",
+        GradientCompression="trainer",
+        LossScalingPrecision="trainer",
     )
 
 __all__ = [

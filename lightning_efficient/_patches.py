@@ -37,14 +37,17 @@ class _ABSENT:
 
 
 def _set(owner: object, name: str, value: Any) -> None:
+    """Write past properties and ``__setattr__``, which would file a value elsewhere."""
     if isinstance(owner, type):  # its `vars` are read-only
-        setattr(owner, name, value)
+        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+    elif value is _ABSENT:
+        vars(owner).pop(name, None)
     else:
         vars(owner)[name] = value
 
 
 class Patches:
-    """Changes to instance attributes, which ``restore`` undoes together."""
+    """Changes to attributes of objects or classes, which ``restore`` undoes together."""
 
     def __init__(self) -> None:
         self._applied: list[tuple[object, str, Any, Any]] = []
@@ -71,10 +74,7 @@ class Patches:
                     continue
                 while isinstance(earlier, _Wrapper) and earlier.call is earlier.__wrapped__:
                     earlier = earlier.shadowed
-            if earlier is _ABSENT:
-                vars(owner).pop(name, None)
-            else:
-                _set(owner, name, earlier)
+            _set(owner, name, earlier)
 
 
 class _Wrapper:

@@ -1,4 +1,4 @@
-"""Every private name of torch or Lightning that the package uses, each with its reason.
+"""Every private name that the cores use, each with its reason: of torch, and of wrappers of models.
 
 ``tests/test_private.py`` fails when one of them moves.
 """
@@ -8,7 +8,6 @@ import itertools
 import random
 import sys
 import traceback
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
@@ -19,10 +18,6 @@ import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch, _pytree, flop_counter
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
-    from lightning.pytorch.plugins import Precision
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -36,26 +31,6 @@ if TYPE_CHECKING:  # torch.distributed has this name, but does not show it to ty
     from torch._C._distributed_c10d import GradBucket as GradBucket
 else:
     GradBucket = getattr(torch.distributed, "GradBucket", None)
-
-
-def logger_step(trainer: "Trainer") -> int:
-    """The x-axis of ``self.log``. ``global_step`` leaves it when there are several optimizers."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-def ends_window(trainer: "Trainer") -> bool:
-    """Whether Lightning steps the optimizer on this batch; a copy of its rule could drift."""
-    return not trainer.fit_loop._should_accumulate()
-
-
-def ends_epoch(trainer: "Trainer") -> bool:
-    """``trainer.is_last_batch`` alone misses an epoch that ``limit_train_batches`` cuts short."""
-    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
-
-
-def step_arguments(trainer: "Trainer", batch: Any, batch_idx: int) -> list[Any]:
-    """What ``training_step`` receives: whether it gets ``batch_idx`` depends on its signature."""
-    return list(trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_idx).values())
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -184,17 +159,6 @@ def finished_work() -> object:
     return c10d._create_work_from_future(future).boxed()
 
 
-def has_strategy_comm_hook(trainer: "Trainer") -> bool:
-    """``DDPStrategy`` keeps its ``ddp_comm_hook`` argument under no public name."""
-    return getattr(trainer.strategy, "_ddp_comm_hook", None) is not None
-
-
-def in_requeue_handler() -> bool:
-    """SLURM's requeue saves from a signal handler, wherever each rank is, and sets no flag."""
-    frames = traceback.walk_stack(None)
-    return any(frame.f_code.co_name == "_slurm_sigusr_handler_fn" for frame, _ in frames)
-
-
 def unscale_and_check(tensors: Sequence[Tensor], inverse_scale: float, found: Tensor) -> None:
     """``GradScaler``'s fused kernel. The class would also own the scale and the decision to skip.
 
@@ -219,35 +183,9 @@ def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
-def run_step_hooks(plugin: "Precision", module: "LightningModule", optimizer: Any) -> None:
-    """Call ``on_before_optimizer_step`` and clip, as Lightning's own scaling plugin does."""
-    plugin._after_closure(module, optimizer)
-
-
 def unscales_in_step(optimizer: Any) -> bool:
     """Fused optimizers say so by this flag, and Lightning then leaves their gradients scaled."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
-
-
-def training_loaders(trainer: "Trainer") -> list[Any]:
-    """The loaders in use as a flat list; ``trainer.train_dataloader`` may be any nesting."""
-    combined = trainer.fit_loop._combined_loader
-    return [] if combined is None else combined.flattened
-
-
-def distrust_length(trainer: "Trainer") -> None:
-    """Make this epoch's fetcher look one batch ahead, as it does when it knows no length.
-
-    Lightning otherwise learns too late that a loader has ended early, and drops the open window.
-    """
-    fetcher: Any = trainer.fit_loop._data_fetcher
-    if fetcher.length is None or fetcher.done or not hasattr(fetcher, "batches"):
-        return
-    fetcher.length = None
-    try:
-        fetcher.batches.append(next(fetcher))
-    except StopIteration:
-        trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
 
 def clean_steps_of_grad_scaler(state: object) -> int | None:

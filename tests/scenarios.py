@@ -101,7 +101,7 @@ def draw_scenario(seed):
     return Scenario(
         seed=seed,
         pieces=pieces,
-        namespace=draw.choice(NAMESPACES[:1] * 2),
+        namespace=draw.choice(NAMESPACES),
         batches_per_epoch=length,
         window=window,
         weighted=weighted,

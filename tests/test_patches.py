@@ -52,6 +52,18 @@ def test_a_value_returns_whoever_wrote_in_between(owner, before):
     assert owner.value == 5
 
 
+def test_a_class_gets_back_what_it_had_or_inherited(owner):
+    class Child(Owner):
+        value = 1
+
+    patches = Patches()
+    for name in ("method", "value"):
+        patches.replace(Child, name, 2)
+    assert (Child().method, Child().value) == (2, 2)
+    patches.restore()
+    assert (Child.value, "method" in vars(Child)) == (1, False)
+
+
 def test_a_wrapper_keeps_the_signature_and_what_it_shadowed(owner):
     owner.method = theirs = lambda text, *, times=1: text.upper() * times
     patches = wrapped(owner, "!")
@@ -81,7 +93,7 @@ def test_every_reason_is_for_a_patch_in_use():
     patched = set()
     for path in ROOT.glob("lightning_efficient/**/*.py"):
         source = path.read_text()
-        if "atches" in source and path.name != "_patches.py":
+        if "_patches import" in source or path.name == "_private.py":
             nodes = ast.walk(ast.parse(source))
             patched |= {node.value for node in nodes if isinstance(node, ast.Constant)}
     assert set(REASONS) - patched == set()

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient import _private
+from lightning_efficient.trainer import _private as trainer_private
 from tests.trainers import MemoryLogger, loader, make_trainer
 
 
@@ -29,9 +30,13 @@ class Observed(L.LightningModule):
         self.stepped.append(len(self.seen))
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        questions = _private.logger_step, _private.ends_window, _private.ends_epoch
+        questions = (
+            trainer_private.logger_step,
+            trainer_private.ends_window,
+            trainer_private.ends_epoch,
+        )
         self.seen.append([question(self.trainer) for question in questions])
-        self.arguments = _private.step_arguments(self.trainer, "batch", 7)
+        self.arguments = trainer_private.step_arguments(self.trainer, "batch", 7)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
@@ -272,16 +277,18 @@ def test_flags_of_optimizers_scalers_and_strategies():
     optimizer.register_step_post_hook(print)
     assert _private.has_step_hooks(optimizer)
     assert _private.clean_steps_of_grad_scaler(torch.amp.GradScaler("cpu").state_dict()) == 0
-    assert _private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy(ddp_comm_hook=print)))
-    assert not _private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy()))
+    assert trainer_private.has_strategy_comm_hook(
+        make_trainer(strategy=DDPStrategy(ddp_comm_hook=print))
+    )
+    assert not trainer_private.has_strategy_comm_hook(make_trainer(strategy=DDPStrategy()))
 
 
 def test_step_hooks_and_loaders():
     model, _ = observe(Observed())
     trainer, steps = model.trainer, len(model.stepped)
-    _private.run_step_hooks(trainer.precision_plugin, model, trainer.optimizers[0])
+    trainer_private.run_step_hooks(trainer.precision_plugin, model, trainer.optimizers[0])
     assert len(model.stepped) == steps + 1
-    assert _private.training_loaders(trainer) == [trainer.train_dataloader]
+    assert trainer_private.training_loaders(trainer) == [trainer.train_dataloader]
 
 
 def test_distrust_length_finds_the_true_end():
@@ -294,7 +301,7 @@ def test_distrust_length_finds_the_true_end():
 
     class Distrustful(Observed):
         def on_train_batch_start(self, batch, batch_idx):
-            _private.distrust_length(self.trainer)
+            trainer_private.distrust_length(self.trainer)
 
     model = Distrustful()
     make_trainer().fit(model, Overstated())
@@ -307,11 +314,11 @@ def test_requeue_handler_is_recognised(tmp_path):
 
     class Requeued(Observed):
         def on_train_end(self):
-            assert not _private.in_requeue_handler()
+            assert not trainer_private.in_requeue_handler()
             self.trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
 
         def on_save_checkpoint(self, checkpoint):
-            raise RequeueError(_private.in_requeue_handler())  # before SLURM is called
+            raise RequeueError(trainer_private.in_requeue_handler())  # before SLURM is called
 
     with pytest.raises(RequeueError, match="True"):
         make_trainer(default_root_dir=tmp_path).fit(Requeued(), loader([torch.ones(1)]))

@@ -124,7 +124,7 @@ def test_a_scenario(seed, ranks, tmp_path):
 def test_the_default_seeds_draw_every_kind_of_event():
     scenarios = [draw_scenario(seed) for seed in range(DEFAULT_SEEDS)]
     assert {scenario.pieces for scenario in scenarios} == set(SUBSETS)
-    assert {scenario.namespace for scenario in scenarios} <= set(NAMESPACES)
+    assert {scenario.namespace for scenario in scenarios} == set(NAMESPACES)
     events = set().union(*(each for scenario in scenarios for each in scenario.events.values()))
     assert events == OVERFLOWS | {"zero weight", "unused parameter"}
     inside_windows = {

@@ -2,3 +2,16 @@
 
 # First, because it must see the state of logging before another module here imports Lightning.
 from lightning_efficient.trainer import imports as imports
+
+# isort: split
+from lightning_efficient.trainer.accumulation import GradientAccumulator
+from lightning_efficient.trainer.activations import ActivationCheckpointing
+from lightning_efficient.trainer.compression import GradientCompression
+from lightning_efficient.trainer.precision import LossScalingPrecision
+
+__all__ = [
+    "ActivationCheckpointing",
+    "GradientAccumulator",
+    "GradientCompression",
+    "LossScalingPrecision",
+]
