@@ -2,6 +2,7 @@
 
 import math
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 import lightning as L
@@ -97,6 +98,32 @@ class Passages(Dataset):
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         passage = self.passages[index].long()
         return {"inputs": passage[:-1], "labels": passage[1:]}
+
+
+class Lines(Dataset):
+    """Lines of text, padded to one length, so that batches differ in their number of labels."""
+
+    def __init__(self, text: bytes, context: int) -> None:
+        self.lines = [line for line in text.splitlines() if len(line) > 1]
+        self.context = context
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        line = byte_tokens(self.lines[index][: self.context + 1]).long()
+        padding = 0, self.context + 1 - len(line)
+        return F.pad(line[:-1], padding), F.pad(line[1:], padding, value=-100)
+
+
+def line_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    """The mean loss over the labels of a batch of ``Lines``."""
+    inputs, labels = batch
+    return F.cross_entropy(model(inputs).flatten(0, 1).float(), labels.flatten())
+
+
+def micro_batches(batch: Sequence[Tensor], size: int) -> list[tuple[Tensor, ...]]:
+    return list(zip(*(tensor.split(size) for tensor in batch), strict=True))
 
 
 def standard_library_text() -> bytes:

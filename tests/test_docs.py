@@ -55,7 +55,7 @@ def run_page(page, folder):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the pages' Trainers would choose the GPU")
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_code_runs(page, ranks, tmp_path):
-    if "devices=2" in page.read_text():
+    if re.search("devices=2|DistributedDataParallel", "".join(code_of(page))):
         assert ranks(2).run(run_page, page, tmp_path) == [True, True]
     else:
         assert run_page(page, tmp_path)

@@ -1,14 +1,18 @@
 """Each example, at a tiny size."""
 
+import copy
 import re
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from examples import demo, finetune, gan
+from examples import demo, finetune, gan, muon
+from examples.language_model import Lines, line_loss, standard_library_text
 from tests.commands import python
+from tests.trainers import make_trainer
 
 
 def numbers(pattern, text):
@@ -41,15 +45,57 @@ def test_demo_explains_an_unusable_text(tmp_path, content, message):
         demo.read_text(tmp_path / "text")
 
 
-def test_plain_ddp_under_torchrun(tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    example = ["-m", "examples.plain_ddp", "--steps", 40, "--save", "saved.pt"]
+def torchrun(example, *arguments, cwd):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    output = python(*torchrun, *local, *example, cwd=tmp_path)
+    return python(*launcher, *local, "-m", f"examples.{example}", *arguments, cwd=cwd)
+
+
+def test_plain_loop(tmp_path):
+    output = torchrun("plain_loop", "--steps", 10, cwd=tmp_path)
+    loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
+    assert loss < 5  # an untrained model's is 5.7
+    assert ratio > 20
+    assert numbers(r"(\d+) steps, (\d+) skipped", output)[0] == 10
+    assert numbers(r"Measured peak .* (\d+)%", output)[0] <= 70
+
+
+def test_fabric(tmp_path):
+    output = python("-m", "examples.fabric", "--steps", 20, cwd=tmp_path)
+    loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
+    assert loss < 4.5
+    assert ratio > 20
+
+
+def muon_gradient_on_a_rank():
+    torch.manual_seed(0)
+    model, lines = muon.MuonModel(micro_batch_size=3), Lines(standard_library_text()[:999], 64)
+    whole = copy.deepcopy(model.double().network)
+    line_loss(whole, next(iter(DataLoader(lines, 16)))).backward()
+    trainer = make_trainer(limit_train_batches=1)
+    trainer.fit(model, DataLoader(lines, 8, sampler=range(trainer.global_rank, 16, 2)))
+    assert trainer.global_step == 2
+    for ours, true in zip(model.parameters(), whole.parameters(), strict=True):
+        assert not torch.equal(ours, true)
+        torch.testing.assert_close(ours.grad, true.grad, rtol=1e-5, atol=1e-8)
+
+
+def test_muon_steps_on_the_gradient_of_the_big_batch(ranks):
+    ranks(2).run(muon_gradient_on_a_rank)
+
+
+def test_muon(run_main):
+    assert numbers(r"Loss (\S+)", run_main(muon, "--steps", 20))[0] < 4
+
+
+def test_plain_ddp_under_torchrun(tmp_path):
+    output = torchrun("plain_ddp", "--steps", 40, "--save", "saved.pt", cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
     assert loss < 4
     assert ratio > 20
-    assert torch.load(tmp_path / "saved.pt", weights_only=True)["compression"]["relative"]
+    assert torch.load(tmp_path / "saved.pt", weights_only=True)["compression"][
+        "thresholds"
+    ].keys() == {"relative"}
 
 
 @pytest.fixture
