@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.simulated_device import DEVICE, like_cuda, make_simulated_trainer
-from tests.stack import PIECES, SaveAfterBatch, Stack, pieces
-from tests.trainers import loader
+from tests.devices import assert_all_alike_and_trained, runs_in_a_plain_loop, runs_through_a_trainer
+from tests.simulated_device import DEVICE, make_simulated_trainer
 
 
 def behave_like_an_accelerator():
@@ -43,28 +42,11 @@ def test_its_collectives_stay_on_the_device(simulated):
     assert simulated(2).run(sum_of_ranks) == [(DEVICE, [3, 3])] * 2
 
 
-def train(names, *callbacks, ckpt_path=None):
-    model = Stack(overflow_at=(4, 0))
-    trainer = make_simulated_trainer(ddp={"bucket_cap_mb": 0.004}, **pieces(names, *callbacks))
-    trainer.fit(model, loader([0] * 11), ckpt_path=ckpt_path)
-    assert trainer.strategy.root_device == torch.device(DEVICE)
-    assert (trainer.precision_plugin.total_steps, trainer.precision_plugin.skipped_steps) == (4, 1)
-    return model.flat()
-
-
-@like_cuda()
-def train_resume_and_unwrap(path):
-    unwrapped = [name for name in PIECES if name != "activations"]
-    return [
-        train(unwrapped, SaveAfterBatch(path, 7)),
-        train(PIECES, SaveAfterBatch(path, 7)),
-        train(PIECES, ckpt_path=path),
-    ]
-
-
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_all_four_pieces_through_a_trainer(simulated, tmp_path, world_size):
-    results = simulated(world_size).run(train_resume_and_unwrap, tmp_path / "middle.ckpt")
-    expected = results[0][0]
-    assert all(torch.equal(weights, expected) for runs in results for weights in runs)
-    assert 0.01 < (expected - Stack().flat()).abs().max() < 1
+    arguments = make_simulated_trainer, tmp_path / "middle.ckpt"
+    assert_all_alike_and_trained(simulated(world_size).run(runs_through_a_trainer, *arguments))
+
+
+def test_all_four_functions_in_a_plain_loop(simulated):
+    assert_all_alike_and_trained(simulated(2).run(runs_in_a_plain_loop, DEVICE))
