@@ -23,6 +23,8 @@ class Accessor(NamedTuple):
 
     get: Callable[[], Any]
     set: Callable[[Any], Any]
+    changes_on_use: bool = True
+    """Whether a call that left the state as it was cannot have depended on it."""
 
 
 def is_array(value: object) -> bool:
@@ -38,7 +40,7 @@ def accessor_of(value: Any) -> Accessor | None:
         return Accessor(value.getstate, value.setstate)
     if numpy := sys.modules.get("numpy"):
         if is_array(value) and value.flags.writeable:
-            return Accessor(value.copy, functools.partial(numpy.copyto, value))
+            return Accessor(value.copy, functools.partial(numpy.copyto, value), False)
         if isinstance(value, numpy.random.RandomState):
             return Accessor(functools.partial(value.get_state, legacy=False), value.set_state)
         if isinstance(value, numpy.random.Generator):

@@ -1,9 +1,8 @@
 """What one call of a block leaves to the next, so that the next has less to record."""
 
-from collections.abc import Hashable
 from itertools import chain, filterfalse
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
@@ -12,6 +11,9 @@ from lightning_efficient._structures import Contents, contents_of, set_contents
 
 # Above this many elements, a frozen parameter is taken for a weight until it is seen to change.
 _LARGE = 2**20
+
+Place: TypeAlias = tuple[str, int]
+"""A tensor's description, and how many before it in the block have the same one."""
 
 
 class Containers:
@@ -74,7 +76,8 @@ class History:
     def __init__(self) -> None:
         self.walk: Walk | None = None
         self._calls = 0
-        self._written: set[Hashable] = set()
+        self._is_mostly_frozen = False
+        self._written: set[Place] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"walk": None}
@@ -89,7 +92,7 @@ class History:
         """How many tensors the block is known to change."""
         return len(self._written)
 
-    def is_written(self, place: Hashable) -> bool:
+    def is_written(self, place: Place) -> bool:
         """Whether an earlier call changed the tensor in this place."""
         return place in self._written
 
@@ -98,12 +101,26 @@ class History:
         return not (self._calls or (type(tensor) is nn.Parameter and tensor.numel() > _LARGE))
 
     def needs_checksum(self, tensor: Tensor) -> bool:
-        """Comparing checksums waits for an accelerator, so its frozen weights are spot-checked."""
-        if type(tensor) is not nn.Parameter or tensor.is_cpu:
-            return True
-        return self._calls < 4 or self._calls.bit_count() == 1
+        """Whether to look for a write through ``.data`` in the next call."""
+        return not self._is_spot_checked(tensor) or _is_due(self._calls)
 
-    def note_call(self, written: set[Hashable]) -> None:
+    def may_have_missed(self, tensor: Tensor, version: int) -> bool:
+        """Whether a write that this call has found would have gone unseen in the one before."""
+        is_silent = _private.version(tensor) == version
+        return is_silent and self._is_spot_checked(tensor) and not _is_due(self._calls - 1)
+
+    def note_call(self, written: set[Place], weights: list[Tensor]) -> None:
         """Count a call, which changed the tensors in these places."""
+        if _is_due(self._calls):
+            balance = sum(w.numel() * (1 if w.requires_grad else -1) for w in weights)
+            self._is_mostly_frozen = balance < 0
         self._calls += 1
         self._written |= written
+
+    def _is_spot_checked(self, tensor: Tensor) -> bool:
+        # Comparing checksums waits for an accelerator, which would slow all fine-tuning down.
+        return self._is_mostly_frozen and type(tensor) is nn.Parameter and not tensor.is_cpu
+
+
+def _is_due(calls: int) -> bool:
+    return calls < 4 or calls.bit_count() == 1

@@ -1,9 +1,10 @@
 """Recording what a forward pass reads, so that it can run again as if for the first time."""
 
 import sys
+import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -26,7 +27,7 @@ from lightning_efficient.activations.generators import (
     is_array,
     is_same_state,
 )
-from lightning_efficient.activations.history import Containers, History, Walk, refill
+from lightning_efficient.activations.history import Containers, History, Place, Walk, refill
 from lightning_efficient.activations.tensors import HeldTensor, checksum, is_plain
 
 # Up to this many elements, a copy is cheaper than finding out whether one is needed.
@@ -79,7 +80,7 @@ class Snapshot:
         self._records: list[_Record] = []
         self._plain: list[Any] = []  # containers that hold no tensor to replace
         self._accessors: list[Accessor] = []
-        self._watched: list[tuple[Hashable, HeldTensor, Tensor, int, Tensor | None]] = []
+        self._watched: list[tuple[Place, HeldTensor, Tensor, int, Tensor | None]] = []
         self._places: dict[str, int] = {}  # how many tensors have each description
         self._copied_state: list[tuple[HeldTensor, Tensor]] = []
         self._caches: list[tuple[list[Any], _Record]] = []
@@ -114,14 +115,25 @@ class Snapshot:
                 before is not None and not before.equal(checksum(original))
             ):
                 written.add(place)
+                if self._history and self._history.may_have_missed(original, version):
+                    warnings.warn(
+                        f"{place[0]} is written through `.data`, which may have begun unnoticed "
+                        "and made recent steps inexact. They are exact from now on. "
+                        "Register it as a buffer, to have it checked on every step.",
+                        stacklevel=1,
+                    )
                 is_complete &= held.copied
             elif held.copied:
                 held.share(original)
         if self._history is not None:
-            self._history.note_call(written)
+            self._history.note_call(written, self.weights)
         for layers, record in self._caches:
             _drop_other_layers(layers, record)
-        self._states = [pair for pair in self._states if not is_same_state(pair[0].get(), pair[1])]
+        self._states = [
+            (accessor, state)
+            for accessor, state in self._states
+            if not (accessor.changes_on_use and is_same_state(accessor.get(), state))
+        ]
         storages = {id(t.untyped_storage()) for held, t in self._copied_state if held.copied}
         self._watched, self._copied_state, self._caches = [], [], []
         return is_complete, storages
@@ -225,8 +237,8 @@ class Snapshot:
             elif kind is nn.Parameter and part.requires_grad:
                 self.weights.append(part)
             else:
-                place = None if are_children else name
-                replacement = self._record(part, owner, place, is_argument=is_argument)
+                known_as = None if are_children else name
+                replacement = self._record(part, owner, known_as, is_argument=is_argument)
                 if replacement is not part:
                     contents[name] = replacement
                     record.nested.append(name)

@@ -4,6 +4,7 @@ import copy
 import gc
 import random
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -27,6 +28,7 @@ from tests.activations.models import (
     outcome,
     squared_output,
 )
+from tests.simulated_device import DEVICE
 
 
 def count_up(helper):
@@ -172,6 +174,20 @@ def test_a_rehearsal_changes_no_hyperparameter_array_or_global_tensor():
     assert (task.hparams.temperature, batch["array"].tolist(), total) == (0.5, [3, 3], 1)
 
 
+def test_an_array_that_is_refilled_before_backward():
+    class Reading(Block):
+        def forward(self, x, array):
+            return super().forward(x * float(array[0]))
+
+    def step(model):
+        loss = model(torch.randn(6, WIDTH), array := np.ones(1)).sum()
+        array += 1
+        loss.backward()
+        return array
+
+    assert_exact(Stack(Reading), step)
+
+
 def test_an_argument_keeps_its_identity():
     fast, slow = Plain("mode"), Plain("mode")
 
@@ -263,6 +279,44 @@ def test_a_frozen_parameter_that_is_written_through_data(name, rows, start, when
     assert flops[0] < flops[1]
 
 
+def test_a_plan_for_blocks_that_write_a_very_large_frozen_parameter():
+    model, x = Stack(lambda: Codebook("codes", 2**18, "before", 0), 4), torch.randn(2**15, WIDTH)
+    unwrapped = peak_bytes(lambda: model(x).sum().backward())
+    plan = checkpoint_modules(model, step=lambda: model(x).sum()).plan
+    model.zero_grad()
+    assert plan.unwrapped_peak == pytest.approx(unwrapped, rel=0.03)
+    assert plan.predicted_peak == pytest.approx(
+        peak_bytes(lambda: model(x).sum().backward()), rel=0.15
+    )
+    assert plan.recomputed_flops > 0
+
+
+def start_writing_late_on_the_device(as_buffer):
+    model = Stack(lambda: Codebook("codes", 2**12, "before", 6), depth=1).to(DEVICE)
+    if as_buffer:
+        model.blocks[0].register_buffer("codes", model.blocks[0]._parameters.pop("codes").data)
+    checkpoint_modules(wrapped := copy.deepcopy(model), Codebook)
+    exact = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(11):
+            x = torch.randn(6, WIDTH).to(DEVICE)
+            model.load_state_dict(wrapped.state_dict())
+            found = [
+                torch.autograd.grad(m(x).sum(), m.blocks[0].layers[0].weight)
+                for m in (model, wrapped)
+            ]
+            exact.append(found[0][0].equal(found[1][0]))
+    return exact, [str(warning.message) for warning in caught]
+
+
+def test_a_late_write_that_spot_checks_miss_is_reported_and_a_buffer_is_the_fix(simulated):
+    ((exact, (message,)),) = simulated(1).run(start_writing_late_on_the_device, False)
+    assert all(exact[:6] + exact[8:])
+    assert "`Codebook.codes`" in message
+    assert "Register it as a buffer" in message
+    assert simulated(1).run(start_writing_late_on_the_device, True) == [([True] * 11, [])]
+
+
 def test_frozen_weights_are_not_copied():
     model = Stack(lambda: nn.Sequential(nn.Linear(1100, 1100), nn.Tanh())).requires_grad_(False)
     checkpoint_modules(model)
@@ -290,8 +344,6 @@ def test_the_precision_plugins_copy_of_the_buffers_is_no_activation():
 
 
 def train_with_dropout_on_the_device():
-    from tests.simulated_device import DEVICE
-
     assert not hasattr(torch.get_device_module(DEVICE), "_initialized")
 
     def step(model):

@@ -1,18 +1,23 @@
 """A wrapped model is still the same model to everything that looks at it."""
 
 import copy
+import cProfile
+import functools
 import gc
 import inspect
 import pickle
+import pstats
 import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.activation_models import ResNet, Transformer
 from benchmarks.activation_referee import count_flops, peak_bytes
 from lightning_efficient.activations import checkpoint_modules
+from lightning_efficient.activations.wrap import CheckpointedForward
 from tests.activations.models import (
     CHOICES,
     WIDTH,
@@ -161,6 +166,37 @@ def count_products(model):
     with torch.profiler.profile(acc_events=True) as run:
         squared_output(model)
     return sum(event.name == "aten::addmm" for event in run.events())
+
+
+def test_a_block_makes_fewer_python_calls_than_under_torchs_checkpoint():
+    def calls(model):
+        for _ in range(4):  # until verification has ended
+            with cProfile.Profile(builtins=False) as profile:
+                model(torch.ones(1, 2, 8, requires_grad=True)).sum().backward()
+        return pstats.Stats(profile).total_calls
+
+    ours, peer = (Transformer(depth=3, width=8).blocks for _ in range(2))
+    checkpoint_modules(ours)
+    for block in peer:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    assert calls(ours) < calls(peer)
+
+
+def test_the_import_paths_and_the_pickles_of_the_first_release():
+    from lightning_efficient.activations.callback import ActivationCheckpointing
+    from lightning_efficient.activations.wrap import CheckpointHandle
+    from lightning_efficient.activations.wrap import checkpoint_modules as released
+
+    assert type(released(Stack())) is CheckpointHandle
+    assert ActivationCheckpointing().plan is None
+    model = Stack(depth=1)
+    plain, block = step_flops(model), model.blocks[0]
+    block.forward = CheckpointedForward.__new__(CheckpointedForward)
+    state = {"module": block, "shadowed": None, "handles": 1, "choice": frozenset()}
+    block.forward.__setstate__(
+        state | {"_kept_operators": set(), "_lazy": False, "_stateless": True}
+    )
+    assert step_flops(model) == plain + 2 * LINEAR_FLOPS
 
 
 def conv_unit():
