@@ -24,11 +24,13 @@ from tests.scenarios import (
 from tests.trainers import NAMESPACES, loader, make_trainer
 
 DEFAULT_SEEDS = 30
+RARE_SEEDS = {247, 273}  # lossy compression resumes a window that uses a parameter only before that
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds") or DEFAULT_SEEDS))
+        count = metafunc.config.getoption("seeds") or DEFAULT_SEEDS
+        metafunc.parametrize("seed", sorted({*range(count), *RARE_SEEDS}))
 
 
 class Leg:
