@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_efficient._private import GradBucket
-from lightning_efficient.compression.compressor import Compressor, Outcome
+from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
 from lightning_efficient.compression.residuals import Residuals
 from lightning_efficient.compression.transport import Transport
 
@@ -67,7 +67,7 @@ class BackwardPass:
         self._results.append((future, buffer))
         return future
 
-    def finish(self) -> Outcome | list[str]:
+    def finish(self) -> Outcome | Overflow:
         """Fill the buckets with their results. Returns what ``Compressor.finish`` does."""
         checks = []
         for mean, work in self._uncompressed:
@@ -77,7 +77,7 @@ class BackwardPass:
         # The means are equal on all ranks, and so is the answer.
         is_finite = not checks or bool(torch.stack(checks).all())
         if self._compressor is None:
-            return Outcome() if is_finite else []
+            return Outcome() if is_finite else Overflow()
         return self._compressor.finish(is_finite)
 
     def complete(self) -> None:

@@ -7,7 +7,6 @@ all-gather. Each of those rounds waits for the device once, after the last bucke
 """
 
 import math
-import weakref
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.exchange import Exchange, Forecast
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.choice import KernelChoice
-from lightning_efficient.compression.layout import Array, BucketGroup, Layout, to_device
+from lightning_efficient.compression.layout import Array, BucketGroup, to_device
 from lightning_efficient.compression.residuals import Residuals
 from lightning_efficient.compression.settings import Settings
 from lightning_efficient.compression.spikes import SpikeClip
@@ -32,6 +31,12 @@ class Outcome(NamedTuple):
 
     threshold: float = 0.0
     density: float = 1.0
+
+
+class Overflow(NamedTuple):
+    """A step that was not finite on some rank, and the compressed parameters at fault."""
+
+    parameters: Sequence[str] = ()
 
 
 class Compressor:
@@ -52,8 +57,8 @@ class Compressor:
         """``thresholds`` has those of relative parameters under True, the others' under False."""
         self._settings, self._transport, self._kernels = settings, transport, kernels
         self._residuals, self._thresholds, self._spikes = residuals, thresholds, spikes
-        self._forecasts: weakref.WeakKeyDictionary[Layout, list[Forecast]]
-        self._forecasts = weakref.WeakKeyDictionary()
+        # By names, which all ranks share. Under DDP's `join`, their buffers change at other times.
+        self._forecasts: dict[tuple[object, ...], Forecast] = {}
         self._exchanges: list[Exchange] = []
 
     def begin(self, step: int, scale: Tensor, used: Container[str] | None) -> None:
@@ -83,25 +88,25 @@ class Compressor:
         if not (is_last or control.needs_calibration):
             exchange.send(early=self._transport.world_size > 1)
 
-    def finish(self, others_are_finite: bool) -> Outcome | list[str]:
+    def finish(self, others_are_finite: bool) -> Outcome | Overflow:
         """Turn gradients into residuals and messages into gradients.
 
         If any rank is not finite, make all gradients NaN instead, so that every optimizer skips
-        the step, and return the parameters at fault.
+        the step.
         """
         senders, self._exchanges = self._exchanges, []
         if not senders:
-            return Outcome() if others_are_finite else []
-        is_finite = others_are_finite and self._offer_without_spikes(senders)
+            return Outcome() if others_are_finite else Overflow()
+        is_finite = others_are_finite and self._encode_without_spikes(senders)
         self._residuals.settle_seeds(keep=is_finite)
         if not is_finite:
-            return self._abandon(senders)
-        outcome, owners = self._deliver(senders), senders
+            return Overflow(self._abandon(senders))
+        outcome, owners = self._decode_and_commit(senders), senders
         self._spikes.record(_norms(senders))
         if self._transport.world_size > 2:
             owners = [self._as_owner(sender) for sender in senders]
-            self._offer(owners)
-            self._deliver(owners)
+            self._encode(owners)
+            self._decode_and_commit(owners)
         if (limit := self._settings.residual_clip) is not None:
             for both in zip(senders, owners, strict=True):
                 both[0].clip_residual(limit * max(each.criterion.threshold for each in both))
@@ -109,9 +114,8 @@ class Compressor:
 
     def _exchange(self, group: BucketGroup, criterion: Criterion) -> Exchange:
         layout = group.layout
-        if layout not in self._forecasts:
-            self._forecasts[layout] = [Forecast(layout.length), Forecast(layout.length)]
-        forecast = self._forecasts[layout][criterion.as_owner]
+        key = criterion.as_owner, *layout.names
+        forecast = self._forecasts.setdefault(key, Forecast(layout.length))
         return Exchange(
             group, criterion, self._kernels.for_layout(layout), forecast, self._transport
         )
@@ -121,7 +125,7 @@ class Compressor:
         criterion = sender.criterion._replace(threshold=threshold, as_owner=True)
         return self._exchange(sender.group, criterion)
 
-    def _offer(self, exchanges: Sequence[Exchange]) -> None:
+    def _encode(self, exchanges: Sequence[Exchange]) -> None:
         """Encode all messages, and learn their sizes and whether their gradients are finite."""
         for relative, alike in _by_kind(exchanges).items():
             control = self._thresholds[relative].of(alike[0].criterion.as_owner)
@@ -140,10 +144,10 @@ class Compressor:
                 return
             restarted = [each.restart_if_full() for each in exchanges]
 
-    def _offer_without_spikes(self, senders: Sequence[Exchange]) -> bool:
+    def _encode_without_spikes(self, senders: Sequence[Exchange]) -> bool:
         """Returns whether all ranks are finite."""
         while True:
-            self._offer(senders)
+            self._encode(senders)
             if np.isnan(norms := _norms(senders)).any():
                 return False
             holds_back = any(each.criterion.threshold for each in senders)
@@ -156,7 +160,7 @@ class Compressor:
                 each.restart(each.criterion._replace(factors=factors))
                 self._residuals.seed(each.group, factors[INTO_RESIDUAL], self._used)
 
-    def _deliver(self, exchanges: Sequence[Exchange]) -> Outcome:
+    def _decode_and_commit(self, exchanges: Sequence[Exchange]) -> Outcome:
         """Commit a round once all its messages have decoded, and move its thresholds on."""
         for stage in (Exchange.send_rest, Exchange.receive):
             for each in exchanges:

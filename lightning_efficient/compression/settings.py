@@ -1,5 +1,6 @@
 """The checked arguments that the callback and the hook's state have in common."""
 
+import zlib
 from numbers import Real
 from typing import Literal, NamedTuple, get_args
 
@@ -80,16 +81,18 @@ def check_settings(
     )
 
 
-def refuse_disagreement(settings: Settings, relative_tensors: int, transport: Transport) -> None:
-    """Raise on all ranks unless they have the same settings. Their kernels may differ."""
-    ours = settings.describe() | {"kernels": "", "relative parameters": str(relative_tensors)}
+def refuse_disagreement(settings: Settings, parameters: object, transport: Transport) -> None:
+    """Raise on all ranks unless their settings and parameters agree. Kernels may differ."""
+    checksum = f"{zlib.crc32(repr(parameters).encode()):08x}"
+    ours = settings.describe() | {"kernels": "", "the checksum of sizes and optimizers": checksum}
     everyone = transport.gather_json(ours)
     for rank, theirs in enumerate(everyone):
         for name, first in everyone[0].items():
             if theirs.get(name) != first:
                 raise ValueError(
                     f"Ranks are configured differently: `{name}` is {first} on rank 0 and "
-                    f"{theirs.get(name)} on rank {rank}. Give every rank the same settings."
+                    f"{theirs.get(name)} on rank {rank}. Give every rank the same settings, "
+                    "model and optimizers."
                 )
 
 

@@ -14,7 +14,7 @@ _LARGEST_NORM = 2.0**64  # where the sum of squares leaves float32's range
 
 
 class SpikeClip:
-    """Clips only what dense DDP would clip too, and only if it is far above the last step's norm.
+    """Clips a norm that alone takes the mean past the limit, and is far above the last step's.
 
     Bounds and factors are powers of two, so the last bits of a norm, which depend on the order of
     its sum, do not keep a resumed run from matching the one that saved it.

@@ -5,7 +5,6 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,19 +12,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
 from lightning_efficient._context import Scaler, context_of, unwrap
 from lightning_efficient.compression.buckets import BackwardPass
 from lightning_efficient.compression.codec import Encoding
-from lightning_efficient.compression.compressor import Compressor, Outcome
+from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.discards import DiscardGuard
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.optimizers import BetaOverride, relative_parameters
+from lightning_efficient.compression.parameters import note_use, reducible
 from lightning_efficient.compression.residuals import Residuals, as_real
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.saving import FORMAT_VERSION, THRESHOLD_KINDS, checked_state
@@ -118,7 +117,7 @@ class CompressionState:
             self._context.group = process_group or dist.group.WORLD
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
         parameters = {name.replace("_orig_mod.", ""): p for name, p in module.named_parameters()}
-        trainable = {k: p for k, p in parameters.items() if as_real(p).is_floating_point()}
+        trainable = reducible(parameters, ddp)
         trained = [parameter for parameter in trainable.values() if parameter.requires_grad]
         own_size = len(trained), sum(parameter.nbytes for parameter in trained)
         self._tensors, self._model_bytes = own_size if ddp is None else _private.reduced_size(ddp)
@@ -129,7 +128,8 @@ class CompressionState:
         self.settings = settings._replace(relative=kinds[0]) if len(kinds) == 1 else settings
         device = next(iter(trained or parameters.values()), torch.empty(0)).device
         self._transport = Transport(process_group or self._context.group, device)
-        refuse_disagreement(self.settings, sum(is_relative.values()), self._transport)
+        outline = [(p.numel(), is_relative[name]) for name, p in trainable.items()]
+        refuse_disagreement(self.settings, outline, self._transport)
         self._run_id = self._transport.gather_json(uuid.uuid4().hex)[0]
 
         ranks = self._transport.world_size
@@ -141,7 +141,7 @@ class CompressionState:
         }
         self._kernels = KernelChoice(kernels, cases, self._transport)
         relative_names = {name for name, choice in is_relative.items() if choice}
-        self._residuals = Residuals(parameters, relative_names, self._transport)
+        self._residuals = Residuals(trainable, relative_names, self._transport)
         # A sign carries one threshold, so an owner's must be larger to keep up with all ranks.
         rules = [settings.threshold, *(copy.deepcopy(settings.threshold) for _ in kinds[1:])]
         self._thresholds = {
@@ -162,12 +162,14 @@ class CompressionState:
         self.steps = self.dense_bytes = self._sent_bytes = 0
         self.last_step: Traffic | None = None
         self.non_finite_parameters: list[str] = []
+        self._has_overflowed = False
+        self._limits: dict[int, float] = {}  # of the optimizers that are seen to clip, by index
         self._shared_at = 0  # the step at which all ranks last held the same state
         self._save_bytes = self._seen_tensors = 0
         self._backward: BackwardPass | None = None
         self._guard: DiscardGuard | None = None
         self._used: dict[str, Tensor] | None = {} if may_skip else None
-        self._handles = [] if self._used is None else _note_use(trainable, self._used)
+        self._handles = [] if self._used is None else note_use(trainable, self._used)
         self._betas = BetaOverride(self._delayed_density)
         self.watch(self._optimizers)
 
@@ -185,6 +187,11 @@ class CompressionState:
     def has_adjusted_betas(self) -> bool:
         """Whether ``momentum="auto"`` has changed any update."""
         return self._betas.has_adjusted
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Whether the latest backward pass was not finite on some rank."""
+        return self._has_overflowed
 
     @property
     def is_shared(self) -> bool:
@@ -210,10 +217,12 @@ class CompressionState:
         for optimizer in optimizers if self.settings.momentum == "auto" else ():
             self._betas.watch(optimizer)
 
-    def follow_clipping(self, limit: float, *, by_value: bool) -> None:
-        """Learn how the mean gradient is clipped, unless ``max_norm`` has said so."""
-        if self.settings.max_norm is None:
-            self._spikes.follow(limit * math.sqrt(self._model_bytes / 4) if by_value else limit)
+    def follow_clipping(self, optimizer: int, limit: float, *, by_value: bool) -> None:
+        """Learn how the optimizer of this index clips, unless ``max_norm`` has said so."""
+        self._limits[optimizer] = limit * math.sqrt(self._model_bytes / 4) if by_value else limit
+        # A spike is scaled down as a whole, which an optimizer that never clips must not feel.
+        if self.settings.max_norm is None and len(self._limits) >= len(self._optimizers):
+            self._spikes.follow(math.hypot(*self._limits.values()))
 
     def guard_discards(self) -> DiscardGuard:
         """From now on, report reduced gradients that no optimizer applies."""
@@ -245,7 +254,7 @@ class CompressionState:
 
     def all_ranks_call(self) -> bool:
         """Whether ``state_dict`` can synchronize, when the others might not call it."""
-        return self.is_shared or self._transport.roll_call(f"{self._run_id}/{self.steps}")
+        return self.is_shared or self._transport.roll_call(self._run_id)
 
     def state_dict(self, *, synchronize: bool = True) -> dict[str, Any]:
         """Return the state, the same on every rank. **Call this on all ranks.**
@@ -305,17 +314,17 @@ class CompressionState:
         compressor = self._compressor if self.steps >= self.settings.warmup_steps else None
         return BackwardPass(compressor, self._residuals, self._transport, self._model_bytes)
 
-    def _record(self, outcome: Outcome | list[str], dense_bytes: int) -> None:
+    def _record(self, outcome: Outcome | Overflow, dense_bytes: int) -> None:
         sent = self._transport.take_sent_bytes()
         self._sent_bytes += sent
         self.dense_bytes += dense_bytes
-        is_clean = isinstance(outcome, Outcome)
-        self.non_finite_parameters = [] if isinstance(outcome, Outcome) else outcome
+        self._has_overflowed = isinstance(outcome, Overflow)
+        self.non_finite_parameters = [] if isinstance(outcome, Outcome) else [*outcome.parameters]
         self._context.overflow_sources = self.non_finite_parameters
         if isinstance(outcome, Outcome):
             self.last_step = Traffic(*outcome, sent + self._save_bytes, dense_bytes)
             self.steps, self._save_bytes = self.steps + 1, 0
-        if self._guard is not None and not is_clean:
+        if self._guard is not None and self._has_overflowed:
             self._guard.forget()
         elif self._guard is not None and self.last_step and self.last_step.threshold:
             used = None if self._used is None else set(map(id, self._used.values()))
@@ -342,16 +351,3 @@ def _as_optimizers(given: Optimizer | Sequence[Optimizer] | None) -> list[Optimi
     if not all(hasattr(each, "param_groups") for each in optimizers):
         raise TypeError(f"`optimizer` must be an optimizer, a list of them or None, got {given!r}.")
     return optimizers
-
-
-def _note_use(parameters: Mapping[str, Tensor], used: dict[str, Tensor]) -> list[RemovableHandle]:
-    """Frozen parameters too: DDP goes on reducing one that is frozen after it was built."""
-    handles = []
-    for name, parameter in parameters.items():
-        if not parameter.is_inference():
-            was_trained = parameter.requires_grad
-            # A C callable, so that a model of many small tensors runs no Python for each.
-            note = partial(used.__setitem__, name)
-            handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(note))
-            parameter.requires_grad_(was_trained)
-    return handles

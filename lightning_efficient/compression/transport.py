@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import chain
 from typing import Any
@@ -15,6 +16,7 @@ from lightning_efficient.compression.codec import Messages
 from lightning_efficient.compression.layout import Array, to_device
 
 _ROLL_CALL_SECONDS = 10.0
+_PATIENCE = timedelta(minutes=30)  # as long as a collective waits by default
 
 
 class Transport:
@@ -26,7 +28,7 @@ class Transport:
         self.rank, self.world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.is_peer: Array = np.arange(self.world_size) != self.rank
         self.peers = to_device(self.is_peer.nonzero()[0], device)
-        self._sent_bytes = 0
+        self._sent_bytes = self._last_call = 0
 
     def take_sent_bytes(self) -> int:
         """The bytes sent since this was last called."""
@@ -100,16 +102,19 @@ class Transport:
         """
         if not dist.is_initialized() or self._group is None:
             return False
-        store, answer = self._group.get_group_store(), f"lightning_efficient/{occasion}"
-        everyone = [f"{answer}/{rank}" for rank in range(self.world_size)]
-        store.set(everyone[self.rank], "")
-        if self.rank == 0 and not store.check([answer]):
-            deadline = time.monotonic() + _ROLL_CALL_SECONDS
-            while not (is_complete := store.check(everyone)) and time.monotonic() < deadline:
-                time.sleep(0.01)
-            store.set(answer, str(is_complete))
-        store.wait([answer], timedelta(minutes=30))
-        return store.get(answer) == b"True"
+        store, key = self._group.get_group_store(), f"lightning_efficient/{occasion}"
+        if self.rank == 0:
+            call = store.add(key, 1)
+            everyone = [f"{key}/{call}/{rank}" for rank in range(1, self.world_size)]
+            store.set(f"{key}/{call}", str(_comes_true(lambda: store.check(everyone))))
+        else:
+            _comes_true(lambda: store.add(key, 0) > self._last_call, _PATIENCE.total_seconds())
+            # One that is over was either this call, come too late, or one of rank 0's own.
+            _comes_true(lambda: not store.check([f"{key}/{store.add(key, 0)}"]))
+            call = self._last_call = store.add(key, 0)
+            store.set(f"{key}/{call}/{self.rank}", "")
+        store.wait([f"{key}/{call}"], _PATIENCE)
+        return store.get(f"{key}/{call}") == b"True"
 
 
 class Transfer:
@@ -165,3 +170,10 @@ class Transfer:
         received, work = self._transport.start_swap(data, outgoing, incoming)
         self._works.append(work)
         return received
+
+
+def _comes_true(condition: Callable[[], bool], seconds: float | None = None) -> bool:
+    deadline = time.monotonic() + (seconds or _ROLL_CALL_SECONDS)
+    while not (is_true := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return is_true

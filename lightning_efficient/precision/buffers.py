@@ -25,7 +25,7 @@ class _Buffer(NamedTuple):
 
 
 class BufferSnapshot:
-    """The buffers as a window found them. One overflow would spoil BatchNorm's for good.
+    """The buffers as a window found them. One overflow would leave BatchNorm's NaN for good.
 
     A buffer that is not persistent is a cache, often paired with plain attributes that cannot be
     rolled back. It is restored only if it is no longer finite.
@@ -57,7 +57,7 @@ class BufferSnapshot:
         self._had_backward = True
 
     def end_window(self, skipped: bool | Tensor, dropped_batch: bool) -> None:
-        """Roll back after a skip, and repair what a batch without a backward pass has spoilt.
+        """Roll back after a skip, and repair what a batch without a backward pass made non-finite.
 
         ``skipped`` may be a flag on the device, which is then never read.
         """

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_efficient._arguments import check_choice, check_integer
@@ -96,7 +97,10 @@ class LossScaler(Counted):
         self._uncounted: list[tuple[int, Check]] = []
         self._unapplied: list[Check] = []
         self._handles += self._buffers.watch(model)
-        context_of(model).scaler = self
+        # A container may hold DDP models, each with a communication hook that needs the scale.
+        wrappers = (each for each in module.modules() if isinstance(each, DistributedDataParallel))
+        for each in (model, *wrappers):
+            context_of(each).scaler = self
 
     @property
     def gradient_scale(self) -> float:

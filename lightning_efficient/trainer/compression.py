@@ -109,7 +109,7 @@ class GradientCompression(Callback):
         if not pl_module.automatic_optimization:
             state.guard_discards()
         if limit := trainer.gradient_clip_val:
-            state.follow_clipping(limit, by_value=trainer.gradient_clip_algorithm == "value")
+            state.follow_clipping(0, limit, by_value=trainer.gradient_clip_algorithm == "value")
         self._patches.wrap(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -134,7 +134,7 @@ class GradientCompression(Callback):
     ) -> None:
         if self.state is None:
             return
-        if self.state.non_finite_parameters:
+        if self.state.has_overflowed:
             _clear_unoptimized_gradients(trainer)
         if self.state.has_adjusted_betas:
             self._say_once(
@@ -212,9 +212,11 @@ class GradientCompression(Callback):
         self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> None:
         given = dict(zip(("clip_val", "gradient_clip_algorithm"), args, strict=False)) | kwargs
-        if self.state is not None and (limit := given.get("clip_val", 0)) > 0:
+        if self.state and self._trainer and (limit := given.get("clip_val", 0)) > 0:
             by_value = given.get("gradient_clip_algorithm") == "value"
-            self.state.follow_clipping(limit, by_value=by_value)
+            for index, each in enumerate(self._trainer.optimizers):
+                if each.param_groups is optimizer.param_groups:  # which may be inside a wrapper
+                    self.state.follow_clipping(index, limit, by_value=by_value)
         original(optimizer, *args, **kwargs)
 
     def _say_once(self, message: str) -> None:

@@ -89,6 +89,18 @@ def test_conserved_under_scaling_and_weighted_windows(ranks, world_size, stock):
     ranks(world_size).run(with_scaling_and_weighted_windows, stock)
 
 
+def overflow_while_warming_up():
+    model, compression = Descent(), GradientCompression(warmup_steps=3)
+    poison = iter([1, torch.inf, *[1] * 6])
+    model.unoptimized.register_hook(lambda gradient: gradient * next(poison))
+    fit(model, range(8), compression, plugins=LossScalingPrecision(init_scale=4))
+    return compression.state.steps, compression.state.last_step.density < 0.5
+
+
+def test_an_overflow_outside_the_optimizer_does_not_prolong_the_warm_up(ranks):
+    assert ranks(2).run(overflow_while_warming_up)[0] == (7, True)
+
+
 def fit_twice():
     model, compression = Descent(), GradientCompression()
     trainer = fit(model, range(5), compression)

@@ -17,6 +17,7 @@ from lightning_efficient import (
     AdaptiveThreshold,
     CompressionState,
     FixedThreshold,
+    LossScaler,
     TargetDensityThreshold,
     compress_gradients,
     threshold_hook,
@@ -229,6 +230,49 @@ def misuse_of_the_function():
 
 def test_a_plain_loop_is_told_of_a_bare_module_and_of_dropped_gradients(ranks):
     ranks(2).run(misuse_of_the_function)
+
+
+def uneven_inputs():
+    experiment = Experiment(Probe([(20_000,)] * 6), threshold=TARGET)
+    with experiment.ddp.join():
+        experiment.run(range(23 + 3 * experiment.rank))
+    assert experiment.state.steps == 26
+
+
+def test_a_rank_that_has_joined_keeps_in_step(ranks):
+    ranks(2).run(uneven_inputs)
+
+
+def with_an_ignored_parameter():
+    model = Probe([(5,), (1024 + dist.get_rank(),), (4000,)])
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["weights.1"])
+    with pytest.raises(ValueError, match="checksum of sizes"):
+        CompressionState(model)
+    experiment = Experiment(model, threshold=0, encoding="float32")
+    experiment.run([0])
+    torch.testing.assert_close(experiment.applied[2], mean(experiment.given[2]), rtol=0, atol=1e-6)
+
+
+def test_what_ddp_ignores_may_differ_between_ranks(ranks):
+    ranks(3).run(with_an_ignored_parameter)
+
+
+def with_a_scaler_of_several_models():
+    model = Probe()
+    ddp, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr=1)
+    scaler = LossScaler(nn.ModuleList([ddp, nn.Linear(1, 1)]), init_scale=4, growth_interval=1)
+    state = compress_gradients(ddp, optimizer)
+    for step in range(4):
+        optimizer.zero_grad()
+        scaler.scale(ddp(model.draw(step, dist.get_rank()))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    given = mean(sum(model.draw(step, dist.get_rank())[0] for step in range(4)))
+    torch.testing.assert_close(state.state_dict()["residual"]["tied"] - model.tied.detach(), given)
+
+
+def test_a_loss_scaler_on_a_container_is_found(ranks):
+    ranks(2).run(with_a_scaler_of_several_models)
 
 
 def sudden_flood():

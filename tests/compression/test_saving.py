@@ -12,7 +12,7 @@ from benchmarks.activation_referee import peak_bytes
 from lightning_efficient import GradientCompression, compress_gradients
 from lightning_efficient.compression import transport
 from tests.compression.probe import Experiment, Probe, mean
-from tests.compression.test_callback import Descent, fit
+from tests.compression.test_callback import Descent, assert_conserved, fit
 from tests.compression.test_hook import TARGET
 
 
@@ -139,21 +139,23 @@ def save_on_the_first_rank_alone(path):
     model = Descent()
     trainer = fit(model, range(4), compression := GradientCompression())
     trainer.strategy.barrier = lambda *_: None  # stock Lightning waits here, after writing
-    if dist.get_rank() == 0:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(transport, "_ROLL_CALL_SECONDS", 0.1)
+    state = compression.state
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transport, "_ROLL_CALL_SECONDS", 0.1)
+        if dist.get_rank() == 0:
             with pytest.warns(UserWarning, match="lacks their compression residuals"):
                 trainer.save_checkpoint(path)
+            saved = torch.load(path, weights_only=True)["callbacks"]["GradientCompression"]
+            assert torch.equal(saved["residual"]["probe.tied"], state.residuals()["probe.tied"] / 3)
+        dist.barrier()
+        if dist.get_rank() == 1:  # too late: it must not start a collective alone
+            assert not state.all_ranks_call()
     dist.barrier()
-    # A rank that comes too late is told so, and does not start a collective alone.
-    return compression.state.all_ranks_call(), compression.state.residuals()["probe.tied"]
+    assert_conserved(model, compression, mean(model.given(range(4))))  # as the warning advises
 
 
-def test_a_save_on_one_rank_after_fit_writes_its_file(ranks, tmp_path):
-    (first, own), (second, _) = ranks(2).run(save_on_the_first_rank_alone, tmp_path / "alone.ckpt")
-    saved = torch.load(tmp_path / "alone.ckpt", weights_only=True)["callbacks"]
-    assert (first, second) == (False, False)
-    assert torch.equal(saved["GradientCompression"]["residual"]["probe.tied"], own / 2)
+def test_a_save_on_one_rank_after_fit_writes_its_file_and_spoils_no_later_one(ranks, tmp_path):
+    ranks(3).run(save_on_the_first_rank_alone, tmp_path / "alone.ckpt")
 
 
 def saved_by_two_ranks():

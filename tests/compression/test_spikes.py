@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_efficient import GradientCompression
-from tests.compression.test_callback import Descent, assert_conserved, fit, mean
+from tests.compression.test_callback import Adversaries, Descent, assert_conserved, fit, mean
 
 SMALL = 0.003  # a step's gradient then has a norm of about 0.17
 
@@ -69,3 +69,24 @@ def steady_run():
 
 def test_without_a_spike_clipping_drops_nothing_from_the_residual(ranks):
     ranks(2).run(steady_run)
+
+
+class ClipsOneOfTwo(Adversaries):
+    def training_step(self, step):
+        gradients = self.probe.draw(step, self.global_rank)
+        for optimizer, net in zip(self.optimizers(), (self.probe, self.rival), strict=True):
+            optimizer.zero_grad()
+            self.manual_backward(net(gradients) * (1 if net is self.probe else SMALL))
+            if net is self.rival:
+                self.clip_gradients(optimizer, 1.0, "norm")
+            optimizer.step()
+
+
+def one_of_two_clipped():
+    model, compression = ClipsOneOfTwo(toggle=False), GradientCompression()
+    fit(model, range(6), compression, ddp={"find_unused_parameters": True})
+    assert_conserved(model, compression, mean(model.given(range(6))))
+
+
+def test_one_optimizers_clipping_leaves_anothers_gradients_alone(ranks):
+    ranks(2).run(one_of_two_clipped)
