@@ -42,6 +42,7 @@ class Division(NamedTuple):
 
     divisor: Tensor | float
     counting: Counting | None = None
+    is_mean: bool = False  # over a whole tensor, so that the divisor is no constant factor
 
 
 def loss_in(output: Any) -> Tensor | None:
@@ -72,7 +73,7 @@ def divisions_in_graph(loss: Tensor) -> list[Division]:
         elif name.startswith("DivBackward"):
             divisions.append(Division(saved("other")))
         elif name.startswith("MeanBackward"):
-            divisions.append(Division(saved("self_sym_numel")))
+            divisions.append(Division(saved("self_sym_numel"), is_mean=True))
     return [each for each in divisions if each.divisor is not None]
 
 

@@ -74,6 +74,7 @@ def accumulate(
                     gradients.close()
                 if loss is not None:
                     with (
+                        _expecting_backward(loss),
                         window.weighing(loss, items),
                         reduction.checking(),
                         torch.autocast(device.type, enabled=False),
@@ -187,6 +188,18 @@ class _Reduction:
     def _refuse_running_ddp(self, *_: object) -> None:
         if _private.running_ddp() is not None:
             _refuse_hidden_ddp()
+
+
+@contextmanager
+def _expecting_backward(loss: Tensor) -> Iterator[None]:
+    gradients: list[Tensor] = []
+    with loss.register_hook(gradients.append) if loss.requires_grad else nullcontext():
+        yield
+    if not gradients:
+        raise ValueError(
+            "`backward` ran no backward pass from the loss. With a scaler, pass "
+            "`backward=lambda loss: scaler.scale(loss).backward()`."
+        )
 
 
 def _refuse_hidden_ddp() -> NoReturn:

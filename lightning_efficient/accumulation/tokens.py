@@ -1,8 +1,10 @@
 """The weight "tokens": the number that a loss over labels was really divided by."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ class TokenCounter:
         self._is_one_cross_entropy = False
         self._counting = Counting()
         self._knows_shift = False
+        self._proportions: list[float] | None = None  # of the loss's means to its divisor
 
     def run(self, step: Callable[[], Any], batch: Any) -> tuple[Any, float]:
         """The step's output, and what its loss was divided by."""
@@ -41,17 +44,21 @@ class TokenCounter:
             return output, 0.0
 
         in_graph, watched = divisions_in_graph(loss), watcher.divisions()
-        for are_entropies in (True, False):
-            for seen in (in_graph, watched):
-                divisions = [each for each in seen if bool(each.counting) == are_entropies]
-                is_one_cross_entropy = are_entropies and len(divisions) == 1
-                if is_one_cross_entropy and self._is_one_cross_entropy:
-                    return output, _number(divisions[0].divisor)  # whatever it masks this time
-                if (divisor := self._explain(_with_sum(divisions), labels)) is not None:
-                    if divisor > 1:  # too much else equals 0 or 1
-                        self._divisions_in_graph = len(in_graph) if seen is in_graph else 0
-                        self._is_one_cross_entropy = is_one_cross_entropy
-                    return output, divisor
+        # Beside a cross-entropy, any other divisor is a factor or an auxiliary loss's.
+        has_entropy = any(each.counting for each in (*in_graph, *watched))
+        for seen in (in_graph, watched):
+            divisions = [each for each in seen if bool(each.counting) == has_entropy]
+            is_one_cross_entropy = has_entropy and len(divisions) == 1
+            if is_one_cross_entropy and self._is_one_cross_entropy:
+                divisor: float | None = _number(divisions[0].divisor)  # whatever it masks this time
+            else:
+                divisor = self._explain(_with_sum(divisions), labels)
+            if divisor is not None and (has_entropy or not _may_be_auxiliary(divisor, divisions)):
+                if divisor > 1:  # too much else equals 0 or 1
+                    self._divisions_in_graph = len(in_graph) if seen is in_graph else 0
+                    self._is_one_cross_entropy = is_one_cross_entropy
+                    self._compare_terms(seen, divisor)
+                return output, divisor
         if (count := self._counting.total(labels)) == 0:
             return output, 0.0  # with nothing to average, a loss may clamp its divisor or skip it
         if len(in_graph) < self._divisions_in_graph:  # a new plan may have begun to recompute it
@@ -59,12 +66,32 @@ class TokenCounter:
             return output, count
         raise _unexplained(in_graph or watched, labels, expression)
 
+    def _compare_terms(self, divisions: Sequence[Division], divisor: float) -> None:
+        """One weight is exact only if all the loss's means grow in proportion to it."""
+        means = [each for each in divisions if each.counting or each.is_mean]
+        if len(divisions) < 2 or self._proportions == [] or not means:
+            return
+        counts = sorted(_number(each.divisor) for each in means)
+        if math.isclose(sum(counts), divisor):  # one mean, whole or in chunks
+            return
+        earlier, self._proportions = self._proportions, [count / divisor for count in counts]
+        if earlier and not all(
+            map(partial(math.isclose, rel_tol=0.01), earlier, self._proportions)
+        ):
+            self._proportions = []
+            warnings.warn(
+                "The loss adds up means over different numbers of items. `weight='tokens'` gives "
+                "the big batch's gradient for the mean over the labels, but only approximately for "
+                "the others. To make those exact, average them over the same tokens.",
+                stacklevel=2,
+            )
+
     def _explain(self, divisions: Sequence[Division], labels: Tensor) -> float | None:
         """The one divisor that equals a count of the labels, shifted or not."""
         shifts = [self._counting.shifted] if self._knows_shift else [False, True]
         matches = [
             (_number(divisor), way)
-            for divisor, counting in divisions
+            for divisor, counting, _ in divisions
             for way in ((counting or Counting())._replace(shifted=each) for each in shifts)
             if _equals(divisor, way, labels)
         ]
@@ -75,6 +102,14 @@ class TokenCounter:
             self._counting = counting
             self._knows_shift = len({way.shifted for _, way in matches}) == 1
         return divisor
+
+
+def _may_be_auxiliary(divisor: float, divisions: Sequence[Division]) -> bool:
+    """A plain mean over all positions fits the labels, even beside a loss that masks some."""
+    others = [each for each in divisions if _number(each.divisor) not in (divisor, 1)]
+    return bool(others) and all(
+        each.is_mean for each in divisions if _number(each.divisor) == divisor
+    )
 
 
 def _with_sum(divisions: list[Division]) -> list[Division]:
@@ -125,8 +160,9 @@ def _unexplained(divisions: Sequence[Division], labels: Tensor, expression: str)
     divisors = " and ".join(f"{_number(each.divisor):g}" for each in divisions)
     every, shifted_count = Counting().total(labels), Counting(shifted=True).total(labels)
     return _cannot_tell(
-        f"the batch has {every:g} labels, or {shifted_count:g} if shifted, but the loss was "
-        f"divided by {divisors}",
+        f"the loss was divided by {divisors}, which is not clearly its usual count of the batch's "
+        f"labels ({every:g}, or {shifted_count:g} if shifted). For a mean over sequences, use "
+        "`weight='samples'`; if the step masks labels, count the same ones",
         fixes[0] if len(fixes) == len(divisions) == 1 else "...",
     )
 

@@ -129,6 +129,7 @@ def table():
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The loss adds up means")  # one case has a mean, times zero
 def test_tokens_give_the_big_batch(build, loss):
     torch.compiler.reset()  # the cases share one function, which has a limit on recompiling
     assert_gives_the_big_batch(build(), loss, padded_batches())
@@ -167,6 +168,43 @@ def padded_with_zero(logits, labels):
 def test_other_labels_for_padding(shift, loss):
     batches = of_labels([1, 2, 3, 4], [5, 6, 0, 0], [0, 0, 0, 0], [7, 8, 9, 0])
     assert_gives_the_big_batch(table(), from_logits(shift, loss), batches)
+
+
+def with_z_loss(loss, factor=1e-4):
+    def compute(logits, labels):
+        return loss(logits, labels) + factor * logits.logsumexp(-1).square().mean()
+
+    return from_logits(False, compute)
+
+
+@pytest.mark.parametrize("loss", [F.cross_entropy, by_hand])
+def test_an_auxiliary_mean_is_not_taken_for_a_loss_that_masks_its_own_labels(loss):
+    masked = with_z_loss(lambda logits, y: loss(logits, y.masked_fill(y == 0, -100)))
+    batches = of_labels([5, 6, 0, 0], [1, 2, 3, 4])
+    with pytest.raises(ValueError, match="cannot tell"):
+        accumulate(model := table(), batches, partial(masked, model), weight="tokens")
+
+
+def with_a_sequence_loss(logits, labels):
+    return F.cross_entropy(logits, labels) + F.cross_entropy(logits[:1], labels[:1])
+
+
+@pytest.mark.parametrize(
+    "loss", [with_z_loss(F.cross_entropy, factor=1), from_logits(False, with_a_sequence_loss)]
+)
+def test_means_that_no_one_weight_makes_exact_get_a_warning(loss):
+    assert_gives_the_big_batch(
+        table(), with_z_loss(F.cross_entropy, 1), of_labels([1, 2, 3, 4]) * 2
+    )
+    batches = of_labels([5, 6, 7, -100], [1, 2, 3, 4], [1, 2, -100, -100])
+    with pytest.warns(UserWarning, match="means over different numbers of items") as caught:
+        accumulate(model := table(), batches, partial(loss, model), weight="tokens")
+    assert len(caught) == 1
+
+
+def test_a_backward_function_that_runs_none_is_refused():
+    with pytest.raises(ValueError, match="ran no backward pass"):
+        accumulate(model := table(), [torch.tensor(1)], lambda x: model(x).sum(), backward=abs)
 
 
 def test_a_loss_inside_a_checkpoint_is_recomputed_only_once():
