@@ -161,10 +161,9 @@ class Compressor:
                 self._residuals.seed(each.group, factors[INTO_RESIDUAL], self._used)
 
     def _decode_and_commit(self, exchanges: Sequence[Exchange]) -> Outcome:
-        """Commit a round once all its messages have decoded, and move its thresholds on."""
-        for stage in (Exchange.send_rest, Exchange.receive):
-            for each in exchanges:
-                stage(each)
+        """Commit a round, each group while the next still travels, and move its thresholds on."""
+        for each in exchanges:
+            each.send_rest()
         totals = []
         for relative, alike in _by_kind(exchanges).items():
             selected, offered = map(sum, zip(*map(Exchange.commit, alike), strict=True))

@@ -117,24 +117,27 @@ class Exchange:
         sizes = self._outgoing[:, _WORDS] * is_sent, self._incoming[:, _WORDS] * is_sent
         self._transfer.send_rest(*sizes)
 
-    def receive(self) -> None:
-        """Wait for the messages and decode them. Raises if one is damaged."""
+    def _receive(self) -> Entries:
         assert self._transfer is not None
         (words, starts), layout = self._transfer.receive(), self.group.layout
         is_read = self._transport.is_peer | (layout.shards > 1)
         table = starts[is_read], self._incoming[is_read, _WORDS], self._incoming[is_read, _ENTRIES]
         code = Code(self.criterion.wire_encoding(self.group), self.criterion.magnitude)
-        self._received = decode(self._kernels, words, *table, layout, code)
+        return decode(self._kernels, words, *table, layout, code)
 
     def commit(self) -> tuple[int, int]:
-        """Apply the round. Returns how many entries all ranks selected, and out of how many."""
+        """Wait for the messages, and apply them unless one is damaged.
+
+        Returns how many entries all ranks selected, and out of how many.
+        """
+        received = self._receive()
         world_size, shards = self._transport.world_size, self.group.layout.shards
         if self.criterion.as_owner:
-            self._kernels.commit_sums(self.group, self.criterion, self._received)
+            self._kernels.commit_sums(self.group, self.criterion, received)
         else:
             count = int(self._outgoing[0, _ALL_ENTRIES])
             sent = Entries(*(part[:count] for part in self._selection.entries))
-            self._kernels.commit(self.group, self.criterion, sent, self._received)
+            self._kernels.commit(self.group, self.criterion, sent, received)
         entries, words = self._incoming[:, _ALL_ENTRIES], self._incoming[:, _ALL_WORDS]
         self._forecast.update(int(entries.max()), words.mean() / max(shards - 1, 1))
         # An entry is offered by its owner, by all ranks but its owner, or by all.
