@@ -8,6 +8,7 @@ their true size and the time is measured. The network is left out of both.
 import argparse
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
@@ -115,7 +116,11 @@ def main() -> None:
     parser.add_argument("--methods", nargs="*", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
     arguments = parser.parse_args()
     on_cpu = arguments.device == "cpu"
-    os.environ["TRITON_INTERPRET"] = "1" if on_cpu else "0"  # read when Triton is imported
+    if (os.environ.get("TRITON_INTERPRET") == "1") != on_cpu:
+        # Triton reads this when it is imported, which torch has done already.
+        os.execve(
+            sys.executable, sys.orig_argv, os.environ | {"TRITON_INTERPRET": str(int(on_cpu))}
+        )
     torch.set_num_threads(1)
     rows = []
     with mirrored_world(max(RANKS)):
