@@ -22,20 +22,30 @@ SETTLING_STEPS = 40
 @contextmanager
 def mirrored_world(world_size: int) -> Iterator[None]:
     def all_to_all_single(received: Tensor, sent: Tensor, *_: Any, **__: Any) -> Any:
-        received.copy_(sent)
-        return _Done()
+        return _Done(received.copy_(sent))
+
+    def all_reduce(tensor: Tensor, *_: Any, **__: Any) -> Any:
+        return _Done(tensor)
 
     dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
     try:
-        with mock.patch.object(dist, "all_to_all_single", all_to_all_single):
+        with mock.patch.multiple(dist, all_to_all_single=all_to_all_single, all_reduce=all_reduce):
             yield
     finally:
         dist.destroy_process_group()
 
 
 class _Done:
+    def __init__(self, result: Tensor) -> None:
+        self._result = result
+
     def wait(self) -> None:
         pass
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result([self._result])
+        return future
 
 
 def even_thirds(buckets: int, tiles_a_third: int) -> list[int]:

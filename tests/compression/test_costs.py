@@ -37,6 +37,13 @@ def test_the_operators_launches_do_not_grow_with_the_ranks():
     assert {(each.waits, each.early_waits) for each in counts} == {(2, 0)}
 
 
+@pytest.mark.parametrize(("method", "passes"), [("Dense", 2), ("fp16", 4)])
+def test_the_counts_of_torchs_hooks_are_those_worked_out_by_hand(method, passes):
+    """Dense divides in place. fp16 converts, divides half the bytes, and converts back."""
+    counts = count(prepare(method, even_thirds(6, 24), 2, CPU), with_triton=False)
+    assert (counts.passes, counts.waits) == (passes, 0)
+
+
 @pytest.mark.parametrize("kernels", ["torch", "numba"])
 def test_no_python_runs_for_each_peer(kernels):
     def lines_run(world_size):
