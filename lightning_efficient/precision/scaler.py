@@ -34,6 +34,9 @@ T = TypeVar("T")
 
 DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
+# Reading a flag from these costs no wait, so skipping on the device would only add a pass.
+_SYNCHRONOUS_DEVICES = ("cpu",)
+
 _ONE_GRADIENT = (
     "but loss scaling checks one gradient for each step. Drop loss scaling for this optimizer, and "
     "use plain autocast: `precision='bf16-mixed'` without the plugin."
@@ -285,7 +288,10 @@ class LossScaler(Counted):
     def _check(self, optimizer: Optimizer) -> Check:
         index = self._gradients.index(optimizer)
         if index not in self._checks:
-            deferred = stepping.skips_on_device(optimizer) and self._buffers.is_small()
+            is_queued = self._gradients.device.type not in _SYNCHRONOUS_DEVICES
+            deferred = (
+                is_queued and stepping.skips_on_device(optimizer) and self._buffers.is_small()
+            )
             self._checks[index] = self._gradients.check(
                 optimizer, again=self._is_watched, deferred=deferred
             )

@@ -17,6 +17,11 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 POISONED = [0, 3, 4, 8]
 
 
+@pytest.fixture(autouse=True)
+def _cpu_as_a_device(monkeypatch):
+    monkeypatch.setattr("lightning_efficient.precision.scaler._SYNCHRONOUS_DEVICES", ())
+
+
 class Stateful(nn.Module):
     """Has buffers of several dtypes, a cache that an overflow spoils, and a mask with -inf."""
 
