@@ -62,7 +62,7 @@ class BackwardPass:
         for kind in list(self._waiting) if is_last else ():
             self._hand_over(kind, is_last)
 
-        devices: list[Any] | None = [buffer.device] if buffer.is_cuda else None
+        devices: list[Any] | None = None if buffer.is_cpu else [buffer.device]
         future: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)
         self._results.append((future, buffer))
         return future
