@@ -1,7 +1,7 @@
 """What the pieces that train one model share, and how they find it behind the model's wrappers."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
@@ -18,8 +18,42 @@ class Scaler(Protocol):
         """The factor on the loss in the next backward pass."""
 
 
+class Splitter(Protocol):
+    """Whatever runs each batch in parts, so that a memory budget is planned for one part."""
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the size is open to choice, and so heeds ``StepContext.planned_part_size``."""
+
+    @property
+    def size(self) -> int | None:
+        """The most samples that it puts in a part of its own accord. None is no limit."""
+
+    def count(self, batch: Any) -> int:
+        """The samples in a batch."""
+
+    def parts(self, batch: Any, size: int) -> Sequence[Any]:
+        """What the step is given when parts hold at most ``size`` samples. It changes nothing."""
+
+
+class Footprint(NamedTuple):
+    """The bytes that a piece needs on the training device.
+
+    Attributes:
+        lasting: What it holds from step to step, once training is under way.
+        existing: How much of that it has allocated already.
+        in_backward: The most that it adds for a while, during a backward pass.
+        in_step: The same, between the last backward pass and the end of the optimizer's step.
+    """
+
+    lasting: int = 0
+    existing: int = 0
+    in_backward: int = 0
+    in_step: int = 0
+
+
 class StepContext:
-    """The data-parallel group, the loss scale in force, and where an overflow began.
+    """The data-parallel group, the loss scale, where an overflow began, and who needs memory.
 
     The group is that of the wrapper through which a piece was given the model. All else is shared
     by the contexts of one module.
@@ -29,12 +63,17 @@ class StepContext:
             communication hook has since spread that to the others.
         dropped_batch: A forward pass since the last step had no backward pass, often because its
             loss was not finite. No gradient then shows what it did to the buffers.
+        planned_part_size: The most samples in a part of the coming batch, if a memory budget has
+            chosen that for an automatic ``splitter``. It may differ between ranks and batches.
     """
 
     __slots__ = ("__dict__", "_model")  # keeps the model out of the shared attributes
 
     overflow_sources: Sequence[str] = ()
     dropped_batch: bool = False
+    planned_part_size: int | None = None
+    _splitter: weakref.ref[Splitter] | None = None
+    _footprints: Mapping[str, weakref.WeakMethod[Callable[[], Footprint]]] = {}
     _group_without_ddp: dist.ProcessGroup | None = None
     _scaler: weakref.ref[Scaler] | None = None
 
@@ -65,6 +104,29 @@ class StepContext:
     @scaler.setter
     def scaler(self, scaler: Scaler | None) -> None:
         self._scaler = None if scaler is None else weakref.ref(scaler)
+
+    @property
+    def splitter(self) -> Splitter | None:
+        """Whatever splits the batches. Held weakly too."""
+        return None if self._splitter is None else self._splitter()
+
+    @splitter.setter
+    def splitter(self, splitter: Splitter | None) -> None:
+        self._splitter = None if splitter is None else weakref.ref(splitter)
+
+    def declare_memory(self, name: str, footprint: Callable[[], Footprint] | None) -> None:
+        """Have a memory budget allow for a piece, under the name that its plan shows.
+
+        ``footprint`` is a bound method, which is held weakly and asked whenever a plan is made.
+        None withdraws the name.
+        """
+        others = {other: each for other, each in self._footprints.items() if other != name}
+        self._footprints = others | ({name: weakref.WeakMethod(footprint)} if footprint else {})
+
+    def footprints(self) -> dict[str, Footprint]:
+        """What the pieces have declared."""
+        methods = {name: reference() for name, reference in self._footprints.items()}
+        return {name: method() for name, method in methods.items() if method is not None}
 
     def loss_scale(self) -> float:
         """The factor by which a backward pass multiplies gradients now."""

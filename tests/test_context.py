@@ -13,7 +13,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_efficient._context import context_of, unwrap
+from lightning_efficient._context import Footprint, context_of, unwrap
 from lightning_efficient.trainer.run import step_context
 from tests.stack import Stack
 from tests.trainers import loader, make_trainer
@@ -93,3 +93,18 @@ def ask_under_several_trainers():
 
 def test_a_trainer_gives_its_own_ranks_and_stock_scaler(ranks):
     assert ranks(2).run(ask_under_several_trainers)[0] == [(2, 8, 2), (2, 1, 2), (2, 1, 2)]
+
+
+def test_declared_memory_lasts_until_it_is_withdrawn_or_its_owner_dies():
+    class Piece:
+        def footprint(self):
+            return Footprint(lasting=8)
+
+    model, first, second = nn.Linear(1, 1), Piece(), Piece()
+    context_of(model).declare_memory("first", first.footprint)
+    context_of(model).declare_memory("second", second.footprint)
+    assert context_of(model).footprints() == dict.fromkeys(["first", "second"], Footprint(8))
+    assert not context_of(nn.Linear(1, 1)).footprints()
+    context_of(model).declare_memory("first", None)
+    del second
+    assert not context_of(model).footprints()
