@@ -42,14 +42,18 @@ class Footprint(NamedTuple):
     Attributes:
         lasting: What it holds from step to step, once training is under way.
         existing: How much of that it has allocated already.
-        in_backward: The most that it adds for a while, during a backward pass.
+        in_forward: The most that it adds for a while, during a forward pass.
+        in_backward: The same, during a backward pass.
         in_step: The same, between the last backward pass and the end of the optimizer's step.
+        at_start: What it adds to both passes until it has seen two steps, and no longer.
     """
 
     lasting: int = 0
     existing: int = 0
+    in_forward: int = 0
     in_backward: int = 0
     in_step: int = 0
+    at_start: int = 0
 
 
 class StepContext:

@@ -1,0 +1,20 @@
+"""Recognising that a device has run out of memory, and making room afterwards."""
+
+import gc
+
+import torch
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's and Apple's allocators, cuBLAS and cuDNN raise a plain ``RuntimeError``."""
+    signs = "can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED"
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def free_memory() -> None:
+    """Free what a failed pass left behind. Its exception must be gone: that holds its frames."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
