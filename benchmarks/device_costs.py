@@ -77,7 +77,12 @@ def _sizes(values: Any) -> list[int]:
 def _counting_triton(costs: Costs) -> Iterator[None]:
     from triton.runtime import interpreter
 
-    from lightning_efficient.compression.kernels import triton_codec, triton_kernels, triton_launch
+    from lightning_efficient.compression.kernels import (
+        triton_codec,
+        triton_commit,
+        triton_launch,
+        triton_select,
+    )
 
     reads: list[np.ndarray] = []
     writes: list[np.ndarray] = []
@@ -106,7 +111,8 @@ def _counting_triton(costs: Costs) -> Iterator[None]:
         watch("create_masked_load", 1, 2, reads),
         watch("create_masked_store", 1, 3, writes),
         watch("create_atomic_rmw", 2, 4, reads, writes),
-        mock.patch.object(triton_kernels, "launch", launch),
+        mock.patch.object(triton_select, "launch", launch),
+        mock.patch.object(triton_commit, "launch", launch),
         mock.patch.object(triton_codec, "launch", launch),
     ):
         yield

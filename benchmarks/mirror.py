@@ -91,7 +91,7 @@ class MirroredRank:
         self.use_kernels(kernels)
 
     def use_kernels(self, kernels: str) -> None:
-        self.state._kernels.for_layout = lambda _: load_kernels(kernels)
+        self.state._compressor.kernels.for_layout = lambda _: load_kernels(kernels)
 
     def step(self, around: Callable[[Any], AbstractContextManager[Any]] = nullcontext) -> None:
         """``around(bucket)`` is entered for each call of the hook."""

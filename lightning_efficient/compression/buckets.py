@@ -1,6 +1,6 @@
 """The buckets of one backward pass, from DDP's first call of the hook to its last."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from lightning_efficient._private import GradBucket
 from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
-from lightning_efficient.compression.residuals import Residuals
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.residuals import Bucket
 
 # Buckets travel in about this many groups, of which all but the last overlap backward.
 _GROUPS = 3
@@ -21,40 +20,29 @@ _LEAST_BUCKETS_ON_A_DEVICE = 8
 class BackwardPass:
     """Hands dense buckets to the compressor in groups, and averages the others as they are."""
 
-    def __init__(
-        self,
-        compressor: Compressor | None,
-        residuals: Residuals,
-        transport: Transport,
-        model_bytes: int,
-    ) -> None:
-        """Without a ``compressor``, as during warm-up, no bucket is compressed."""
-        self._compressor, self._residuals, self._transport = compressor, residuals, transport
-        self._model_bytes = model_bytes
-        self._waiting: defaultdict[Any, list[GradBucket]] = defaultdict(list)
-        self._waiting_bytes: defaultdict[Any, int] = defaultdict(int)
+    def __init__(self, compressor: Compressor, model_bytes: int, *, is_warmup: bool) -> None:
+        self._compressor, self._transport = compressor, compressor.transport
+        self._model_bytes, self._is_warmup = model_bytes, is_warmup
+        self._waiting: defaultdict[Any, list[Bucket]] = defaultdict(list)
+        self._waiting_bytes: Counter[Any] = Counter()
         self._uncompressed: list[tuple[Tensor, dist.Work | None]] = []
         self._results: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
-        self._dense_bytes = 0
-
-    @property
-    def dense_bytes(self) -> int:
+        self.dense_bytes = 0
         """What dense DDP would have sent for these buckets."""
-        return self._dense_bytes
 
     def add(self, bucket: GradBucket, is_last: bool) -> torch.futures.Future[Tensor]:
         """Take a bucket. Its future completes in ``complete``."""
         buffer, transport = bucket.buffer(), self._transport
-        self._dense_bytes += transport.dense_bytes(buffer)
+        self.dense_bytes += transport.dense_bytes(buffer)
         if buffer.is_sparse:
             buffer = transport.sum_sparse(buffer / transport.world_size)
             self._uncompressed.append((buffer.values(), None))
-        elif self._compressor is None:
+        elif self._is_warmup:
             work = transport.start_reduce(buffer.div_(transport.world_size))
             self._uncompressed.append((buffer, work))
         else:
             kind = buffer.device, buffer.dtype
-            self._waiting[kind].append(bucket)
+            self._waiting[kind].append(Bucket(buffer, bucket.parameters()))
             self._waiting_bytes[kind] += buffer.nbytes
             is_enough = buffer.is_cpu or len(self._waiting[kind]) >= _LEAST_BUCKETS_ON_A_DEVICE
             if is_enough and self._waiting_bytes[kind] * _GROUPS >= self._model_bytes:
@@ -75,10 +63,7 @@ class BackwardPass:
                 work.wait()
             checks.append(mean.isfinite().all().to(self._transport.device))
         # The means are equal on all ranks, and so is the answer.
-        is_finite = not checks or bool(torch.stack(checks).all())
-        if self._compressor is None:
-            return Outcome() if is_finite else Overflow()
-        return self._compressor.finish(is_finite)
+        return self._compressor.finish(not checks or bool(torch.stack(checks).all()))
 
     def complete(self) -> None:
         """Give the results to DDP."""
@@ -86,7 +71,5 @@ class BackwardPass:
             future.set_result(buffer)
 
     def _hand_over(self, kind: Any, is_last: bool) -> None:
-        assert self._compressor is not None
         del self._waiting_bytes[kind]
-        for group in self._residuals.groups_of(self._waiting.pop(kind)):
-            self._compressor.add(group, is_last)
+        self._compressor.add(self._waiting.pop(kind), is_last)

@@ -6,12 +6,15 @@ residual and then broadcasts what reaches a second threshold: a sparse reduce-sc
 all-gather. Each of those rounds waits for the device once, after the last bucket.
 """
 
+import copy
 import math
+import zlib
 from collections.abc import Container, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_efficient.compression.calibration import calibrate
@@ -19,9 +22,10 @@ from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.exchange import Exchange, Forecast
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.choice import KernelChoice
-from lightning_efficient.compression.layout import Array, BucketGroup, to_device
-from lightning_efficient.compression.residuals import Residuals
-from lightning_efficient.compression.settings import Settings
+from lightning_efficient.compression.kernels.sample import Case
+from lightning_efficient.compression.layout import Array, BucketGroup, ThresholdKind, to_device
+from lightning_efficient.compression.residuals import Bucket, Residuals, as_real
+from lightning_efficient.compression.settings import Settings, refuse_disagreement
 from lightning_efficient.compression.spikes import SpikeClip
 from lightning_efficient.compression.transport import Transport
 
@@ -40,70 +44,149 @@ class Overflow(NamedTuple):
 
 
 class Compressor:
-    """Call ``begin``, ``add`` for each group, and ``finish``.
+    """Replaces buffers with the sparse mean of the ranks', and owns what is held back.
 
-    Nothing is committed until every group on every rank has proved finite.
+    Build it on all ranks. For each step, call ``begin``, ``add`` and ``finish``. Nothing is
+    committed until every buffer on every rank has proved finite.
+
+    Args:
+        parameters: All that a bucket may hold. Kernels are chosen for those that require grad.
+        relative: The names of those whose threshold is relative.
+        group: None for a single process, which can only load and save.
+        has_unused: Whether ``begin`` will be told which parameters were used.
     """
 
     def __init__(
         self,
         settings: Settings,
-        transport: Transport,
-        kernels: KernelChoice,
-        residuals: Residuals,
-        thresholds: Mapping[bool, Thresholds],
-        spikes: SpikeClip,
+        parameters: Mapping[str, Tensor],
+        relative: Container[str],
+        group: dist.ProcessGroup | None,
+        *,
+        has_unused: bool = False,
+        spikes: SpikeClip | None = None,
     ) -> None:
-        """``thresholds`` has those of relative parameters under True, the others' under False."""
-        self._settings, self._transport, self._kernels = settings, transport, kernels
-        self._residuals, self._thresholds, self._spikes = residuals, thresholds, spikes
+        self._settings, self._spikes = settings, spikes or SpikeClip(None, 0)
+        trained = {name: each for name, each in parameters.items() if each.requires_grad}
+        device = next(iter((trained or parameters).values()), torch.empty(0)).device
+        self.transport = Transport(group, device)
+        self.residuals = Residuals(parameters, relative, self.transport)
+        ranks, encoding = self.transport.world_size, settings.encoding
+        cases = (
+            Case(each.device, as_real(each).dtype, name in relative, encoding, ranks, has_unused)
+            for name, each in trained.items()
+        )
+        self.kernels = KernelChoice(settings.kernels, () if group is None else cases)
+        self._agree([(each.numel(), name in relative) for name, each in parameters.items()])
+
+        kinds: set[ThresholdKind] = {
+            "relative" if name in relative else "absolute" for name in parameters
+        }
+        self._thresholds: dict[ThresholdKind, Thresholds] = {}
+        for kind in sorted(kinds, reverse=True):
+            rule = copy.deepcopy(settings.threshold) if self._thresholds else settings.threshold
+            # A sign carries one threshold, so an owner's must be larger to keep up with all ranks.
+            self._thresholds[kind] = Thresholds(rule, ranks if encoding == "sign" else 1)
+        self._steps = 0
+        self._shared_at = 0  # the step at which all ranks last held the same state
         # By names, which all ranks share. Under DDP's `join`, their buffers change at other times.
         self._forecasts: dict[tuple[object, ...], Forecast] = {}
-        self._exchanges: list[Exchange] = []
 
-    def begin(self, step: int, scale: Tensor, used: Container[str] | None) -> None:
+    @property
+    def steps(self) -> int:
+        """Clean steps so far."""
+        return self._steps
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all ranks hold the same state, so that one copy of it describes them all."""
+        return self._shared_at == self._steps
+
+    def begin(self, scale: Tensor | float = 1.0, used: Container[str] | None = None) -> None:
         """``scale`` is the loss scale, and ``used`` this rank's parameters that got a gradient."""
-        self._residuals.settle_seeds(keep=False)  # in case the previous step raised
-        self._step, self._used, self._exchanges = step, used, []
-        scale, world_size = scale.double(), self._transport.world_size
+        self.residuals.settle_seeds(keep=False)  # in case the previous step raised
+        self._used = used
+        self._exchanges: list[Exchange] = []
+        if not isinstance(scale, Tensor):
+            scale = torch.tensor(scale, dtype=torch.float64, device="cpu")
+        scale, world_size = scale.double(), self.transport.world_size
         # Beyond this, the ranks' scaled sum could overflow after the residuals were committed.
         ceiling = torch.finfo(torch.float32).max / (4 * world_size) / scale.clamp(min=1)
         factors = torch.stack([unscale := 1 / scale, scale / world_size, unscale, ceiling])
-        device = self._transport.device
+        device = self.transport.device
         self._factors = to_device(factors.numpy(), device) if factors.is_cpu else factors
 
-    def add(self, group: BucketGroup, is_last: bool) -> None:
-        """Start sending a group while backward goes on, unless calibration must see them all."""
-        used, layout = None, group.layout
-        if self._used is not None:  # DDP would discard what is sent for a parameter of no rank
-            flags = [name in self._used for name in layout.names]
-            used = self._transport.any(flags).to(layout.device)
-        control, factors = (
-            self._thresholds[group.is_relative].sender,
-            self._factors.to(layout.device),
-        )
-        criterion = Criterion(control.threshold, self._settings.encoding, factors, used)
-        self._exchanges.append(exchange := self._exchange(group, criterion))
-        self._residuals.seed(group, factors[INTO_RESIDUAL], self._used)
-        if not (is_last or control.needs_calibration):
-            exchange.send(early=self._transport.world_size > 1)
+    def add(self, buckets: Sequence[Bucket], is_last: bool = True) -> None:
+        """Take dense buckets of one device and dtype, whose buffers are the same on each step.
 
-    def finish(self, others_are_finite: bool) -> Outcome | Overflow:
+        Unless they are the last, or calibration must see them all, they start to travel at once.
+        """
+        for group in self.residuals.groups_of(buckets):
+            used, layout = None, group.layout
+            if self._used is not None:  # DDP would discard what is sent for a parameter of no rank
+                flags = [name in self._used for name in layout.names]
+                used = self.transport.any(flags).to(layout.device)
+            control = self._thresholds[group.threshold_kind].sender
+            factors = self._factors.to(layout.device)
+            criterion = Criterion(control.threshold, self._settings.encoding, factors, used)
+            self._exchanges.append(exchange := self._exchange(group, criterion))
+            self.residuals.seed(group, factors[INTO_RESIDUAL], self._used)
+            if not (is_last or control.needs_calibration):
+                exchange.send(early=self.transport.world_size > 1)
+
+    def finish(self, others_are_finite: bool = True) -> Outcome | Overflow:
         """Turn gradients into residuals and messages into gradients.
 
         If any rank is not finite, make all gradients NaN instead, so that every optimizer skips
         the step.
         """
         senders, self._exchanges = self._exchanges, []
-        if not senders:
-            return Outcome() if others_are_finite else Overflow()
-        is_finite = others_are_finite and self._encode_without_spikes(senders)
-        self._residuals.settle_seeds(keep=is_finite)
+        is_finite = others_are_finite and (not senders or self._encode_without_spikes(senders))
+        self.residuals.settle_seeds(keep=is_finite)
         if not is_finite:
             return Overflow(self._abandon(senders))
+        outcome = self._commit_rounds(senders) if senders else Outcome()
+        self._steps += 1
+        return outcome
+
+    def share(self) -> None:
+        """Adopt the ranks' mean residual, which keeps the sum. Call it on all ranks."""
+        if not self.is_shared:  # averaging once more would round
+            self.residuals.share()
+            self._shared_at = self._steps
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole state after ``share``. Before it, the other ranks' residuals count as zero."""
+        divisor = 1 if self.is_shared else self.transport.world_size
+        held: dict[str, Any] = self.residuals.copies(divisor)
+        held["thresholds"] = {kind: each.state_dict() for kind, each in self._thresholds.items()}
+        return {"steps": self._steps, "held": {kind: [*held[kind]] for kind in held}, **held}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a ``state`` that has passed ``saving.check_compressor_state``."""
+        self.residuals.load(state)
+        self._steps = self._shared_at = state["steps"]
+        for kind, thresholds in self._thresholds.items():
+            thresholds.reset()
+            # A relative threshold means nothing as an absolute one, nor the other way round.
+            if saved := state["thresholds"].get(kind):
+                thresholds.load_state_dict(saved)
+
+    def _agree(self, outline: object) -> None:
+        """Raise on all ranks unless their settings and parameters agree. Kernels may differ."""
+        checksum = f"{zlib.crc32(repr(outline).encode()):08x}"
+        extras = {"kernels": "", "the checksum of sizes and optimizers": checksum}
+        everyone = self.transport.handshake(
+            [self._settings.describe() | extras, self.kernels.fault]
+        )
+        settings, faults = zip(*everyone, strict=True)
+        refuse_disagreement(settings)
+        self.kernels.fall_back_together(faults, self.transport.rank)
+
+    def _commit_rounds(self, senders: Sequence[Exchange]) -> Outcome:
         outcome, owners = self._decode_and_commit(senders), senders
         self._spikes.record(_norms(senders))
-        if self._transport.world_size > 2:
+        if self.transport.world_size > 2:
             owners = [self._as_owner(sender) for sender in senders]
             self._encode(owners)
             self._decode_and_commit(owners)
@@ -113,25 +196,23 @@ class Compressor:
         return outcome
 
     def _exchange(self, group: BucketGroup, criterion: Criterion) -> Exchange:
-        layout = group.layout
-        key = criterion.as_owner, *layout.names
-        forecast = self._forecasts.setdefault(key, Forecast(layout.length))
-        return Exchange(
-            group, criterion, self._kernels.for_layout(layout), forecast, self._transport
-        )
+        if (key := (criterion.as_owner, *group.layout.names)) not in self._forecasts:
+            self._forecasts[key] = Forecast(group.layout.length)
+        kernels = self.kernels.for_layout(group.layout)
+        return Exchange(group, criterion, kernels, self._forecasts[key], self.transport)
 
     def _as_owner(self, sender: Exchange) -> Exchange:
-        threshold = self._thresholds[sender.group.is_relative].owner.threshold
+        threshold = self._thresholds[sender.group.threshold_kind].owner.threshold
         criterion = sender.criterion._replace(threshold=threshold, as_owner=True)
         return self._exchange(sender.group, criterion)
 
     def _encode(self, exchanges: Sequence[Exchange]) -> None:
         """Encode all messages, and learn their sizes and whether their gradients are finite."""
-        for relative, alike in _by_kind(exchanges).items():
-            control = self._thresholds[relative].of(alike[0].criterion.as_owner)
+        for kind, alike in _by_kind(exchanges).items():
+            control = self._thresholds[kind].of(alike[0].criterion.as_owner)
             if control.needs_calibration:
                 groups = [(each.group, each.criterion) for each in alike]
-                threshold = calibrate(groups, control.wanted_density, self._step, self._transport)
+                threshold = calibrate(groups, control.wanted_density, self._steps, self.transport)
                 for each in alike:
                     each.restart(each.criterion._replace(threshold=threshold))
         restarted = [True]
@@ -150,26 +231,27 @@ class Compressor:
             self._encode(senders)
             if np.isnan(norms := _norms(senders)).any():
                 return False
-            holds_back = any(each.criterion.threshold for each in senders)
-            if not holds_back or (clip := self._spikes.factor(norms)) is None:
+            entries = sum(each.group.layout.length for each in senders)
+            clip = self._spikes.factor(norms, self.transport.rank, entries)
+            if clip is None or not any(each.criterion.threshold for each in senders):
                 return True
-            self._residuals.settle_seeds(keep=False)
+            self.residuals.settle_seeds(keep=False)
             for each in senders:
                 factors = each.criterion.factors.clone()
                 factors[INTO_RESIDUAL] *= clip
                 each.restart(each.criterion._replace(factors=factors))
-                self._residuals.seed(each.group, factors[INTO_RESIDUAL], self._used)
+                self.residuals.seed(each.group, factors[INTO_RESIDUAL], self._used)
 
     def _decode_and_commit(self, exchanges: Sequence[Exchange]) -> Outcome:
         """Commit a round, each group while the next still travels, and move its thresholds on."""
         for each in exchanges:
             each.send_rest()
         totals = []
-        for relative, alike in _by_kind(exchanges).items():
+        for kind, alike in _by_kind(exchanges).items():
             selected, offered = map(sum, zip(*map(Exchange.commit, alike), strict=True))
             threshold, as_owner = alike[0].criterion.threshold, alike[0].criterion.as_owner
             if offered:
-                self._thresholds[relative].update(as_owner, threshold, selected / offered)
+                self._thresholds[kind].update(as_owner, threshold, selected / offered)
                 totals.append((offered, selected, threshold if math.isfinite(threshold) else 0.0))
         if not totals:
             return Outcome()
@@ -180,7 +262,7 @@ class Compressor:
         finite = {name: flag for each in senders for name, flag in each.abandon().items()}
         if not finite:
             return []
-        at_fault = self._transport.any((~torch.stack([*finite.values()])).tolist()).tolist()
+        at_fault = self.transport.any((~torch.stack([*finite.values()])).tolist()).tolist()
         return [name for name, flag in zip(finite, at_fault, strict=True) if flag]
 
 
@@ -190,6 +272,8 @@ def _norms(exchanges: Sequence[Exchange]) -> Array:
     return norms
 
 
-def _by_kind(exchanges: Sequence[Exchange]) -> dict[bool, list[Exchange]]:
-    kinds = sorted({each.group.is_relative for each in exchanges})
-    return {kind: [each for each in exchanges if each.group.is_relative == kind] for kind in kinds}
+def _by_kind(exchanges: Sequence[Exchange]) -> dict[ThresholdKind, list[Exchange]]:
+    kinds = sorted({each.group.threshold_kind for each in exchanges})
+    return {
+        kind: [each for each in exchanges if each.group.threshold_kind == kind] for kind in kinds
+    }

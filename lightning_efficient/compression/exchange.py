@@ -1,7 +1,7 @@
 """One group of buckets in one round: select, encode, exchange, decode, commit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_efficient import _private
 from lightning_efficient.compression.codec import DamagedMessageError, Entries, find_blocks
-from lightning_efficient.compression.kernels import Code, Criterion, Kernels
+from lightning_efficient.compression.kernels import CEILING, INTO_RESIDUAL, Code, Criterion, Kernels
 from lightning_efficient.compression.layout import Array, BucketGroup, Layout, to_device
 from lightning_efficient.compression.transport import Transfer, Transport
 
@@ -160,14 +160,23 @@ class Exchange:
         """Make the gradients NaN instead of committing. Returns which were finite on this rank."""
         self.restart(self.criterion)
         layout, criterion, were_finite = self.group.layout, self.criterion, {}
-        factor, _, _, ceiling = criterion.factors.tolist()
+        factors = criterion.factors.tolist()
         used = [True] * len(layout.names) if criterion.used is None else criterion.used.tolist()
         for name, gradient, is_used in zip(layout.names, layout.gradients(), used, strict=True):
             if is_used:
-                peak = torch.linalg.vector_norm(gradient, math.inf).double() * factor
-                were_finite[name] = (peak <= ceiling).to(self._transport.device)
+                peak = (
+                    torch.linalg.vector_norm(gradient, math.inf).double() * factors[INTO_RESIDUAL]
+                )
+                were_finite[name] = (peak <= factors[CEILING]).to(self._transport.device)
                 gradient.fill_(math.nan)
         return were_finite
+
+
+def _refuse_damage(is_intact: Tensor) -> None:
+    if not is_intact.is_cpu:
+        _private.assert_on_device(is_intact, str(DamagedMessageError()))
+    elif not is_intact.numpy():
+        raise DamagedMessageError
 
 
 def decode(
@@ -178,16 +187,13 @@ def decode(
     counts: Array,
     layout: Layout,
     code: Code,
+    check: Callable[[Tensor], None] = _refuse_damage,
 ) -> Entries:
-    """The entries of messages with these starts, sizes and counts. Raises if one is damaged."""
+    """The entries of messages with these starts, sizes and counts. ``check`` hears if intact."""
     blocks = find_blocks(starts, sizes, counts, len(words), layout.shard_length)
     total, dtypes = int(counts.sum()), (layout.position_dtype, torch.float32)
     entries = Entries(*(words.new_empty(total, dtype=dtype) for dtype in dtypes))
     if total:
         table = to_device(blocks, words.device)
-        is_intact = kernels.decode(words, table, entries, layout.shard_length, code)
-        if not is_intact.is_cpu:
-            _private.assert_on_device(is_intact, str(DamagedMessageError()))
-        elif not is_intact.numpy():
-            raise DamagedMessageError
+        check(kernels.decode(words, table, entries, layout.shard_length, code))
     return entries

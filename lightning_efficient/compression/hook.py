@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_efficient import _private
 from lightning_efficient._context import Scaler, unwrap
 from lightning_efficient._private import GradBucket
-from lightning_efficient.compression.state import CompressionState, IdleState
+from lightning_efficient.compression.state import CompressionState
 
 
 def threshold_hook(state: CompressionState, bucket: GradBucket) -> torch.futures.Future[Tensor]:
@@ -54,7 +54,7 @@ def compress_gradients(
         )
     if ddp is None:
         warnings.warn("`compress_gradients` has nothing to do in a single process.", stacklevel=2)
-        return IdleState(model, optimizer=optimizer, **settings)
+        return CompressionState(model, optimizer=optimizer, idle=True, **settings)
     scaler = scaler or _private.stock_scaler(model)
     register(ddp, state := CompressionState(ddp, optimizer=optimizer, scaler=scaler, **settings))
     state.guard_discards()

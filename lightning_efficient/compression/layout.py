@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Array: TypeAlias = NDArray[Any]
+ThresholdKind: TypeAlias = Literal["absolute", "relative"]
 
 TILE = 1024
 """The entries that a kernel takes at a time, and that one rank owns together."""
@@ -133,9 +134,9 @@ class BucketGroup(NamedTuple):
     second_moment: Tensor | None  # of the gradient, if the threshold is relative to it
 
     @property
-    def is_relative(self) -> bool:
-        """Whether each entry is measured against its own second moment."""
-        return self.second_moment is not None
+    def threshold_kind(self) -> ThresholdKind:
+        """Relative, if each entry is measured against its own second moment."""
+        return "absolute" if self.second_moment is None else "relative"
 
 
 def enumerate_runs(lengths: Array) -> tuple[Array, Array]:

@@ -45,8 +45,8 @@ def treatment_of(optimizer: Optimizer, group: dict[str, Any]) -> Treatment:
 
 def relative_parameters(
     optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor], settings: Settings
-) -> dict[str, bool]:
-    """Whether each parameter gets a relative threshold. Warns of optimizers that may suffer."""
+) -> set[str]:
+    """The names of those that get a relative threshold. Warns of optimizers that may suffer."""
     choices: dict[int, bool] = {}
     unmeasured: dict[str, None] = {}
     for optimizer in optimizers:
@@ -65,10 +65,10 @@ def relative_parameters(
             stacklevel=2,
         )
     if settings.relative is not None:
-        return dict.fromkeys(parameters, settings.relative)
+        return set(parameters if settings.relative else ())
     # A parameter that is thawed later tends to join the first optimizer.
     usual = next(iter(choices.values()), False)
-    return {name: choices.get(id(parameter), usual) for name, parameter in parameters.items()}
+    return {name for name, parameter in parameters.items() if choices.get(id(parameter), usual)}
 
 
 def _innermost(optimizer: Any, *outer: Optimizer) -> list[Optimizer]:

@@ -2,13 +2,12 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_efficient._private import GradBucket
 from lightning_efficient.compression.kernels import LARGEST_SQUARE
 from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Member
 from lightning_efficient.compression.transport import Transport
@@ -19,6 +18,13 @@ KINDS: tuple[Kind, Kind] = ("residual", "second_moment")
 _REDUCED_AT_ONCE = 1 << 22  # bounds the temporaries of a save
 
 
+class Bucket(NamedTuple):
+    """A flat buffer with the gradients of parameters end to end, each in its memory order."""
+
+    buffer: Tensor
+    parameters: Sequence[Tensor]
+
+
 class Residuals:
     """Stores them flat for each group of buckets, so that a step runs no Python for each tensor.
 
@@ -27,7 +33,7 @@ class Residuals:
     """
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], relative: Container[str], transport: Transport
+        self, parameters: Mapping[str, Tensor], relative: Container[str], transport: Transport
     ) -> None:
         self._parameters, self._relative, self._transport = parameters, relative, transport
         self._names = {id(parameter): name for name, parameter in parameters.items()}
@@ -36,10 +42,10 @@ class Residuals:
         self._seeds: list[tuple[str, Tensor, Tensor]] = []
         self.load({})
 
-    def groups_of(self, buckets: Sequence[GradBucket]) -> list[BucketGroup]:
+    def groups_of(self, buckets: Sequence[Bucket]) -> list[BucketGroup]:
         """The parameters of dense buckets of one dtype: the absolute ones, and the relative."""
         # The layouts hold the buffers, so a rebuilt bucket cannot reuse an address.
-        key = tuple(bucket.buffer().data_ptr() for bucket in buckets)
+        key = tuple(bucket.buffer.data_ptr() for bucket in buckets)
         if key not in self._groups:
             members = [member for bucket in buckets for member in self._members(bucket)]
             placed = {name for group in self._all_groups() for name in group.layout.names}
@@ -133,9 +139,9 @@ class Residuals:
             if (array := getattr(group, kind)) is not None:
                 yield from zip(group.layout.names, array.split(group.layout.lengths), strict=True)
 
-    def _members(self, bucket: GradBucket) -> Iterator[Member]:
-        buffer, start = as_real(bucket.buffer()).view(-1), 0  # torch 2.9 has complex buckets
-        for parameter in bucket.parameters():
+    def _members(self, bucket: Bucket) -> Iterator[Member]:
+        buffer, start = as_real(bucket.buffer).view(-1), 0  # torch 2.9 has complex buckets
+        for parameter in bucket.parameters:
             if (name := self._names.get(id(parameter))) is None:
                 raise ValueError(
                     "DDP reduces a parameter that is not in the model given to CompressionState. "

@@ -1,18 +1,13 @@
 """The checked arguments that the callback and the hook's state have in common."""
 
-import zlib
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Literal, NamedTuple, get_args
 
 from lightning_efficient._arguments import check_choice, check_flag, check_integer, check_number
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.kernels import KernelName
-from lightning_efficient.compression.rules import (
-    FixedThreshold,
-    ThresholdRule,
-    default_rule,
-)
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.rules import FixedThreshold, ThresholdRule, default_rule
 
 Momentum = Literal["auto", "keep"]
 
@@ -81,11 +76,8 @@ def check_settings(
     )
 
 
-def refuse_disagreement(settings: Settings, parameters: object, transport: Transport) -> None:
-    """Raise on all ranks unless their settings and parameters agree. Kernels may differ."""
-    checksum = f"{zlib.crc32(repr(parameters).encode()):08x}"
-    ours = settings.describe() | {"kernels": "", "the checksum of sizes and optimizers": checksum}
-    everyone = transport.gather_json(ours)
+def refuse_disagreement(everyone: Sequence[Mapping[str, str]]) -> None:
+    """Raise unless all ranks have described their settings alike."""
     for rank, theirs in enumerate(everyone):
         for name, first in everyone[0].items():
             if theirs.get(name) != first:

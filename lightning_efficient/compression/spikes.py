@@ -20,22 +20,31 @@ class SpikeClip:
     its sum, do not keep a resumed run from matching the one that saved it.
     """
 
-    def __init__(self, max_norm: float | None, rank: int) -> None:
-        self._max_norm, self._rank = max_norm, rank
+    def __init__(self, max_norm: float | None, optimizers: int) -> None:
+        """Without ``max_norm``, nothing is clipped until all ``optimizers`` are seen to clip."""
+        self._max_norm, self._optimizers = max_norm, max(optimizers, 1)
+        self._limits: dict[int, tuple[float, bool]] = {}
         self._usual_norm = 0.0
 
-    def follow(self, max_norm: float | None) -> None:
-        """Take ``max_norm`` as the norm to which the user clips the mean gradient."""
-        self._max_norm = max_norm
+    def follow(self, optimizer: int, limit: float, *, by_value: bool) -> None:
+        """Learn how the user clips the mean gradient for the optimizer of this index."""
+        self._limits[optimizer] = limit, by_value
 
-    def factor(self, norms: Array) -> float | None:
-        """The factor for this rank, given the norms of all, or None if no rank has a spike."""
-        if self._max_norm is None:
+    def factor(self, norms: Array, rank: int, entries: int) -> float | None:
+        """The factor for ``rank``, given the norms of all, or None if no rank has a spike."""
+        # A spike is scaled down as a whole, which an optimizer that never clips must not feel.
+        if self._max_norm is None and len(self._limits) < self._optimizers:
             return None
-        bound = max(len(norms) * self._max_norm, 2 * self._usual_norm)
+        max_norm = self._max_norm or math.hypot(
+            *(
+                limit * math.sqrt(entries if by_value else 1)
+                for limit, by_value in self._limits.values()
+            )
+        )
+        bound = max(len(norms) * max_norm, 2 * self._usual_norm)
         if norms.max() <= bound:
             return None
-        excess = np.minimum(norms[self._rank], max(_LARGEST_NORM, 2 * bound)) / bound
+        excess = np.minimum(norms[rank], max(_LARGEST_NORM, 2 * bound)) / bound
         return 1 / _power_of_two_above(excess) if excess > 1 else 1.0
 
     def record(self, norms: Array) -> None:

@@ -1,8 +1,5 @@
-"""The owner of all that the hook remembers between steps."""
+"""The hook's state, which joins a ``Compressor`` to a DDP model, its scaler and its optimizers."""
 
-import copy
-import math
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,19 +15,14 @@ from lightning_efficient._context import Scaler, context_of, unwrap
 from lightning_efficient.compression.buckets import BackwardPass
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
-from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.discards import DiscardGuard
 from lightning_efficient.compression.kernels import KernelName
-from lightning_efficient.compression.kernels.choice import KernelChoice
-from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.optimizers import BetaOverride, relative_parameters
 from lightning_efficient.compression.parameters import note_use, reducible
-from lightning_efficient.compression.residuals import Residuals, as_real
 from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.saving import FORMAT_VERSION, THRESHOLD_KINDS, checked_state
-from lightning_efficient.compression.settings import Momentum, check_settings, refuse_disagreement
+from lightning_efficient.compression.saving import FORMAT_VERSION, checked_state, shapes_of
+from lightning_efficient.compression.settings import Momentum, check_settings
 from lightning_efficient.compression.spikes import SpikeClip
-from lightning_efficient.compression.transport import Transport
 
 
 @dataclass(frozen=True)
@@ -69,15 +61,13 @@ class CompressionState:
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
         max_norm: The norm to which you clip gradients, if you do. A rank then clips its own
             spikes before they enter its residual.
+        idle: For a single process, which has no hook: only save again what was loaded.
 
     Attributes:
         last_step: The ``Traffic`` of the latest clean step, or None before the first.
-        steps: Clean steps so far.
         dense_bytes: What dense DDP would have sent from this rank; compare ``sent_bytes``.
         non_finite_parameters: The parameters that made the latest step non-finite on any rank.
     """
-
-    _is_idle = False
 
     def __init__(
         self,
@@ -94,6 +84,7 @@ class CompressionState:
         momentum: Momentum = "auto",
         kernels: KernelName = "auto",
         max_norm: float | None = None,
+        idle: bool = False,
     ) -> None:
         settings = check_settings(
             threshold, relative, encoding, warmup_steps, residual_clip, momentum, kernels, max_norm
@@ -102,7 +93,7 @@ class CompressionState:
         module, ddp = unwrap(model)
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
-        if not (self._is_idle or (dist.is_available() and dist.is_initialized())):
+        if not (idle or (dist.is_available() and dist.is_initialized())):
             raise RuntimeError(
                 "CompressionState needs a process group. Call "
                 "`torch.distributed.init_process_group` first, on every rank."
@@ -113,7 +104,7 @@ class CompressionState:
                 "`skip_all_reduce_unused_params=True`. Remove it: unused parameters send nothing."
             )
         self.scaler, self._context = scaler, context_of(model)
-        if ddp is None and not self._is_idle:  # the module inside DDP
+        if ddp is None and not idle:  # the module inside DDP
             self._context.group = process_group or dist.group.WORLD
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
         parameters = {name.replace("_orig_mod.", ""): p for name, p in module.named_parameters()}
@@ -123,49 +114,25 @@ class CompressionState:
         self._tensors, self._model_bytes = own_size if ddp is None else _private.reduced_size(ddp)
         self._parameters = parameters
 
-        is_relative = relative_parameters(self._optimizers, trainable, settings)
-        kinds = sorted(set(is_relative.values()), reverse=True)
-        self.settings = settings._replace(relative=kinds[0]) if len(kinds) == 1 else settings
-        device = next(iter(trained or parameters.values()), torch.empty(0)).device
-        self._transport = Transport(process_group or self._context.group, device)
-        outline = [(p.numel(), is_relative[name]) for name, p in trainable.items()]
-        refuse_disagreement(self.settings, outline, self._transport)
-        self._run_id = self._transport.gather_json(uuid.uuid4().hex)[0]
-
-        ranks = self._transport.world_size
+        relative_names = relative_parameters(self._optimizers, trainable, settings)
+        is_mixed = 0 < len(relative_names) < len(trainable)
+        self.settings = settings if is_mixed else settings._replace(relative=bool(relative_names))
         may_skip = ddp is None or ddp.find_unused_parameters or ddp.static_graph
-        cases = {
-            Case(p.device, as_real(p).dtype, is_relative[name], encoding, ranks, may_skip): None
-            for name, p in trainable.items()
-            if p.requires_grad and not self._is_idle
-        }
-        self._kernels = KernelChoice(kernels, cases, self._transport)
-        relative_names = {name for name, choice in is_relative.items() if choice}
-        self._residuals = Residuals(trainable, relative_names, self._transport)
-        # A sign carries one threshold, so an owner's must be larger to keep up with all ranks.
-        rules = [settings.threshold, *(copy.deepcopy(settings.threshold) for _ in kinds[1:])]
-        self._thresholds = {
-            kind: Thresholds(rule, ranks if encoding == "sign" else 1)
-            for kind, rule in zip(kinds, rules, strict=False)
-        }
-        self._spikes = SpikeClip(settings.max_norm, self._transport.rank)
+        self._spikes = SpikeClip(settings.max_norm, len(self._optimizers))
         self._compressor = Compressor(
-            settings,
-            self._transport,
-            self._kernels,
-            self._residuals,
-            self._thresholds,
-            self._spikes,
+            self.settings,
+            trainable,
+            relative_names,
+            None if idle else process_group or self._context.group,
+            has_unused=may_skip,
+            spikes=self._spikes,
         )
-        self._transport.take_sent_bytes()
 
-        self.steps = self.dense_bytes = self._sent_bytes = 0
         self.last_step: Traffic | None = None
         self.non_finite_parameters: list[str] = []
+        self.dense_bytes = self._seen_tensors = 0
+        self._reported_bytes = 0  # those of all steps so far, without the saves since a clean one
         self._has_overflowed = False
-        self._limits: dict[int, float] = {}  # of the optimizers that are seen to clip, by index
-        self._shared_at = 0  # the step at which all ranks last held the same state
-        self._save_bytes = self._seen_tensors = 0
         self._backward: BackwardPass | None = None
         self._guard: DiscardGuard | None = None
         self._used: dict[str, Tensor] | None = {} if may_skip else None
@@ -174,14 +141,19 @@ class CompressionState:
         self.watch(self._optimizers)
 
     @property
+    def steps(self) -> int:
+        """Clean steps so far."""
+        return self._compressor.steps
+
+    @property
     def sent_bytes(self) -> int:
         """What this rank has sent, with headers, warm-up, skipped steps and saves."""
-        return self._sent_bytes
+        return self._compressor.transport.sent_bytes
 
     @property
     def kernels(self) -> list[str]:
         """The sets of kernels in use, such as ``["triton"]``."""
-        return self._kernels.names
+        return self._compressor.kernels.names
 
     @property
     def has_adjusted_betas(self) -> bool:
@@ -196,15 +168,15 @@ class CompressionState:
     @property
     def is_shared(self) -> bool:
         """Whether all ranks hold the same state, so that saving it needs no communication."""
-        return self._shared_at == self.steps
+        return self._compressor.is_shared
 
     def residual_norm(self) -> float:
         """The Euclidean norm of this rank's residual."""
-        return self._residuals.norm()
+        return self._compressor.residuals.norm()
 
     def residuals(self) -> dict[str, Tensor]:
         """This rank's unsent gradient, by parameter name. These are views: do not change them."""
-        return self._residuals.by_name("residual")
+        return self._compressor.residuals.by_name("residual")
 
     def summary(self) -> str:
         """The bytes of the run so far, in one line."""
@@ -219,10 +191,7 @@ class CompressionState:
 
     def follow_clipping(self, optimizer: int, limit: float, *, by_value: bool) -> None:
         """Learn how the optimizer of this index clips, unless ``max_norm`` has said so."""
-        self._limits[optimizer] = limit * math.sqrt(self._model_bytes / 4) if by_value else limit
-        # A spike is scaled down as a whole, which an optimizer that never clips must not feel.
-        if self.settings.max_norm is None and len(self._limits) >= len(self._optimizers):
-            self._spikes.follow(math.hypot(*self._limits.values()))
+        self._spikes.follow(optimizer, limit, by_value=by_value)
 
     def guard_discards(self) -> DiscardGuard:
         """From now on, report reduced gradients that no optimizer applies."""
@@ -254,7 +223,7 @@ class CompressionState:
 
     def all_ranks_call(self) -> bool:
         """Whether ``state_dict`` can synchronize, when the others might not call it."""
-        return self.is_shared or self._transport.roll_call(self._run_id)
+        return self.is_shared or self._compressor.transport.roll_call()
 
     def state_dict(self, *, synchronize: bool = True) -> dict[str, Any]:
         """Return the state, the same on every rank. **Call this on all ranks.**
@@ -266,64 +235,47 @@ class CompressionState:
             synchronize: False communicates nothing, for use when other ranks may be gone. The
                 result then lacks their residuals.
         """
-        if synchronize and not self.is_shared:  # averaging once more would round
-            self._residuals.share()
-            self._shared_at, sent = self.steps, self._transport.take_sent_bytes()
-            self._sent_bytes += sent
-            self._save_bytes += sent
-        divisor = 1 if self.is_shared else self._transport.world_size
-        held: dict[str, Any] = self._residuals.copies(divisor)
-        held["thresholds"] = {
-            THRESHOLD_KINDS[k]: t.state_dict() for k, t in self._thresholds.items()
-        }
+        if synchronize:
+            self._compressor.share()
         return {
             "version": FORMAT_VERSION,
-            "shapes": self._shapes(),
-            "steps": self.steps,
+            "shapes": shapes_of(self._parameters),
             "spikes": self._spikes.state_dict(),
-            "held": {kind: list(entries) for kind, entries in held.items()},
-            **held,
+            **self._compressor.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from ``state``, which any number of ranks may have saved."""
-        real_shapes = {name: as_real(p).shape for name, p in self._parameters.items()}
-        state = checked_state(state, self._shapes(), real_shapes)
-        self._residuals.load(state)
+        state = checked_state(state, self._parameters)
+        self._compressor.load_state_dict(state)
         self._spikes.load_state_dict(state["spikes"])
-        self.steps = self._shared_at = state["steps"]
-        for kind, thresholds in self._thresholds.items():
-            thresholds.reset()
-            # A relative threshold means nothing as an absolute one, nor the other way round.
-            if saved := state["thresholds"].get(THRESHOLD_KINDS[kind]):
-                thresholds.load_state_dict(saved)
 
     def take_over(self, earlier: "CompressionState") -> None:
         """Continue from an earlier DDP model's state, if its parameters were the same."""
-        if earlier._shapes() == self._shapes():
+        if shapes_of(earlier._parameters) == shapes_of(self._parameters):
             self.load_state_dict(earlier.state_dict())
 
     def _begin(self) -> BackwardPass:
-        self._seen_tensors, scaler = 0, self.scaler or self._context.scaler
+        self._seen_tensors, self._bytes_at_begin = 0, self.sent_bytes
+        compressor, scaler = self._compressor, self.scaler or self._context.scaler
         if isinstance(scaler, GradScaler):  # whose `get_scale` would wait for the device
-            scale = scaler.scale(torch.ones((), dtype=torch.float32, device=self._transport.device))
+            one = torch.ones((), dtype=torch.float32, device=compressor.transport.device)
+            compressor.begin(scaler.scale(one), self._used)
         else:
-            number = 1.0 if scaler is None else float(scaler.get_scale())
-            scale = torch.tensor(number, dtype=torch.float64, device="cpu")
-        self._compressor.begin(self.steps, scale, self._used)
-        compressor = self._compressor if self.steps >= self.settings.warmup_steps else None
-        return BackwardPass(compressor, self._residuals, self._transport, self._model_bytes)
+            compressor.begin(1.0 if scaler is None else float(scaler.get_scale()), self._used)
+        is_warmup = self.steps < self.settings.warmup_steps
+        return BackwardPass(compressor, self._model_bytes, is_warmup=is_warmup)
 
     def _record(self, outcome: Outcome | Overflow, dense_bytes: int) -> None:
-        sent = self._transport.take_sent_bytes()
-        self._sent_bytes += sent
         self.dense_bytes += dense_bytes
         self._has_overflowed = isinstance(outcome, Overflow)
-        self.non_finite_parameters = [] if isinstance(outcome, Outcome) else [*outcome.parameters]
+        if isinstance(outcome, Overflow):
+            self.non_finite_parameters = [*outcome.parameters]
+            self._reported_bytes += self.sent_bytes - self._bytes_at_begin
+        else:
+            self.last_step = Traffic(*outcome, self.sent_bytes - self._reported_bytes, dense_bytes)
+            self.non_finite_parameters, self._reported_bytes = [], self.sent_bytes
         self._context.overflow_sources = self.non_finite_parameters
-        if isinstance(outcome, Outcome):
-            self.last_step = Traffic(*outcome, sent + self._save_bytes, dense_bytes)
-            self.steps, self._save_bytes = self.steps + 1, 0
         if self._guard is not None and self._has_overflowed:
             self._guard.forget()
         elif self._guard is not None and self.last_step and self.last_step.threshold:
@@ -332,18 +284,9 @@ class CompressionState:
         if self._used is not None:
             self._used.clear()
 
-    def _shapes(self) -> dict[str, list[int]]:
-        return {name: list(parameter.shape) for name, parameter in self._parameters.items()}
-
     def _delayed_density(self) -> float:
         """The latest density, or 1 where nothing is held back."""
         return self.last_step.density if self.last_step and self.last_step.threshold else 1.0
-
-
-class IdleState(CompressionState):
-    """The state of a single process, which sends nothing and saves what it has loaded."""
-
-    _is_idle = True
 
 
 def _as_optimizers(given: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:

@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from itertools import chain
@@ -23,17 +24,18 @@ class Transport:
     """A process group, and a count of the bytes that this rank has sent through it."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        """Without a group, this process is alone and only ``gather_json`` works."""
+        """Without a group, this process is alone and only ``handshake`` works."""
         self._group, self.device = group, device
         self.rank, self.world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.is_peer: Array = np.arange(self.world_size) != self.rank
         self.peers = to_device(self.is_peer.nonzero()[0], device)
         self._sent_bytes = self._last_call = 0
+        self._run_id = uuid.uuid4().hex  # the first rank's, after the handshake
 
-    def take_sent_bytes(self) -> int:
-        """The bytes sent since this was last called."""
-        sent, self._sent_bytes = self._sent_bytes, 0
-        return sent
+    @property
+    def sent_bytes(self) -> int:
+        """The bytes sent since the handshake."""
+        return self._sent_bytes
 
     def dense_bytes(self, tensor: Tensor) -> int:
         """What each rank sends in a ring all-reduce of ``tensor``."""
@@ -77,14 +79,18 @@ class Transport:
         work.wait()
         return received, lengths.tolist()
 
-    def gather_json(self, value: Any) -> list[Any]:
-        """Every rank's ``value``. Under NCCL, ``all_gather_object`` could pick the wrong GPU."""
+    def handshake(self, value: Any) -> list[Any]:
+        """Begin a run, and return every rank's ``value``.
+
+        They travel as JSON, because under NCCL ``all_gather_object`` could pick the wrong GPU.
+        """
         if self.world_size == 1:
             return [value]
-        text = bytearray(json.dumps(value).encode() + b",")
+        text = bytearray(json.dumps([self._run_id, value]).encode() + b",")
         everyone, _ = self.gather(torch.frombuffer(text, dtype=torch.uint8).to(self.device))
-        values: list[Any] = json.loads(b"[" + everyone.cpu().numpy().tobytes()[:-1] + b"]")
-        return values
+        pairs = json.loads(b"[" + everyone.cpu().numpy().tobytes()[:-1] + b"]")
+        self._run_id, self._sent_bytes = pairs[0][0], 0
+        return [theirs for _, theirs in pairs]
 
     def sum_sparse(self, tensor: Tensor) -> Tensor:
         """The sum of the ranks' sparse tensors. NCCL has no all-reduce for these."""
@@ -95,14 +101,14 @@ class Transport:
             indices, values, own.shape, check_invariants=False
         ).coalesce()
 
-    def roll_call(self, occasion: str) -> bool:
+    def roll_call(self) -> bool:
         """Whether every rank calls this, at most a few seconds after the first rank of the group.
 
         All that call it get the same answer. A collective would hang on those that do not.
         """
         if not dist.is_initialized() or self._group is None:
             return False
-        store, key = self._group.get_group_store(), f"lightning_efficient/{occasion}"
+        store, key = self._group.get_group_store(), f"lightning_efficient/{self._run_id}"
         if self.rank == 0:
             call = store.add(key, 1)
             everyone = [f"{key}/{call}/{rank}" for rank in range(1, self.world_size)]

@@ -6,6 +6,7 @@ from lightning.pytorch.strategies.xla import XLAStrategy
 from torch.amp import GradScaler
 
 from lightning_efficient._context import StepContext, context_of, unwrap
+from lightning_efficient._private import stock_scaler
 from lightning_efficient.trainer import _private
 from lightning_efficient.trainer.namespaces import is_instance
 
@@ -25,11 +26,9 @@ def step_context(trainer: Trainer) -> StepContext:
     context = context_of(trainer.lightning_module)
     is_custom = trainer.world_size > 1 and unwrap(trainer.lightning_module).ddp is None
     context.group = dist.group.WORLD if is_custom else None
-    stock = getattr(trainer.precision_plugin, "scaler", None)
-    if isinstance(stock, GradScaler):
+    stock = stock_scaler(trainer.lightning_module)
+    if stock is not None or isinstance(context.scaler, GradScaler):  # an earlier Trainer's
         context.scaler = stock
-    elif isinstance(context.scaler, GradScaler):
-        context.scaler = None  # an earlier Trainer's
     return context
 
 

@@ -11,7 +11,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
 from lightning_efficient.compression.codec import Entries
-from lightning_efficient.compression.kernels import Code, triton_codec, triton_kernels
+from lightning_efficient.compression.kernels import (
+    Code,
+    triton_codec,
+    triton_commit,
+    triton_kernels,
+    triton_select,
+)
 from lightning_efficient.compression.kernels.sample import Case, random_group
 from lightning_efficient.compression.kernels.triton_launch import OPTIONS
 
@@ -40,7 +46,7 @@ def main(capability):
         assert "fma.rn" not in kernel.asm["ptx"], "a fused multiply and add rounds differently"
         compiled[function.__name__] = kernel
 
-    triton_kernels.launch = triton_codec.launch = compile_launch
+    triton_select.launch = triton_commit.launch = triton_codec.launch = compile_launch
     for case, lengths in CASES.items():
         group, criterion = random_group(case, lengths, seed=0)
         layout, encoding = group.layout, criterion.wire_encoding(group)
@@ -55,7 +61,7 @@ def main(capability):
             triton_kernels.commit_sums(group, criterion, entries)
     kernels = {
         name
-        for module in (triton_kernels, triton_codec)
+        for module in (triton_select, triton_commit, triton_codec)
         for name, value in vars(module).items()
         if isinstance(value, JITFunction) and value.fn.__annotations__["return"] is None
     }

@@ -498,7 +498,10 @@ def memory_of_a_step(dtype):
     for step in range(22):
         ddp([gradient.roll(step) for gradient in gradients]).backward()
         model.zero_grad()
-    kept = [*state.residuals().values(), *state._residuals.by_name("second_moment").values()]
+    kept = [
+        *state.residuals().values(),
+        *state._compressor.residuals.by_name("second_moment").values(),
+    ]
     storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in kept}
     return sum(storage.nbytes() for storage in storages.values()) / entries, largest / entries
 

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import torch
@@ -13,26 +13,32 @@ import torch
 from lightning_efficient.compression.kernels import KernelName, Kernels, torch_kernels
 from lightning_efficient.compression.kernels.sample import Case, run_sample
 from lightning_efficient.compression.layout import Layout
-from lightning_efficient.compression.transport import Transport
 
 
 class KernelChoice:
-    """The kernels for a run. Build it on all ranks, which fall back together."""
+    """The kernels for a run.
 
-    def __init__(self, name: KernelName, cases: Iterable[Case], transport: Transport) -> None:
+    Attributes:
+        fault: What went wrong when this rank tried Triton's kernels, or None.
+    """
+
+    def __init__(self, name: KernelName, cases: Iterable[Case]) -> None:
         names = {case: _resolve(name, case.device, case.dtype) for case in cases}
         faults = (_fault(case) for case, name in names.items() if name == "triton")
-        faults_by_rank = transport.gather_json(next(filter(None, faults), None))
-        if fault := next(filter(None, faults_by_rank), None):
-            names = {case: "torch" if name == "triton" else name for case, name in names.items()}
-            if transport.rank == 0:
+        self.fault = next(filter(None, faults), None)
+        self._names = {(case.device, case.dtype): name for case, name in names.items()}
+
+    def fall_back_together(self, faults: Sequence[str | None], rank: int) -> None:
+        """Give up Triton if any rank has a ``fault``."""
+        if fault := next(filter(None, faults), None):
+            self._names |= {key: "torch" for key, name in self._names.items() if name == "triton"}
+            if rank == 0:
                 warnings.warn(
-                    f"On rank {faults_by_rank.index(fault)}, the Triton kernels of gradient "
+                    f"On rank {faults.index(fault)}, the Triton kernels of gradient "
                     f"compression {fault}. All ranks use tensor operators instead, which give the "
                     "same results more slowly. `kernels='torch'` chooses those without a warning.",
                     stacklevel=2,
                 )
-        self._names = {(case.device, case.dtype): name for case, name in names.items()}
 
     @property
     def names(self) -> list[str]:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_efficient.compression.codec import Encoding, Entries, find_blocks
+from lightning_efficient.compression.codec import Encoding, Entries
+from lightning_efficient.compression.exchange import decode
 from lightning_efficient.compression.kernels import Code, Criterion, Kernels, torch_kernels
-from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Member, to_device
+from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Member
 
 
 class Case(NamedTuple):
@@ -64,12 +65,11 @@ def _step(
         words, word_bounds = kernels.encode(selection, layout, code.encoding)
         bounds, ends = selection.bounds.cpu().numpy(), word_bounds.cpu().numpy()
         sizes, counts = ends[1:] - ends[:-1], bounds[1:] - bounds[:-1]
-        blocks = find_blocks(ends[:-1], sizes, counts, len(words), layout.shard_length)
-        out = Entries(*(torch.zeros_like(part[: bounds[-1]]) for part in selection.entries))
-        table = to_device(blocks, case.device)
-        is_intact = kernels.decode(words, table, out, layout.shard_length, code).bool()
+        # The usual check would end the process on a GPU, where a fault must lead to a fallback.
+        checks = [selection.squared_norm.isfinite()]
+        out = decode(kernels, words, ends[:-1], sizes, counts, layout, code, checks.append)
         results[f"{name} message"] = words[: ends[-1]]
-        results[f"{name} checks"] = is_intact & selection.squared_norm.isfinite()
+        results[f"{name} checks"] = torch.tensor(all(checks))
         results[f"{name} positions"], results[f"{name} values"] = out
         return out
 

@@ -1,15 +1,37 @@
 """Triton functions on the entries of a tile, which selecting and committing must do alike."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
 from lightning_efficient.compression import kernels
+from lightning_efficient.compression.kernels import Criterion
+from lightning_efficient.compression.layout import BucketGroup
 
+INTO_RESIDUAL = tl.constexpr(kernels.INTO_RESIDUAL)
+INTO_GRADIENT = tl.constexpr(kernels.INTO_GRADIENT)
+UNSCALE = tl.constexpr(kernels.UNSCALE)
+CEILING = tl.constexpr(kernels.CEILING)
 _KEEP = tl.constexpr(kernels.SECOND_MOMENT_DECAY)
 _TAKE = tl.constexpr(1 - kernels.SECOND_MOMENT_DECAY)
 _SMALLEST_SQUARE = tl.constexpr(kernels.SMALLEST_SQUARE)
 _LARGEST_SQUARE = tl.constexpr(kernels.LARGEST_SQUARE)
 _SMALLEST_SENT = tl.constexpr(kernels.SMALLEST_SENT)
+
+
+def group_arguments(group: BucketGroup, criterion: Criterion) -> dict[str, Any]:
+    """What the kernels over tiles all take."""
+    # `like` gives the tiles' addresses their type. bfloat16 is converted as bits, which rounds the
+    # same in Triton's interpreter.
+    dtype = torch.int16 if group.layout.dtype == torch.bfloat16 else group.layout.dtype
+    return {
+        "like": group.residual[:1].view(dtype),
+        "residual": group.residual,
+        "second_moment": group.second_moment,
+        "factors": criterion.factors,
+    }
 
 
 @triton.jit
