@@ -1,9 +1,8 @@
 """Exact, composable memory and network savers for PyTorch and Lightning."""
 
-import sys
 from typing import TYPE_CHECKING
 
-from lightning_efficient._lazy import lazy_names
+from lightning_efficient._lazy import lazy_names, load_trainer_with_lightning
 from lightning_efficient.accumulation import accumulate
 from lightning_efficient.activations import checkpoint_modules
 from lightning_efficient.compression import (
@@ -17,9 +16,7 @@ from lightning_efficient.compression import (
 )
 from lightning_efficient.precision import LossScaleError, LossScaler, LossScaleStatistics
 
-# Once Lightning is loaded there is no reason to wait, and LightningCLI can then find these classes
-# by their names alone.
-if TYPE_CHECKING or "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules:
+if TYPE_CHECKING:
     from lightning_efficient.trainer import (
         ActivationCheckpointing,
         GradientAccumulator,
@@ -34,6 +31,7 @@ else:
         GradientCompression="trainer",
         LossScalingPrecision="trainer",
     )
+load_trainer_with_lightning()
 
 __all__ = [
     "ActivationCheckpointing",

@@ -10,6 +10,8 @@ REASONS: dict[str, str] = {
     "A LightningModule's own `log` has no switch to turn it off for a rehearsal.",
     "rank_zero_deprecation_category": "Each namespace also sets its own warning class there.",
     "formatwarning": "Each namespace wraps Python's warning format when it is imported.",
+    "filters": "Each namespace puts a filter for its deprecations first when it is imported.",
+    "exec_module": "Python has no hook for the end of an import, such as Lightning's.",
     #
     # Precision
     "frequency": "No hook of a plugin can keep a step scheduler from stepping after a skip.",

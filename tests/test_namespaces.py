@@ -1,13 +1,15 @@
 """``lightning.pytorch``, ``pytorch_lightning`` and Fabric, imported before the package or after."""
 
 import importlib
+import shutil
+import zipfile
 
 import pytest
 import torch
 from torch import nn
 
 import lightning_efficient as le
-from tests.commands import python
+from tests.commands import ROOT, python
 from tests.stack import PIECES, pieces, stack_of
 from tests.trainers import NAMESPACES, loader, make_trainer
 
@@ -18,8 +20,14 @@ logging.getLogger("{namespace}").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", category=pl.utilities.rank_zero.LightningDeprecationWarning)
 warnings.formatwarning = lambda message, *_: f"OWN FORMAT {{message}}\\n"
 """
-PACKAGE = """
-from lightning_efficient import GradientAccumulator
+BARE = "import lightning_efficient\n"
+PIECE = "from lightning_efficient import GradientAccumulator\n"
+UNIFIED = "import lightning\n"
+FABRIC = "import lightning_fabric\n"
+MIDWAY = """
+import sys
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "lightning.pytorch.core"
+                 and __import__("lightning_efficient"))
 """
 TRAINING = """
 import torch
@@ -43,8 +51,17 @@ pl.utilities.rank_zero_info("HEARD AGAIN")
 """
 
 
-@pytest.mark.parametrize("order", [USER + PACKAGE, PACKAGE + USER], ids=["before", "after"])
-@pytest.mark.parametrize("namespace", NAMESPACES)
+@pytest.mark.parametrize(
+    ("namespace", "order"),
+    [
+        pytest.param("lightning.pytorch", MIDWAY + USER, id="the package in the middle of unified"),
+        pytest.param("lightning.pytorch", BARE + USER, id="the package, then unified"),
+        pytest.param("pytorch_lightning", USER + BARE, id="standalone, then the package"),
+        pytest.param("pytorch_lightning", BARE + USER, id="the package, then standalone"),
+        pytest.param("pytorch_lightning", BARE + UNIFIED + USER, id="the package, then both"),
+        pytest.param("pytorch_lightning", FABRIC + PIECE + USER, id="Fabric, a piece, standalone"),
+    ],
+)
 def test_a_script_trains_and_keeps_its_own_logging(tmp_path, namespace, order):
     script = (order + TRAINING).format(namespace=namespace)
     (tmp_path / "train.py").write_text(script)
@@ -62,13 +79,48 @@ def test_a_script_trains_and_keeps_its_own_logging(tmp_path, namespace, order):
     assert "lightning_efficient.GradientAccumulator" in (run / "config.yaml").read_text()
 
 
-def test_a_bare_import_lets_a_config_name_a_piece_by_its_class_alone(tmp_path):
-    script = (
-        "import lightning as L, lightning_efficient;"
-        "print([each.__name__ for base in L.Callback.__subclasses__()"
-        " for each in base.__subclasses__()])"
-    )
-    assert "'GradientCompression'" in python("-c", script, cwd=tmp_path)
+# A small stand-in for Lightning, whose real import takes seconds, in each way it can be imported.
+STAND_IN = {
+    "lightning/__init__.py": "import lightning.pytorch\nTrainer = 1",
+    "lightning/pytorch/__init__.py": "import circle",
+    "lightning/pytorch/cli.py": "",
+    "circle.py": "",
+    "lightning_efficient/__init__.py": (
+        "from lightning_efficient import _lazy\n_lazy.load_trainer_with_lightning()"
+    ),
+    "lightning_efficient/trainer.py": "from lightning import Trainer\nprint('LOADED')",
+}
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize(
+    ("script", "files", "loads"),
+    [
+        ("import lightning_efficient; importlib.util.find_spec('lightning'); import circle", {}, 0),
+        (
+            "import lightning_efficient; importlib.util.find_spec('lightning'); import lightning",
+            {},
+            1,
+        ),
+        ("import lightning_efficient; import lightning.pytorch.cli", {}, 1),
+        ("import lightning_efficient as le; importlib.reload(le); import lightning", {}, 1),
+        ("import lightning_efficient.trainer", {}, 1),
+        ("import lightning.pytorch.cli", {"circle.py": "import lightning_efficient"}, 1),
+        ("import lightning_efficient, lightning", {"lightning_efficient/trainer.py": "1 / 0"}, 0),
+    ],
+)
+def test_the_pieces_load_once_lightning_is_whole(tmp_path, script, files, loads, zipped):
+    hook = "lightning_efficient/_lazy.py", "lightning_efficient/_patches.py"
+    path = tmp_path / "site.zip"
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in (
+            STAND_IN | files | {name: (ROOT / name).read_text() for name in hook}
+        ).items():
+            archive.writestr(name, text)
+    if not zipped:
+        shutil.unpack_archive(path, path := tmp_path / "site")
+    output = python("-S", "-c", f"import importlib.util; {script}", cwd=tmp_path, path=path)
+    assert output.count("LOADED") == loads
 
 
 @pytest.mark.parametrize("namespace", NAMESPACES)
