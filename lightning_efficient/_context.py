@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -146,6 +147,15 @@ class StepContext:
         if self.world_size > 1:
             dist.all_reduce(tensor, group=self.group)
         return tensor
+
+    def gather(self, numbers: Sequence[float], device: torch.device) -> list[list[float]]:
+        """For each of this rank's numbers, its values on all ranks."""
+        if (group := self.group) is None:
+            return [[number] for number in numbers]
+        table = torch.zeros(group.size(), len(numbers), dtype=torch.float64, device=device)
+        table[group.rank()] = table.new_tensor(numbers)
+        columns: list[list[float]] = self.sum_over_ranks(table).T.tolist()
+        return columns
 
 
 class Unwrapped(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 REASONS: dict[str, str] = {
     # Importing both of Lightning's namespaces
     "log": "Each namespace points the shared rank-zero logger at itself when it is imported. "
-    "A LightningModule's own `log` has no switch to turn it off for a rehearsal.",
+    "A LightningModule's own `log` has no switch to turn it off for a rehearsal or a batch's part.",
     "rank_zero_deprecation_category": "Each namespace also sets its own warning class there.",
     "formatwarning": "Each namespace wraps Python's warning format when it is imported.",
     "filters": "Each namespace puts a filter for its deprecations first when it is imported.",
@@ -22,6 +22,8 @@ REASONS: dict[str, str] = {
     "training_step": "No hook sees a batch with its loss, or runs in the learning-rate finder.",
     "backward": "No hook can weigh the loss before the plugin and other callbacks act on it.",
     "optimizer_step": "No hook sees the closure, or can keep a window whose last loss is None.",
+    "_training_step": "Lightning's loop refuses None from one of several ranks, before any hook.",
+    "require_forward_param_sync": "Only this flag of DDP's shows that `manual_backward` reduced.",
     #
     # Activations
     "forward": "Hooks cannot replace a block's call, nor keep a rehearsal from DDP's reducer.",

@@ -8,8 +8,8 @@ import itertools
 import random
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -283,6 +283,36 @@ def reduced_size(ddp: nn.Module) -> tuple[int, int]:
     """The tensors and the bytes that DDP reduces, whatever has been frozen since it was built."""
     data: Any = ddp._get_ddp_logging_data()  # type: ignore[operator]
     return data["num_parameter_tensors"], data["total_parameter_size_bytes"]
+
+
+def reduced_parameters(ddp: nn.Module) -> list[Tensor]:
+    """The parameters that DDP has not been told to ignore."""
+    parameters: list[Tensor] = vars(ddp)["_module_parameters"]
+    return parameters
+
+
+@contextmanager
+def without_gradient_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Mute the hooks that anybody has registered on these. Only their owners hold the handles."""
+    tables: list[Any] = [
+        table
+        for each in parameters
+        for table in (each._backward_hooks, each._post_accumulate_grad_hooks)
+        if table
+    ]
+    hooks = [table.copy() for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, own in zip(tables, hooks, strict=True):
+            table.update(own)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Of any dimension, lazy or synchronized. Their common base has no public name."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 def stock_scaler(model: nn.Module) -> Any:

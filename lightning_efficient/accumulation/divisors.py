@@ -1,6 +1,6 @@
 """Seeing what a loss was divided by: in its autograd graph, or in the calls that computed it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from lightning_efficient import _private
 
 IGNORED_LABEL = -100
 
-_MEAN = 1  # how an autograd node spells `reduction="mean"`
+_MEAN, _SUM = 1, 2  # how an autograd node spells its `reduction`
 _DIVISIONS = (torch.div, torch.true_divide, Tensor.div, Tensor.true_divide, Tensor.__truediv__)
 _CROSS_ENTROPIES: dict[Callable[..., Any], int] = {F.cross_entropy: 1, F.nll_loss: 1}
 if hasattr(F, "linear_cross_entropy"):
@@ -75,6 +75,29 @@ def divisions_in_graph(loss: Tensor) -> list[Division]:
         elif name.startswith("MeanBackward"):
             divisions.append(Division(saved("self_sym_numel"), is_mean=True))
     return [each for each in divisions if each.divisor is not None]
+
+
+def number(divisor: Tensor | float) -> float:
+    """A divisor on the host."""
+    return float(divisor.detach() if isinstance(divisor, Tensor) else divisor)
+
+
+def is_sum(loss: Tensor) -> bool:
+    """Whether the loss ends by adding up terms that were not just divided."""
+    if (node := loss.grad_fn) is None or node.name() != "SumBackward0":
+        return _private.saved_by(node, "reduction") == _SUM
+    return not any(child and child.name().startswith("Div") for child, _ in node.next_functions)
+
+
+def leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors whose ``.grad`` the loss's backward pass will write."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
 
 
 class DivisionWatcher(TorchFunctionMode):

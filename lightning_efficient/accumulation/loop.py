@@ -14,7 +14,8 @@ from lightning_efficient import _private
 from lightning_efficient._arguments import check_flag
 from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient._gradients import accelerator_of, gradient_values, refuse_sharded
-from lightning_efficient.accumulation.divisors import loss_in
+from lightning_efficient._patches import Patches
+from lightning_efficient.accumulation.divisors import leaves_of, loss_in
 from lightning_efficient.accumulation.weights import Weigher, Weight, check_weight
 from lightning_efficient.accumulation.window import Window
 
@@ -59,8 +60,10 @@ def accumulate(
     gradients = _Gradients(module, context, only_own=weight is not None and context.world_size > 1)
     window = Window(model, gradients.parameters, check_flag("normalize", normalize))
     device = accelerator_of(gradients.parameters())
+    reduction = _Reduction(module, ddp, reduces=context.group is not None)
+    ddp = None if context.group is None else ddp  # while steps are local, DDP is not ours to steer
 
-    with closing(_Reduction(module, ddp)) as reduction, closing(gradients):
+    with closing(reduction), closing(gradients):
         for position, batch in enumerate(batches, start=1):
             is_last = position == len(batches)
             with nullcontext() if is_last or ddp is None else ddp.no_sync():
@@ -70,7 +73,8 @@ def accumulate(
                     window.add(loss, items, None if is_last else len(batches))
                 context.dropped_batch |= loss is None
                 if is_last:
-                    window.close(device)
+                    window.count_ranks(device)
+                    window.close()
                     gradients.close()
                 if loss is not None:
                     with (
@@ -114,7 +118,9 @@ class _Gradients:
         # The module's own too, because a reentrant checkpoint hides its leaves.
         trained = [] if self._included else [each for each in self._own if each.requires_grad]
         new = [
-            each for each in dict.fromkeys([*trained, *_leaves(loss)]) if each not in self._included
+            each
+            for each in dict.fromkeys([*trained, *leaves_of(loss)])
+            if each not in self._included
         ]
         outside = [each for each in new if isinstance(each, nn.Parameter) and each not in self._own]
         if outside and self._only_own:
@@ -145,8 +151,10 @@ class _Gradients:
 class _Reduction:
     """Raises if the gradients are reduced otherwise than ``accumulate`` was told."""
 
-    def __init__(self, module: nn.Module, ddp: DistributedDataParallel | None) -> None:
-        self._ddp, self._ran_ddp, self._hook = ddp, False, None
+    def __init__(
+        self, module: nn.Module, ddp: DistributedDataParallel | None, *, reduces: bool
+    ) -> None:
+        self._ddp, self._ran_ddp, self._hook = ddp if reduces else None, False, None
         # A `training_step` runs inside DDP's forward pass, and `manual_backward` asks it to reduce.
         self._in_training_step = ddp is not None and _private.running_ddp() is ddp
         if ddp is not None:
@@ -173,9 +181,14 @@ class _Reduction:
         if ddp is None or not (self._in_training_step and ddp.require_backward_grad_sync):
             yield
             return
-        ddp.require_forward_param_sync = False  # `manual_backward` sets it again
-        yield
-        if not ddp.require_forward_param_sync:
+        patches = Patches()
+        patches.replace(ddp, "require_forward_param_sync", False)
+        try:
+            yield
+        finally:  # `manual_backward` sets it again, and then it must stay
+            if not (has_reduced := ddp.require_forward_param_sync):
+                patches.restore()
+        if not has_reduced:
             raise ValueError(
                 "`backward` did not reduce the gradients. In a `training_step` it must call "
                 "`self.manual_backward`. Leave `backward` out or, with a LossScaler, pass "
@@ -241,14 +254,3 @@ def _default_backward(module: nn.Module) -> Callable[[Tensor], object]:
         trainer.lightning_module.manual_backward if in_training_step else Tensor.backward
     )
     return backward
-
-
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    """The tensors whose ``.grad`` the loss's backward pass will write."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [child for child, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable

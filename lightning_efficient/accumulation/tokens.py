@@ -17,6 +17,7 @@ from lightning_efficient.accumulation.divisors import (
     DivisionWatcher,
     divisions_in_graph,
     loss_in,
+    number,
 )
 
 
@@ -50,7 +51,7 @@ class TokenCounter:
             divisions = [each for each in seen if bool(each.counting) == has_entropy]
             is_one_cross_entropy = has_entropy and len(divisions) == 1
             if is_one_cross_entropy and self._is_one_cross_entropy:
-                divisor: float | None = _number(divisions[0].divisor)  # whatever it masks this time
+                divisor: float | None = number(divisions[0].divisor)  # whatever it masks this time
             else:
                 divisor = self._explain(_with_sum(divisions), labels)
             if divisor is not None and (has_entropy or not _may_be_auxiliary(divisor, divisions)):
@@ -71,7 +72,7 @@ class TokenCounter:
         means = [each for each in divisions if each.counting or each.is_mean]
         if len(divisions) < 2 or self._proportions == [] or not means:
             return
-        counts = sorted(_number(each.divisor) for each in means)
+        counts = sorted(number(each.divisor) for each in means)
         if math.isclose(sum(counts), divisor):  # one mean, whole or in chunks
             return
         earlier, self._proportions = self._proportions, [count / divisor for count in counts]
@@ -90,7 +91,7 @@ class TokenCounter:
         """The one divisor that equals a count of the labels, shifted or not."""
         shifts = [self._counting.shifted] if self._knows_shift else [False, True]
         matches = [
-            (_number(divisor), way)
+            (number(divisor), way)
             for divisor, counting, _ in divisions
             for way in ((counting or Counting())._replace(shifted=each) for each in shifts)
             if _equals(divisor, way, labels)
@@ -106,9 +107,9 @@ class TokenCounter:
 
 def _may_be_auxiliary(divisor: float, divisions: Sequence[Division]) -> bool:
     """A plain mean over all positions fits the labels, even beside a loss that masks some."""
-    others = [each for each in divisions if _number(each.divisor) not in (divisor, 1)]
+    others = [each for each in divisions if number(each.divisor) not in (divisor, 1)]
     return bool(others) and all(
-        each.is_mean for each in divisions if _number(each.divisor) == divisor
+        each.is_mean for each in divisions if number(each.divisor) == divisor
     )
 
 
@@ -116,19 +117,15 @@ def _with_sum(divisions: list[Division]) -> list[Division]:
     """A cross-entropy may be taken in chunks."""
     if len(divisions) < 2 or divisions[0].counting is None:
         return divisions
-    total = sum(_number(each.divisor) for each in divisions)
+    total = sum(number(each.divisor) for each in divisions)
     return [*divisions, Division(total, divisions[0].counting)]
-
-
-def _number(divisor: Tensor | float) -> float:
-    return float(divisor.detach() if isinstance(divisor, Tensor) else divisor)
 
 
 def _equals(divisor: Tensor | float, counting: Counting, labels: Tensor) -> bool:
     tolerance = 1e-5
     if isinstance(divisor, Tensor) and divisor.is_floating_point():
         tolerance = max(tolerance, torch.finfo(divisor.dtype).eps)
-    return math.isclose(_number(divisor), counting.total(labels), rel_tol=tolerance)
+    return math.isclose(number(divisor), counting.total(labels), rel_tol=tolerance)
 
 
 def _find_labels(batch: Any) -> tuple[Tensor, str]:
@@ -157,7 +154,7 @@ def _unexplained(divisions: Sequence[Division], labels: Tensor, expression: str)
         for ignored, count in ways.items():
             if _equals(divisions[0].divisor, Counting(shifted, ignored), labels):
                 fixes.append(count)
-    divisors = " and ".join(f"{_number(each.divisor):g}" for each in divisions)
+    divisors = " and ".join(f"{number(each.divisor):g}" for each in divisions)
     every, shifted_count = Counting().total(labels), Counting(shifted=True).total(labels)
     return _cannot_tell(
         f"the loss was divided by {divisors}, which is not clearly its usual count of the batch's "

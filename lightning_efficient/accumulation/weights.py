@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
+from lightning_efficient._structures import leaves
 from lightning_efficient.accumulation.divisors import divisions_in_graph, loss_in
 from lightning_efficient.accumulation.tokens import TokenCounter
 
@@ -33,16 +33,21 @@ class Weigher:
         self._tokens = TokenCounter()
         self._has_seen_loss = False
 
-    def run(self, step: Callable[[], Any], batch: Any) -> tuple[Any, float]:
-        """The step's output and the batch's weight, read before the step can change the batch."""
+    def run(
+        self, step: Callable[[], Any], batch: Any, samples: int | None = None
+    ) -> tuple[Any, float]:
+        """The step's output and the batch's weight, read before the step can change the batch.
+
+        ``samples`` is their number, if it is known.
+        """
         if self._weight is None:
             return step(), 1.0
         if self._weight == "tokens":
             return self._tokens.run(step, batch)
         if callable(self._weight):
-            weight = _as_weight(self._weight(batch))
+            weight = as_weight(self._weight(batch))
             return step(), weight
-        samples, output = _count_samples(batch), step()
+        samples, output = _count_samples(batch) if samples is None else samples, step()
         if not self._has_seen_loss and (loss := loss_in(output)) is not None:
             self._has_seen_loss = True
             _warn_of_class_weights(loss)
@@ -60,7 +65,8 @@ def _warn_of_class_weights(loss: Tensor) -> None:
         )
 
 
-def _as_weight(value: object) -> float:
+def as_weight(value: object) -> float:
+    """What a weight function returned, or an error."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, Real):
@@ -71,7 +77,7 @@ def _as_weight(value: object) -> float:
 
 
 def _count_samples(batch: Any) -> int:
-    sizes = set(_tensor_lengths(batch))
+    sizes = {len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim}
     if len(sizes) != 1:
         found = f"tensors of lengths {sorted(sizes)}" if sizes else "no tensor with a length"
         raise ValueError(
@@ -79,15 +85,3 @@ def _count_samples(batch: Any) -> int:
             "function that returns the number of samples: `weight=lambda batch: ...`."
         )
     return sizes.pop()
-
-
-def _tensor_lengths(item: Any) -> Iterator[int]:
-    if isinstance(item, Tensor):
-        yield from item.shape[:1]
-    elif isinstance(item, Mapping):
-        yield from _tensor_lengths(list(item.values()))
-    elif is_dataclass(item):
-        yield from _tensor_lengths([getattr(item, field.name) for field in fields(item)])
-    elif isinstance(item, list | tuple):
-        for member in item:
-            yield from _tensor_lengths(member)

@@ -30,9 +30,9 @@ class Window:
     ) -> None:
         self._module, self._context = unwrap(model).module, context_of(model)
         self._parameters, self._normalize = parameters, normalize
-        self._micro_batches = 0
+        self._micro_batches, self._is_open = 0, False
         self._weight = self._divisor = 0.0
-        self._total_weight: float | None = None
+        self._total_weight, self._is_closed = 0.0, False
         self._losses: list[tuple[Tensor, float]] = []  # each with its weight
         self._shared_by = 0  # this many ranks hold their mean, until the next micro-batch
         self._set_aside: dict[str, Tensor] | None = None
@@ -43,8 +43,18 @@ class Window:
         return self._micro_batches
 
     @property
-    def total_weight(self) -> float | None:
-        """The weight over all ranks, or None until ``close``."""
+    def is_open(self) -> bool:
+        """Whether a batch has come, if only to be left out. That is the same on all ranks."""
+        return self._is_open
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the divisor is exact."""
+        return self._is_closed
+
+    @property
+    def total_weight(self) -> float:
+        """The weight over all ranks, after ``count_ranks``."""
         return self._total_weight
 
     @property
@@ -59,24 +69,33 @@ class Window:
         """
         self._micro_batches += 1
         self._weight += weight
-        self._shared_by = 0
+        self._is_open, self._shared_by = True, 0
         loss = loss.detach().reshape(())
         self._losses.append((loss if weight else torch.zeros_like(loss), weight))  # 0 x NaN is NaN
         # A new guess costs a pass over the gradients, so make one only if the old is far too low.
         if length and weight * length > 2 * self._divisor:
             self._set_divisor(weight * length)
 
-    def close(self, device: torch.device | None) -> None:
-        """Make the divisor exact, before the last backward pass, which DDP then reduces.
+    def leave_out(self) -> None:
+        """Note a micro-batch without a loss. The other ranks may have added theirs."""
+        self._is_open, self._shared_by = True, 0
 
-        Ranks sum their weights on ``device``. None says that they all weigh the same.
+    def count_ranks(self, device: torch.device, coming: float | None = None) -> bool:
+        """Sum the ranks' weights, and return whether any rank has a micro-batch.
+
+        ``coming`` is the weight of a last one that has yet to be added.
         """
-        ranks = self._context.world_size
-        self._total_weight = self._weight * ranks
-        if device is not None and ranks > 1:
-            own = torch.full((), self._weight, dtype=torch.float64, device=device)
-            self._total_weight = float(self._context.sum_over_ranks(own))
-        self._set_divisor(self._total_weight / ranks)  # DDP divides by their number
+        totals = [self._weight + (coming or 0), self._micro_batches + (coming is not None)]
+        if self._context.world_size > 1:
+            own = torch.tensor(totals, dtype=torch.float64, device=device)
+            totals = self._context.sum_over_ranks(own).tolist()
+        self._total_weight = totals[0]
+        return totals[1] > 0
+
+    def close(self) -> None:
+        """Make the divisor exact: after ``count_ranks``, and before the pass that DDP reduces."""
+        self._is_closed = True
+        self._set_divisor(self._total_weight / self._context.world_size)  # as DDP divides
 
     @contextmanager
     def weighing(self, loss: Tensor, weight: float, divided_by: int = 1) -> Iterator[None]:
@@ -99,9 +118,8 @@ class Window:
         total = sum((share.to(device) for share in shares), torch.zeros((), device=device))
         if self._context.world_size == 1:
             return total
-        return self._context.sum_over_ranks(total.double()).to(
-            total.dtype
-        )  # one dtype on all ranks
+        # In float64, because a rank without a loss cannot know the others' dtype.
+        return self._context.sum_over_ranks(total.double()).to(total.dtype)
 
     def set_aside(self) -> None:
         """Keep an open window's gradients, in true units, safe from ``zero_grad``."""
@@ -128,13 +146,13 @@ class Window:
 
         One rank's share then stands for all, and a resumed run matches this one exactly.
         """
-        if self.is_shared or not self._micro_batches or (group := self._context.group) is None:
+        if self.is_shared or not self._is_open or self._context.group is None:
             return  # averaging a second time would round
         was_aside, ranks = self._set_aside is not None, self._context.world_size
         self.bring_back()
-        table = torch.zeros(ranks, 3, dtype=torch.float64, device=device)
-        table[group.rank()] = table.new_tensor([self._weight, self._divisor, self._sum()])
-        weights, divisors, loss_sums = self._context.sum_over_ranks(table).T.tolist()
+        own = [self._weight, self._divisor, self._sum(), self._micro_batches]
+        weights, divisors, loss_sums, counts = self._context.gather(own, device)
+        self._micro_batches = int(max(counts))
         self._set_divisor(max(divisors))
         self._set_totals(sum(weights) / ranks, sum(loss_sums) / ranks, ranks)
         _average_gradients(list(self._module.parameters()), self._context, device)
@@ -169,7 +187,7 @@ class Window:
         share = state["world_size"] / world_size
         self._micro_batches, self._divisor = state["micro_batches"], state["divisor"] * share
         self._set_totals(state["weight"] * share, state["loss_sum"] * share, world_size)
-        self._set_aside = dict(state["gradients"])
+        self._set_aside, self._is_open = dict(state["gradients"]), True
 
     def _set_divisor(self, divisor: float) -> None:
         """Zero, for no weight yet, changes nothing."""
@@ -204,13 +222,14 @@ def _average_gradients(
     """With dense collectives alone, because NCCL has no others."""
     own = [[p.grad is not None, p.grad is not None and p.grad.is_sparse] for p in parameters]
     layouts = context.sum_over_ranks(torch.tensor(own, dtype=torch.int32, device=device)).tolist()
+    scale = context.gradient_scale()  # which differs on a rank that has run no backward pass
     for parameter, (holders, sparse_holders) in zip(parameters, layouts, strict=True):
         if not holders:
             continue
         gradient = parameter.grad
         dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-        mean = context.sum_over_ranks((dense / context.world_size).to(device).contiguous())
-        dense.copy_(mean)
+        share = (dense / (context.world_size * scale)).to(device).contiguous()
+        dense.copy_(context.sum_over_ranks(share)).mul_(scale)
         if sparse_holders == holders:
             # The rows that any rank holds, since a sparse optimizer also steps a row of zeros.
             used = torch.zeros(len(parameter), dtype=torch.int32, device=device)

@@ -26,6 +26,32 @@ def ends_epoch(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
 
+STEP_RESULT = "_training_step"
+"""The method of ``optimization_loop`` that calls the strategy, and refuses None among ranks."""
+
+
+def optimization_loop(trainer: Trainer) -> object:
+    """What runs a batch in automatic optimization."""
+    return trainer.fit_loop.epoch_loop.automatic_optimization
+
+
+def hide_loss(result: Any, *, keep_backward: bool) -> None:
+    """Make what ``STEP_RESULT`` returned look like the result of None, to hooks and plugins."""
+    result.loss = None
+    if not keep_backward:
+        result.closure_loss = None
+
+
+def step_value(metric: object) -> Any:
+    """What Lightning logs for a torchmetrics object on a step: the value of its latest call."""
+    return getattr(metric, "_forward_cache", None)
+
+
+def set_step_value(metric: Any, value: Any) -> None:
+    """Replace ``step_value``."""
+    metric._forward_cache = value
+
+
 def step_arguments(trainer: Trainer, batch: Any, batch_idx: int) -> list[Any]:
     """What ``training_step`` receives: whether it gets ``batch_idx`` depends on its signature."""
     return list(trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_idx).values())

@@ -9,11 +9,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_efficient._arguments import check_flag
+from lightning_efficient._arguments import check_flag, check_integer
 from lightning_efficient._context import unwrap
 from lightning_efficient._format import Expected, OrNone, check_entries, check_format
 from lightning_efficient.accumulation.loop import refuse_static_graph
 from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
+from lightning_efficient.accumulation.splitting import Split
 from lightning_efficient.accumulation.weights import Weight, check_weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import _private, reporting
@@ -33,8 +34,14 @@ class GradientAccumulator(Callback):
         normalize: True takes the mean over the micro-batches that really ran, False their sum.
         weight: How many items each micro-batch's loss averages: None (all alike), "samples",
             "tokens" (what the loss divided by), or a function of the batch.
+        micro_batch_size: Run each of the loader's batches in parts of at most this many samples,
+            for the gradient of the whole in less memory.
+        split: ``split(batch, size)`` returns those parts, for a batch that is not made of tensors,
+            arrays and lists with one row for each sample.
     """
 
+    _micro_batch_size: int | None = None  # older pickles lack these two
+    _split: Split | None = None
     _plain_function = "accumulate(model, micro_batches, loss_fn)"
     _charts: ClassVar[Charts] = {
         "Accumulation": {
@@ -50,10 +57,19 @@ class GradientAccumulator(Callback):
         *,
         normalize: bool = True,
         weight: Weight = None,
+        micro_batch_size: int | None = None,
+        split: Split | None = None,
     ) -> None:
         self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
         self._normalize = check_flag("normalize", normalize)
         self._weight = check_weight(weight)
+        if micro_batch_size is not None:
+            self._micro_batch_size = check_integer("micro_batch_size", micro_batch_size, 1)
+        if split is not None and not callable(split):
+            raise TypeError(f"`split` must be a function of a batch and a size, got {split!r}.")
+        if split is not None and micro_batch_size is None:
+            raise ValueError("`split` is used only with a `micro_batch_size`. Give one.")
+        self._split = split
         self._run: WindowDriver | None = None
 
     def estimated_stepping_batches(self, trainer: Trainer) -> float:
@@ -70,13 +86,17 @@ class GradientAccumulator(Callback):
         if stage == "fit":
             self.teardown(trainer, pl_module, stage)
             self._refuse_conflicts(trainer, pl_module)
-            self._run = WindowDriver(trainer, self._normalize, self._weight)
+            splitting = self._micro_batch_size, self._split
+            self._run = WindowDriver(trainer, self._normalize, self._weight, *splitting)
             self._set_length(epoch=0)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check the DDP wrapper, which exists by now."""
         longest = max((self._schedule or {0: trainer.accumulate_grad_batches}).values())
-        refuse_static_graph(unwrap(pl_module).ddp, longest, f"GradientAccumulator({longest})")
+        ddp = unwrap(pl_module).ddp
+        refuse_static_graph(ddp, longest, f"GradientAccumulator({longest})")
+        if self._micro_batch_size is not None:
+            refuse_static_graph(ddp, 2, "`micro_batch_size`")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Follow the schedule: a run resumed inside an epoch gets no epoch start."""

@@ -1,6 +1,8 @@
 """Driving a ``Window`` from a Trainer's automatic optimization."""
 
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,14 +12,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_efficient._closures import single_use
-from lightning_efficient._context import context_of
+from lightning_efficient._context import Footprint, context_of, unwrap
 from lightning_efficient._gradients import gradient_values, optimized_parameters
 from lightning_efficient._patches import Patches
 from lightning_efficient._private import unscales_in_step
 from lightning_efficient.accumulation.divisors import loss_in
+from lightning_efficient.accumulation.handover import loss_without_gradients
+from lightning_efficient.accumulation.parts import BatchSplitter
+from lightning_efficient.accumulation.splitting import Split
 from lightning_efficient.accumulation.weights import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import _private, reporting
+from lightning_efficient.trainer.logs import PartLogs
 from lightning_efficient.trainer.namespaces import rank_zero_warn
 from lightning_efficient.trainer.run import all_ranks_are_saving, step_context
 
@@ -31,18 +37,34 @@ _LAST_MICRO_BATCH_ALONE = (
 class WindowDriver:
     """Wraps three public methods of the Trainer's strategy for the length of one ``fit``."""
 
-    def __init__(self, trainer: Trainer, normalize: bool, weight: Weight) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        normalize: bool,
+        weight: Weight,
+        micro_batch_size: int | None,
+        split: Split | None,
+    ) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
-        self._device = trainer.strategy.root_device
+        self._device, self._context = trainer.strategy.root_device, context_of(self._module)
         self._new_window = partial(Window, self._module, self._parameters, normalize)
         self._window = self._new_window()
-        self._weigher, self._is_weighted = Weigher(weight), weight is not None
+        self._loaded: Mapping[str, Any] | None = None  # until the number of ranks is known
+        self._weigher = Weigher(weight)
+        self._splitter = None
+        if micro_batch_size is not None:
+            settings = micro_batch_size, split, weight
+            self._splitter = BatchSplitter(self._module, self._all_parameters, *settings)
+            self._context.splitter = self._splitter
+            self._context.declare_memory("Gradients of a split batch", self._footprint)
         self._loss, self._weight = torch.zeros(()), 1.0  # of the latest micro-batch
-        self._in_backward = self._has_stepped = self._is_closed = False
-        self._patches = Patches()
+        self._is_left_out = self._is_empty = False  # the latest batch; its window, on all ranks
+        self._in_backward = self._has_stepped = self._has_peers = self._is_closed = False
+        self._patches, self._held_schedulers = Patches(), Patches()
         self._patches.wrap(trainer.strategy, "training_step", self._training_step)
         self._patches.wrap(trainer.strategy, "backward", self._backward)
         self._patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
+        self._patches.wrap(_private.optimization_loop(trainer), _private.STEP_RESULT, self._result)
 
     def module_in_training(self) -> LightningModule | None:
         """The module, or None once the Trainer has gone on to another stage."""
@@ -54,28 +76,36 @@ class WindowDriver:
 
     def set_aside(self) -> None:
         """Keep an open window's gradients safe from ``zero_grad``."""
-        if self._window.total_weight is not None:  # its `optimizer_step` skipped the strategy
+        self._resume()
+        if self._window.is_closed:  # its `optimizer_step` skipped the strategy
             self._window = self._new_window()
         self._window.set_aside()
 
     def finish(self) -> int:
         """Make the open window ready for any later save, and return its micro-batches."""
+        self._held_schedulers.restore()
         self.set_aside()
         self._window.share(self._device)
         return self._window.micro_batches
 
     def close(self) -> None:
         """Undo the patches."""
+        self._held_schedulers.restore()
         self._patches.restore()
+        if self._splitter is not None and self._context.splitter is self._splitter:
+            self._context.splitter = None
+            self._context.declare_memory("Gradients of a split batch", None)
         self._is_closed = True
 
     def save_window(self) -> dict[str, Any] | None:
         """As much of the open window as can be had."""
-        if not self._window.micro_batches:
+        if self._loaded is not None:
+            return dict(self._loaded)
+        if not self._window.is_open:
             return None
         if all_ranks_are_saving(self._trainer) and not (self._is_closed or self._in_backward):
             self._window.share(self._device)
-        if self._in_backward or (self._trainer.world_size > 1 and not self._window.is_shared):
+        if self._in_backward or (self._has_peers and not self._window.is_shared):
             lacking = (
                 "the unfinished window" if self._in_backward else "the other ranks' part of it"
             )
@@ -83,39 +113,130 @@ class WindowDriver:
                 f"This checkpoint is written after an interruption inside an accumulation window. "
                 f"It lacks the gradients of {lacking}."
             )
-        if self._in_backward:
+        if self._in_backward or not self._window.micro_batches:
             return None
         return self._window.state_dict()
 
     def load_window(self, state: Mapping[str, Any] | None) -> None:
         """Replace the window with a saved one, or with none."""
-        self._window = self._new_window()
-        if state is not None:
-            self._window.load_state_dict(state, self._trainer.world_size)
+        self._window, self._loaded = self._new_window(), state
+
+    def _resume(self) -> None:
+        if self._loaded is not None:
+            self._window.load_state_dict(self._loaded, step_context(self._trainer).world_size)
+            self._loaded = None
 
     def _parameters(self) -> list[Tensor]:
         return optimized_parameters(self._trainer.optimizers[0])
 
+    def _all_parameters(self) -> list[Tensor]:
+        return list(dict.fromkeys([*self._module.parameters(), *self._parameters()]))
+
+    def _footprint(self) -> Footprint:
+        """From a window's second batch on, the parts' gradients lie beside the window's."""
+        trained = (each for each in self._module.parameters() if each.requires_grad)
+        is_long = self._trainer.accumulate_grad_batches > 1
+        size = sum(each.nbytes for each in trained) if is_long else 0
+        return Footprint(in_forward=size, in_backward=size)
+
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        step_context(self._trainer)  # here, because the learning-rate finder calls no later hook
-        if self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
+        self._held_schedulers.restore()
+        self._resume()
+        is_first = self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0
+        if is_first:
             self.set_aside()  # Lightning clears the gradients on this batch
-        elif not self._window.micro_batches:  # the loader yielded None for that batch
+        if not self._window.is_open:
+            step_context(self._trainer)  # the learning-rate finder calls no later hook
+        # The loader may have yielded None for the first batch. Parts need the memory now.
+        if self._splitter is not None if is_first else not self._window.is_open:
             self._trainer.optimizers[0].zero_grad()
-        output, self._weight = self._weigher.run(partial(original, *args, **kwargs), args[0])
+        self._has_peers = self._context.world_size > 1  # a save may come once DDP is gone
+
+        with ExitStack() as until_return:
+            patches = Patches()
+            until_return.callback(patches.restore)
+            inner = partial(self._module_step, patches, until_return)
+            patches.wrap(self._module, "training_step", inner)
+            output = original(*args, **kwargs)
+        if self._is_left_out:
+            is_refused = output is None and unwrap(self._module).ddp is not None
+            return torch.zeros(()) if is_refused else output  # until `_result`
         if (loss := loss_in(output)) is None:
             return output
         self._loss = loss.detach()
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
+    def _module_step(
+        self,
+        patches: Patches,
+        until_return: ExitStack,
+        step: Callable[..., Any],
+        batch: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Runs inside DDP's forward pass, whose result decides what DDP waits for."""
+        patches.restore()
+        output, self._weight = self._weigh(lambda part: step(part, *args, **kwargs), batch)
+        self._is_left_out, self._is_empty = output is None, False
+        ddp = None if self._context.group is None else unwrap(self._module).ddp
+        if self._is_left_out:
+            if ddp is not None and ddp.static_graph:
+                raise ValueError(
+                    "`training_step` returned None, but with `static_graph=True` DDP needs the "
+                    "same backward pass on every batch. Remove `static_graph=True`."
+                )
+            if ddp is None and self._has_peers:
+                return None  # Lightning refuses that: only DDP's reduction can be stood in for
+            self._window.leave_out()
+            self._context.dropped_batch = True
+        if not _private.ends_window(self._trainer):
+            return output
+        coming = None if self._is_left_out else self._weight
+        self._is_empty = not self._window.count_ranks(self._device, coming)
+        if ddp is None or not self._is_left_out:
+            return output
+        if self._is_empty:
+            until_return.enter_context(ddp.no_sync())
+            return None
+        return loss_without_gradients(ddp, self._device)
+
+    def _weigh(self, step: Callable[[Any], Any], batch: Any) -> tuple[Any, float]:
+        """The step's output for the whole batch, and the batch's weight."""
+        if self._splitter is None:
+            return self._weigher.run(partial(step, batch), batch)
+        logs = PartLogs()
+
+        def run_part(index: int, part: Any) -> Any:
+            logs.begin_part(index)
+            return step(part)
+
+        patches = Patches()
+        patches.replace(self._module, "log", logs.record)
+        try:
+            whole = self._splitter.run(run_part, batch, self._trainer.accumulate_grad_batches)
+        finally:
+            patches.restore()
+        logs.replay(self._module.log, whole)
+        return whole.output, whole.weight
+
+    def _result(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if self._is_left_out and result.closure_loss is not None:
+            _private.hide_loss(result, keep_backward=result.closure_loss.requires_grad)
+        return result
+
     def _backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any) -> Tensor:
         length, is_last = self._trainer.accumulate_grad_batches, _private.ends_window(self._trainer)
         self._window.bring_back()
         self._in_backward = True
-        self._window.add(self._loss, self._weight, None if is_last else length)
+        if not self._is_left_out:
+            self._window.add(self._loss, self._weight, None if is_last else length)
         if is_last:
-            self._window.close(self._device if self._is_weighted else None)
-        with self._window.weighing(loss, self._weight, divided_by=length):  # by Lightning
+            self._window.close()
+        with ExitStack() as stack:
+            if not self._is_left_out:  # Lightning has divided the loss by the length
+                stack.enter_context(self._window.weighing(loss, self._weight, divided_by=length))
             result = original(loss, *args)
         self._in_backward = False
         return result
@@ -129,19 +250,27 @@ class WindowDriver:
         **kwargs: Any,
     ) -> Any:
         closure = partial(self._end_window, optimizer, closure)
+        self._resume()
         if self._window.micro_batches:  # otherwise the closure is the whole window, and may repeat
             first = not self._has_stepped
             closure = single_use(optimizer, closure, _LAST_MICRO_BATCH_ALONE, first_step=first)
             self._has_stepped = True
-        return original(optimizer, closure, *args, **kwargs)
+        result = original(optimizer, closure, *args, **kwargs)
+        for config in self._trainer.lr_scheduler_configs if self._is_empty else ():
+            if config.interval == "step":  # Lightning steps it on batches that this divides
+                self._held_schedulers.replace(config, "frequency", sys.maxsize)
+        return result
 
     def _end_window(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         loss = closure()
-        if self._window.micro_batches:
-            if self._window.total_weight is None:  # the last micro-batch returned None
+        if self._is_empty:
+            optimizer.zero_grad()  # to None: an optimizer would still step on zeros
+        else:
+            if not self._window.is_closed:  # the last micro-batch returned None
                 self._window.bring_back()
-                self._window.close(self._device if self._is_weighted else None)
-                loss = self._loss  # Lightning's scaler drops the whole window on seeing None
+                self._window.close()
+            if loss is None:  # on which Lightning's scaler would drop the whole window
+                loss = self._loss
             if reporting.is_reported(self._trainer):
                 self._report()
             scaler = getattr(self._trainer.precision_plugin, "scaler", None)
@@ -154,9 +283,11 @@ class WindowDriver:
         window = self._window
         loss = float(window.mean_loss(self._device))
         norm = torch.nn.utils.get_total_norm(gradient_values(self._parameters()))
-        scalars = {"micro_batches": window.micro_batches, "weight": window.total_weight or 0.0}
+        scalars = {"micro_batches": window.micro_batches, "weight": window.total_weight}
+        if self._splitter is not None:
+            scalars["micro_batch_size"] = self._splitter.last_size
         if norm.isfinite():  # an overflowed step is skipped, and should draw no spike
-            scalars["grad_norm"] = float(norm) / context_of(self._module).gradient_scale()
+            scalars["grad_norm"] = float(norm) / self._context.gradient_scale()
             if window.total_weight:
                 scalars["loss"] = loss
         reporting.report(self._trainer, {f"accumulation/{tag}": x for tag, x in scalars.items()})

@@ -1,0 +1,78 @@
+"""Losses without a model behind them, whose backward pass hands over gradients that are known.
+
+DDP, a scaler and every hook treat such a loss like any other, and so need to know of no parts.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_efficient import _private
+
+
+def loss_with_gradients(value: Tensor, gradients: dict[Tensor, Tensor], factor: float) -> Tensor:
+    """A loss whose gradients are these times ``factor``. They move to ``.grad``, uncopied."""
+
+    def hand_over(incoming: Tensor) -> list[Tensor | None]:
+        if not gradients or torch.is_grad_enabled():
+            raise RuntimeError(
+                "The loss of a split batch has no graph left, so it allows one plain backward "
+                "pass, without `create_graph`. Remove `micro_batch_size`, or move that term into "
+                "the loss that `training_step` returns."
+            )
+        scale, handed = incoming.reshape(()) * factor, list(gradients.values())
+        gradients.clear()
+        return [gradient.mul_(scale.to(gradient.device)) for gradient in handed]
+
+    return _apply(value, hand_over, list(gradients))
+
+
+def loss_without_gradients(ddp: DistributedDataParallel, device: torch.device) -> Tensor:
+    """A loss of zero, whose backward pass adds nothing but takes this rank through a reduction."""
+    tables = (each for each in ddp.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    sparse = {each.weight for each in tables if each.sparse}  # by DDP's own rule
+    reduced = [each for each in _private.reduced_parameters(ddp) if each.requires_grad]
+    may_skip = ddp.find_unused_parameters
+    if may_skip:  # one starts the reduction, and what no rank has used keeps its gradient of None
+        reduced = [each for each in reduced if each is reduced[0] or each in sparse]
+
+    def hand_over(_: Tensor) -> list[Tensor | None]:
+        return [
+            zero_gradient(each, sparse=each in sparse)
+            if each.grad is not None or each in sparse or not may_skip
+            else None
+            for each in reduced
+        ]
+
+    return _apply(torch.zeros((), device=device), hand_over, reduced)
+
+
+def zero_gradient(parameter: Tensor, *, sparse: bool) -> Tensor:
+    """Zeros for a parameter, which take no memory until they are stored."""
+    if not sparse:
+        return parameter.new_zeros(()).expand_as(parameter)
+    rows = parameter.new_zeros((1, 0), dtype=torch.int64)
+    values = parameter.new_zeros((0, *parameter.shape[1:]))
+    return torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=True)
+
+
+_HandOver = Callable[[Tensor], list[Tensor | None]]
+
+
+def _apply(value: Tensor, hand_over: _HandOver, parameters: Sequence[Tensor]) -> Tensor:
+    loss: Tensor = _Known.apply(value, hand_over, *parameters)  # type: ignore[no-untyped-call]
+    return loss
+
+
+class _Known(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, hand_over: _HandOver, *parameters: Tensor) -> Tensor:
+        ctx.hand_over = hand_over
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.hand_over(*incoming)

@@ -1,0 +1,364 @@
+"""A batch in parts gives what the whole batch gives."""
+
+import importlib
+import random
+from collections import namedtuple
+from dataclasses import dataclass
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_efficient import GradientAccumulator
+from lightning_efficient.accumulation.splitting import split_batch
+from tests.accumulation.regression import (
+    Regression,
+    assert_same_weights,
+    fit,
+    make_batches,
+    mean_of_means,
+    merged_windows,
+    own,
+    sample_losses,
+    train_by_big_batches,
+    windows_of,
+)
+from tests.accumulation.test_exactness import CountReductions
+from tests.trainers import NAMESPACES, MemoryLogger
+
+Pair = namedtuple("Pair", "inputs labels")
+
+
+@dataclass(frozen=True)
+class Record:
+    rows: torch.Tensor
+    source: str
+
+
+FORMS = {
+    "tensor": lambda x: x,
+    "collated": lambda x: [x, x[:, 0], tuple(map(str, x))],
+    "named": lambda x: Pair(x, x.numpy()),
+    "nested": lambda x: {"views": [x, -x], "meta": {"text": [*map(str, x)], "k": torch.tensor(2)}},
+    "dataclass": lambda x: Record(x, "web"),
+    "strings": lambda x: [*map(str, x)],
+    "ragged": lambda x: {"ids": [[1] * int(row[0]) for row in x], "mask": None, "extra": []},
+    "records": lambda x: [{"text": str(row)} for row in x],
+}
+
+
+@pytest.mark.parametrize("rows", [2, 5])
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_part_looks_like_a_smaller_batch(form, rows):
+    x, size = torch.arange(rows * 3).view(rows, 3), rows // 2
+    parts = split_batch(form(x), size, None)
+    assert repr(parts) == repr([type(parts[0])(form(each), len(each)) for each in x.split(size)])
+
+
+def test_a_batch_encoding_keeps_its_methods():
+    transformers, tokenizers = map(pytest.importorskip, ["transformers", "tokenizers"])
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="a")
+    for tensors in ("pt", None):
+        whole = tokenizer(["b", "a b", "b b b"], padding=bool(tensors), return_tensors=tensors)
+        first, second = (part.batch for part in split_batch(whole, 2, None))
+        assert (len(first.input_ids), len(whole.input_ids)) == (2, 3)
+        assert np.array_equal(second.input_ids, [[1, 1, 1]])
+        assert second.tokens(0) == ["b"] * 3
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ({"x": torch.ones(4), "w": torch.ones(3)}, r"batch\['x'\] has length 4, but batch\['w'\]"),
+        (7, "int has no rows"),
+    ],
+)
+def test_a_batch_of_unclear_size_asks_for_a_function(batch, message):
+    with pytest.raises(ValueError, match=f"{message}.*`split=lambda"):
+        fit(Regression(), [batch], GradientAccumulator(micro_batch_size=2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"micro_batch_size": 0}, ValueError),
+        ({"micro_batch_size": 2.0}, TypeError),
+        ({"micro_batch_size": True}, TypeError),
+        ({"micro_batch_size": 2, "split": "rows"}, TypeError),
+        ({"split": torch.split}, ValueError),
+    ],
+)
+def test_bad_arguments(arguments, error):
+    with pytest.raises(error, match=f"`{[*arguments][-1]}`"):
+        GradientAccumulator(**arguments)
+
+
+@pytest.mark.parametrize("weight", [None, "samples"])
+def test_a_split_function_for_batches_that_lie_across(weight):
+    class Across(Regression):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch.T, batch_idx)
+
+    data, model = make_batches([7, 2, 4]), Across()
+    splitting = {"micro_batch_size": 3, "split": lambda batch, size: batch.split(size, dim=1)}
+    fit(model, [each.T for each in data], GradientAccumulator(2, weight=weight, **splitting))
+    assert_same_weights(
+        model, train_by_big_batches(windows_of(data, 2), weight or mean_of_means)[0]
+    )
+
+
+class Tagger:
+    """Padded labels, a layer that only some rows use, and hooks that are not linear."""
+
+    def __init__(self, loss="mean"):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(6, 4, dtype=torch.float64)
+        self.head, self.rare = nn.Linear(4, 3).double(), nn.Linear(4, 4).double()
+        self.loss, self.gradients, self.sizes = loss, [], []
+
+    def training_step(self, batch, batch_idx):
+        self.sizes.append(len(batch["ids"]))
+        hidden, labels = self.table(batch["ids"]), batch["labels"]
+        if (is_rare := batch["ids"][:, :1, None] == 0).any():
+            hidden = hidden + self.rare(hidden) * is_rare
+        logits = self.head(hidden).transpose(1, 2)
+        if self.loss == "by hand":
+            return F.cross_entropy(logits, labels, reduction="none").sum() / (labels >= 0).sum()
+        return F.cross_entropy(logits, labels, reduction=self.loss)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.gradients.append(
+            [None if p.grad is None else p.grad.clone() for p in self.parameters()]
+        )
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def tagger(namespace=NAMESPACES[0], **settings):
+    base = importlib.import_module(namespace).LightningModule
+    return type("Model", (Tagger, base), {})(**settings)
+
+
+def tagged(sizes, seed=0):
+    torch.manual_seed(seed)
+    batches = []
+    for size in sizes:
+        lengths = torch.randint(1, 6, (size, 1)) * (torch.rand(size, 1) < 0.7)
+        lengths[-1] = 3
+        labels = torch.randint(3, (size, 5)).masked_fill(torch.arange(5) >= lengths, -100)
+        batches.append({"ids": torch.randint(6, (size, 5)), "labels": labels})
+    return batches
+
+
+def count_labels(batch):
+    return (batch["labels"] >= 0).sum()
+
+
+WEIGHTS = [
+    ("mean", None),
+    ("mean", "samples"),
+    ("mean", "tokens"),
+    ("by hand", "tokens"),
+    ("by hand", count_labels),
+    ("sum", lambda batch: 1),
+]
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(("loss", "weight"), WEIGHTS)
+def test_any_weight_gives_the_gradient_of_whole_batches(loss, weight, normalize):
+    def train(size):
+        model, logger = tagger(NAMESPACES[normalize], loss=loss), MemoryLogger()
+        accumulator = GradientAccumulator(
+            2, normalize=normalize, weight=weight, micro_batch_size=size
+        )
+        settings = {"logger": logger, "log_every_n_steps": 1}
+        fit(
+            model, tagged([7, 2, 9, 4, 5]), accumulator, namespace=NAMESPACES[normalize], **settings
+        )
+        return model, logger.history
+
+    whole, tags = train(None)
+    for size in (1, 4):
+        model, history = train(size)
+        assert max(model.sizes) == size
+        torch.testing.assert_close(model.gradients, whole.gradients, rtol=1e-11, atol=1e-13)
+        assert set(history.pop("accumulation/micro_batch_size").values()) == {size}
+        torch.testing.assert_close(history, tags)
+
+
+@pytest.mark.parametrize(
+    ("loss", "fault"), [("by hand", "other than the samples"), ("sum", "a sum")]
+)
+def test_a_loss_that_is_no_mean_over_samples_warns_without_a_weight(loss, fault):
+    with pytest.warns(UserWarning, match=f"{fault}.*`weight="):
+        fit(tagger(loss=loss), tagged([9, 9]), GradientAccumulator(micro_batch_size=4))
+
+
+def test_batch_norm_warns_only_if_it_sees_parts():
+    model = Regression()
+    model.net[1] = nn.BatchNorm1d(4).double()
+    fit(model, make_batches([4]), GradientAccumulator(micro_batch_size=4))
+    with pytest.warns(UserWarning, match="`net.1` is a BatchNorm1d") as caught:
+        fit(model, make_batches([4, 4]), GradientAccumulator(micro_batch_size=2))
+    assert sum("BatchNorm" in str(each.message) for each in caught) == 1
+
+
+class Observed(Regression):
+    """Notes all that a hook or a logger can see."""
+
+    def __init__(self):
+        super().__init__()
+        self.error = (
+            pytest.importorskip("torchmetrics").MeanAbsoluteError().set_dtype(torch.float64)
+        )
+        self.events = []
+        self.net[0].weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        self.net[2].bias.register_post_accumulate_grad_hook(lambda p: self.note(p.grad.clone()))
+
+    def note(self, *values):
+        self.events.append(
+            [value.detach() if torch.is_tensor(value) else value for value in values]
+        )
+
+    def training_step(self, batch, batch_idx):
+        losses = sample_losses(self.net, batch)
+        self.error(losses.detach(), batch[:, 0])
+        self.log("loss", loss := losses.mean(), on_epoch=True)
+        self.log("first", batch[:, 0].mean().item(), on_epoch=True, batch_size=len(batch))
+        self.log_dict({"error": self.error}, on_epoch=True)
+        self.log("worst", losses.max(), reduce_fx="max")
+        self.log("rows", float(len(batch)), reduce_fx=torch.sum, on_epoch=True)
+        return {
+            "loss": loss,
+            "each": losses,
+            "large": (losses > 1).sum(),
+            "ids": batch[:, 1].tolist(),
+        }
+
+    def on_before_zero_grad(self, optimizer):
+        self.note(1)
+
+    def on_before_backward(self, loss):
+        self.note(2, loss)
+
+    def on_after_backward(self):
+        self.note(3, self.net[0].weight.grad.clone())
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.note(4, outputs, batch, self.global_step, self.lr_schedulers().last_epoch)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_hooks_outputs_and_logs_see_one_batch(length):
+    def observe(size):
+        model, logger = Observed(), MemoryLogger()
+        accumulator = GradientAccumulator(length, micro_batch_size=size)
+        fit(model, make_batches([7, 2, 8, 5]), accumulator, logger=logger, log_every_n_steps=1)
+        assert not {"log", "training_step"} & vars(model).keys()
+        logger.history.pop("accumulation/micro_batch_size", None)
+        return model.events, logger.history
+
+    (events, history), (true_events, true_history) = observe(3), observe(None)
+    torch.testing.assert_close(events, true_events)
+    torch.testing.assert_close(history, true_history, rtol=1e-5, atol=1e-6)
+
+
+class Picky(Regression):
+    """Logs through a collective, and leaves out a part that has a NaN."""
+
+    def training_step(self, batch, batch_idx):
+        self.log("rows", float(len(batch)), reduce_fx="sum", sync_dist=True)
+        return None if batch.isnan().any() else super().training_step(batch, batch_idx)
+
+
+def on_ranks(per_rank, length, ddp):
+    model, reductions = Picky(), CountReductions()
+    model.register_buffer("broadcast", torch.zeros(1))
+    accumulator = GradientAccumulator(length, weight="samples", micro_batch_size=3)
+    trainer = fit(model, own(per_rank), accumulator, reductions, ddp=ddp)
+    return model.net.state_dict(), reductions.count, trainer.callback_metrics["rows"]
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+@pytest.mark.parametrize("seed", range(4))
+def test_ranks_run_different_numbers_of_parts(ranks, seed):
+    random.seed(seed)
+    world_size, length = 2 + seed % 2, 1 + seed // 2
+    per_rank = [
+        make_batches(random.choices([1, 3, 4, 11], k=7), rank) for rank in range(world_size)
+    ]
+    for batches in per_rank:
+        for batch in random.sample(batches, 2):
+            batch[0] = torch.nan
+    kept = [[each[3:] if each.isnan().any() else each for each in batches] for batches in per_rank]
+    windows = [window for window in merged_windows(kept, length) if sum(map(len, window))]
+    ddp = {"find_unused_parameters": seed in (1, 2), "gradient_as_bucket_view": seed > 1}
+    for weights, reductions, rows in ranks(world_size).run(on_ranks, per_rank, length, ddp):
+        expected = train_by_big_batches(windows)[0].state_dict()
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-12)
+        assert (reductions, rows) == (len(windows), sum(len(each[-1]) for each in per_rank))
+
+
+def test_a_second_order_backward_pass_is_refused():
+    class SecondOrder(Regression):
+        def backward(self, loss):
+            torch.autograd.grad(loss, list(self.parameters()), create_graph=True)
+
+    with pytest.raises(RuntimeError, match="one plain backward pass"):
+        fit(SecondOrder(), make_batches([4]), GradientAccumulator(micro_batch_size=2))
+
+
+def test_a_closure_can_repeat_a_split_batch():
+    class Searching(Regression):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), max_iter=3)
+
+    data, whole, parts = make_batches([7, 5]), Searching(), Searching()
+    fit(whole, data)
+    fit(parts, data, GradientAccumulator(micro_batch_size=2))
+    assert_same_weights(parts, whole.net, 1e-9)
+
+
+def peak_bytes(function):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return np.cumsum([size for _, size in changes]).max()
+
+
+class Wide(L.LightningModule):
+    def __init__(self, width):
+        super().__init__()
+        self.net = nn.Sequential(
+            *(m for _ in range(8) for m in (nn.Linear(width, width), nn.Tanh()))
+        )
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := self.net(batch).square().mean())
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(("rows", "width", "most"), [(4096, 16, 0.27), (4, 256, 1.15)])
+def test_parts_shrink_activations_and_hold_one_set_of_gradients(rows, width, most):
+    def peak(size):
+        model, data = Wide(width), [torch.ones(rows, width)] * 2
+        return peak_bytes(lambda: fit(model, data, GradientAccumulator(micro_batch_size=size)))
+
+    assert peak(rows // 4) < most * peak(None)
