@@ -36,6 +36,7 @@ def check_flag(name: str, value: object) -> bool:
 
 
 def check_choice(name: str, value: T, choices: Collection[T]) -> T:
+    """Return ``value`` if it is one of the ``choices``."""
     if value not in tuple(choices):
         allowed = ", ".join(map(repr, choices))
         raise ValueError(f"`{name}` must be one of {allowed}, got {value!r}.")

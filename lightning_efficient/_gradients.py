@@ -1,6 +1,8 @@
 """The gradients of many parameters, dense and sparse, as plain tensors."""
 
 from collections.abc import Iterable
+from itertools import filterfalse
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +38,8 @@ def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def accelerator_of(parameters: Iterable[Tensor]) -> torch.device:
     """The first device among the parameters' that is not the CPU, or else the CPU."""
-    return next((each.device for each in parameters if not each.is_cpu), torch.device("cpu"))
+    first = next(filterfalse(attrgetter("is_cpu"), parameters), None)  # no Python for each
+    return torch.device("cpu") if first is None else first.device
 
 
 def refuse_sharded(model: nn.Module, piece: str) -> None:

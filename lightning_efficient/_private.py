@@ -3,9 +3,7 @@
 ``tests/test_private.py`` fails when one of them moves.
 """
 
-import ctypes
 import itertools
-import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -106,12 +104,6 @@ def cpu_allocations(function: Callable[[], Any]) -> list[int]:
     return [event.cpu_memory_usage() for event in before if event.kind() == "memory_alloc"]
 
 
-def python_generator_bits() -> bytes:
-    """The memory of Python's default generator. ``getstate`` makes 625 integers out of it."""
-    header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-    return ctypes.string_at(id(random._inst) + header, size - header)
-
-
 def autograd_node_number() -> int:
     """Tells which saved tensors belong to one operator: it grows with each node of the graph."""
     return torch._C._autograd._get_sequence_nr()
@@ -208,9 +200,8 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 def wrapped_optimizer(optimizer: Any) -> tuple[torch.optim.Optimizer, Any]:
     """The optimizer inside a Trainer's or Fabric's wrapper, and the plugin that steps it."""
-    if (strategy := vars(optimizer).get("_strategy")) is None or "_optimizer" not in vars(
-        optimizer
-    ):
+    strategy = vars(optimizer).get("_strategy")
+    if strategy is None or "_optimizer" not in vars(optimizer):
         return optimizer, None
     return optimizer._optimizer, getattr(strategy, "precision_plugin", None) or strategy.precision
 
@@ -222,10 +213,11 @@ def largest_magnitudes(tensors: Sequence[Tensor], device: torch.device) -> Tenso
     return torch.stack([norm.to(device) for norm in torch._foreach_norm(list(tensors), torch.inf)])
 
 
-def own_buffers(module: nn.Module) -> list[tuple[str, Tensor, bool]]:
+def named_buffers(model: nn.Module) -> list[tuple[str, Tensor, bool]]:
     """Each buffer, and whether it is persistent. Asking ``state_dict`` would cost far more."""
     return [
-        (name, buffer, name not in module._non_persistent_buffers_set)
+        (f"{path}.{name}" if path else name, buffer, name not in module._non_persistent_buffers_set)
+        for path, module in model.named_modules()
         for name, buffer in module._buffers.items()
         if buffer is not None
     ]

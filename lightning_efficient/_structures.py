@@ -24,11 +24,7 @@ _LOCKS = frozenset({type(threading.Lock()), type(threading.RLock())})
 # Objects of these packages run the training. Turning back their state would derail it.
 _MACHINERY = (
     *("torch.distributed.", "torch.optim.", "torch.utils.", "torch.cuda.", "torch._"),
-    *(
-        "lightning.",
-        "pytorch_lightning.",
-        "lightning_fabric.",
-    ),
+    *("lightning.", "pytorch_lightning.", "lightning_fabric."),
     *("lightning_efficient.activations.", "lightning_efficient.compression."),
     *("threading.", "multiprocessing.", "logging.", "enum."),
 )

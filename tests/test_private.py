@@ -1,6 +1,5 @@
 """Each private name still exists, and still means what the package takes it to mean."""
 
-import random
 import signal
 
 import lightning as L
@@ -148,15 +147,6 @@ def test_cpu_allocations_end_before_the_result_is_freed():
     assert _private.cpu_allocations(lambda: torch.empty(100).new_empty(10)) == [400, 40, -400]
 
 
-def test_python_generator_bits_follow_its_state():
-    state, bits = random.getstate(), _private.python_generator_bits()
-    assert len(bits) >= 625 * 4
-    random.random()
-    assert _private.python_generator_bits() != bits
-    random.setstate(state)
-    assert _private.python_generator_bits() == bits
-
-
 def test_tensors_that_one_operator_saves_share_a_node_number():
     x, numbers = torch.ones(1, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(
@@ -239,7 +229,7 @@ def test_buffers_and_autograd_nodes():
     module = torch.nn.Module()
     module.register_buffer("kept", kept := torch.ones(1))
     module.register_buffer("cache", cache := torch.ones(1), persistent=False)
-    assert _private.own_buffers(module) == [("kept", kept, True), ("cache", cache, False)]
+    assert _private.named_buffers(module) == [("kept", kept, True), ("cache", cache, False)]
     halves = torch.ones(2, requires_grad=True) / 2
     assert _private.saved_by(halves.grad_fn, "other") == 2
     assert _private.makes_scalar(halves.sum().grad_fn)

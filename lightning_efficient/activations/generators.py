@@ -2,20 +2,24 @@
 
 import ctypes
 import functools
+import operator
 import pickle
 import random
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_efficient import _private
-
-_CPU = torch.device("cpu")
 _MERSENNE_BYTES = 4 * (624 + 1)  # the key and the position in it
+_LAST_NUMPY_STATE: dict[bytes | None, Any] = {}
+
+
+def _pickle_alike(first: Any, second: Any) -> bool:
+    """``==`` cannot compare states that hold arrays."""
+    return first is second or pickle.dumps(first) == pickle.dumps(second)
 
 
 class Accessor(NamedTuple):
@@ -23,102 +27,68 @@ class Accessor(NamedTuple):
 
     get: Callable[[], Any]
     set: Callable[[Any], Any]
-    changes_on_use: bool = True
-    """Whether a call that left the state as it was cannot have depended on it."""
+    is_unused: Callable[[Any, Any], bool] = _pickle_alike
+    """Whether a call with these states before and after cannot have depended on the object."""
 
 
 def is_array(value: object) -> bool:
-    """Whether this is a NumPy array in memory. NumPy need not be installed."""
-    return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    """Whether this is a NumPy array in memory, rather than a subclass such as a memory map."""
+    return type(value) is np.ndarray
 
 
 def accessor_of(value: Any) -> Accessor | None:
     """The accessor of a random generator or a NumPy array. None for anything else."""
     if isinstance(value, torch.Generator):
-        return Accessor(value.get_state, value.set_state)
+        return Accessor(value.get_state, value.set_state, Tensor.equal)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Accessor(value.getstate, value.setstate)
-    if numpy := sys.modules.get("numpy"):
-        if is_array(value) and value.flags.writeable:
-            return Accessor(value.copy, functools.partial(numpy.copyto, value), False)
-        if isinstance(value, numpy.random.RandomState):
-            return Accessor(functools.partial(value.get_state, legacy=False), value.set_state)
-        if isinstance(value, numpy.random.Generator):
-            value = value.bit_generator
-        if isinstance(value, numpy.random.BitGenerator):
-            return Accessor(lambda: value.state, functools.partial(setattr, value, "state"))
+    if is_array(value) and value.flags.writeable:  # which a call can read without changing it
+        return Accessor(value.copy, functools.partial(np.copyto, value), lambda *_: False)
+    if isinstance(value, np.random.RandomState):
+        return Accessor(functools.partial(value.get_state, legacy=False), value.set_state)
+    if isinstance(value, np.random.Generator):
+        value = value.bit_generator
+    if isinstance(value, np.random.BitGenerator):
+        return Accessor(lambda: value.state, functools.partial(setattr, value, "state"))
     return None
 
 
+@functools.cache
 def global_generators(devices: frozenset[torch.device]) -> list[Accessor]:
     """The default generators of Python, NumPy, the CPU and these devices."""
-    return _global_generators(devices, sys.modules.get("numpy.random"))
-
-
-@functools.cache
-def _global_generators(devices: frozenset[torch.device], numpy_random: Any) -> list[Accessor]:
-    accessors = [_PYTHON, *map(generator_of, devices | {_CPU})]
-    return accessors if numpy_random is None else [*accessors, _numpy_generator(numpy_random)]
+    python = Accessor(random.getstate, random.setstate, operator.eq)
+    numpy = Accessor(_get_numpy_state, _set_numpy_state)
+    return [python, numpy, *map(generator_of, devices | {torch.device("cpu")})]
 
 
 @functools.cache
 def generator_of(device: torch.device) -> Accessor:
     """torch's default generator for a device."""
     if device.type in ("cpu", "meta"):
-        return Accessor(torch.default_generator.get_state, torch.default_generator.set_state)
+        default = torch.default_generator
+        return Accessor(default.get_state, default.set_state, Tensor.equal)
     module = torch.get_device_module(device)
-    return Accessor(
-        functools.partial(module.get_rng_state, device),
-        lambda state: module.set_rng_state(state, device),
-    )
+    get = functools.partial(module.get_rng_state, device)
+    return Accessor(get, lambda state: module.set_rng_state(state, device), Tensor.equal)
 
 
-def _remembering(
-    accessor: Accessor, bits: Callable[[], bytes | None], has_spare: Callable[[Any], bool]
-) -> Accessor:
-    """Copying a Mersenne Twister is slow, so the last copy serves until its ``bits`` change."""
-    last: dict[bytes | None, Any] = {}
-
-    def get() -> Any:
-        if (state := last.get(key := bits())) is None:
-            last.clear()
-            state = accessor.get()
-            # Normal numbers come in pairs, and drawing the spare one changes no bits.
-            if key is not None and not has_spare(state):
-                last[key] = state
-        return state
-
-    def set_state(state: Any) -> None:
-        last.clear()
-        accessor.set(state)
-
-    return Accessor(get, set_state)
+def _get_numpy_state() -> Any:
+    """NumPy copies its Mersenne Twister slowly, so the last copy serves until its bits change."""
+    generator, bits = np.random.get_bit_generator(), None
+    if type(generator) is np.random.MT19937:
+        bits = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES)
+    if (state := _LAST_NUMPY_STATE.get(bits)) is None:
+        _LAST_NUMPY_STATE.clear()
+        state = np.random.get_state(legacy=False)
+        # Normal numbers come in pairs, and drawing the spare one changes no bits.
+        if bits is not None and not state["has_gauss"]:
+            _LAST_NUMPY_STATE[bits] = state
+    return state
 
 
-_PYTHON = _remembering(
-    Accessor(random.getstate, random.setstate),
-    _private.python_generator_bits,
-    lambda state: state[-1] is not None,
-)
-
-
-@functools.cache
-def _numpy_generator(module: Any) -> Accessor:
-    def bits() -> bytes | None:
-        generator = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
-        if generator is None or type(generator) is not module.MT19937:
-            return None
-        return ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES)
-
-    accessor = Accessor(functools.partial(module.get_state, legacy=False), module.set_state)
-    return _remembering(accessor, bits, lambda state: state["has_gauss"])
-
-
-def is_same_state(first: Any, second: Any) -> bool:
-    """Compare two states, in which there may be tensors and arrays."""
-    if isinstance(first, Tensor):
-        return first.equal(second)
-    return first is second or pickle.dumps(first) == pickle.dumps(second)
+def _set_numpy_state(state: Any) -> None:
+    _LAST_NUMPY_STATE.clear()
+    np.random.set_state(state)
 
 
 class Autocast:

@@ -21,10 +21,8 @@ class Containers:
 
     def __init__(self, containers: list[Any]) -> None:
         self._containers = containers
-        self._empty, self._filled = (
-            list(filterfalse(None, containers)),
-            list(filter(None, containers)),
-        )
+        self._empty = list(filterfalse(None, containers))
+        self._filled = list(filter(None, containers))
         self._lengths = list(map(len, self._filled))
         self._views = [each.values() for each in self._filled if isinstance(each, dict)]
         # A module's attributes are many, and if their values are the same, so are their names.

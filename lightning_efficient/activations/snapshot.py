@@ -25,7 +25,6 @@ from lightning_efficient.activations.generators import (
     accessor_of,
     global_generators,
     is_array,
-    is_same_state,
 )
 from lightning_efficient.activations.history import Containers, History, Place, Walk, refill
 from lightning_efficient.activations.tensors import HeldTensor, checksum, is_plain
@@ -132,7 +131,7 @@ class Snapshot:
         self._states = [
             (accessor, state)
             for accessor, state in self._states
-            if not (accessor.changes_on_use and is_same_state(accessor.get(), state))
+            if not accessor.is_unused(state, accessor.get())
         ]
         storages = {id(t.untyped_storage()) for held, t in self._copied_state if held.copied}
         self._watched, self._copied_state, self._caches = [], [], []

@@ -6,6 +6,7 @@ import random
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,10 +92,5 @@ def _relative_distance(pairs: list[tuple[float, float]]) -> float:
 
 @functools.lru_cache(maxsize=256)
 def _sampled_indices(shape: torch.Size) -> list[list[int]]:
-    count = math.prod(shape)
-    positions = random.Random(0).sample(range(count), min(count, _SAMPLES))
-    strides = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
-    return [
-        [position // stride % size for position in positions]
-        for size, stride in zip(shape, strides, strict=True)
-    ]
+    positions = random.Random(0).sample(range(shape.numel()), min(shape.numel(), _SAMPLES))
+    return [each.tolist() for each in np.unravel_index(positions, shape)]

@@ -1,12 +1,11 @@
 """Counts of taken and skipped steps, and the explanation when too many are skipped."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
-
-from lightning_efficient._format import Each, Expected
+from heapq import nlargest
+from operator import itemgetter
+from typing import NamedTuple
 
 _NAMED_PARAMETERS = 5
 
@@ -53,70 +52,44 @@ class LossScaleStatistics:
         return "\n".join(lines)
 
 
-class StepCounts:
-    """How many steps were taken and skipped, and which parameters overflowed."""
+class StepCounts(NamedTuple):
+    """How many steps were taken and skipped. The fields' names are part of the saved format."""
 
-    ENTRIES: ClassVar[dict[str, Expected]] = {
-        "total_steps": int,
-        "skipped_steps": int,
-        "last_step_skipped": bool,
-        "last_loss": float | None,
-        # By optimizer: a healthy generator must not hide a discriminator that never steps.
-        "consecutive_skips": Each(int),
-        "overflows": Each(int),  # by parameter
-    }
+    total_steps: int
+    skipped_steps: int
+    last_step_skipped: bool
+    last_loss: float | None
+    # By optimizer: a healthy generator must not hide a discriminator that never steps.
+    consecutive_skips: dict[int, int]
+    overflows: dict[str, int]  # by parameter
 
-    def __init__(self) -> None:
-        self._total_steps = 0
-        self._skipped_steps = 0
-        self._last_step_skipped = False
-        self._last_loss: float | None = None
-        self._streaks: dict[int, int] = {}
-        self._overflows: Counter[str] = Counter()
-
-    def record(self, optimizer: int, verdict: Verdict) -> None:
-        """Count one step of the optimizer with this index."""
-        self._total_steps += 1
-        self._skipped_steps += verdict.overflowed
-        self._last_step_skipped = verdict.overflowed
-        self._overflows.update(verdict.parameters)
-        if verdict.last_loss is not None:
-            self._last_loss = verdict.last_loss
-        if verdict.has_gradients:
-            streak = self._streaks.get(optimizer, 0)
-            self._streaks[optimizer] = streak + 1 if verdict.overflowed else 0
+    def advance(self, optimizer: int, verdict: Verdict) -> "StepCounts":
+        """The counts after one more step of the optimizer with this index."""
+        streak = self.consecutive_skips.get(optimizer, 0) + 1 if verdict.overflowed else 0
+        overflows = {name: self.overflows.get(name, 0) + 1 for name in verdict.parameters}
+        return StepCounts(
+            self.total_steps + 1,
+            self.skipped_steps + verdict.overflowed,
+            verdict.overflowed,
+            self.last_loss if verdict.last_loss is None else verdict.last_loss,
+            self.consecutive_skips | ({optimizer: streak} if verdict.has_gradients else {}),
+            self.overflows | overflows,
+        )
 
     def statistics(self, loss_scale: float) -> LossScaleStatistics:
         """The counts as they stand."""
         return LossScaleStatistics(
             loss_scale,
-            self._total_steps,
-            self._skipped_steps,
-            max(self._streaks.values(), default=0),
-            self._last_step_skipped,
-            self._last_loss,
-            tuple(self._overflows.most_common(_NAMED_PARAMETERS)),
+            self.total_steps,
+            self.skipped_steps,
+            max(self.consecutive_skips.values(), default=0),
+            self.last_step_skipped,
+            self.last_loss,
+            tuple(nlargest(_NAMED_PARAMETERS, self.overflows.items(), key=itemgetter(1))),
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        """The ``ENTRIES``."""
-        return {
-            "total_steps": self._total_steps,
-            "skipped_steps": self._skipped_steps,
-            "last_step_skipped": self._last_step_skipped,
-            "last_loss": self._last_loss,
-            "consecutive_skips": dict(self._streaks),
-            "overflows": dict(self._overflows),
-        }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a state that the caller has checked against ``ENTRIES``."""
-        self._total_steps = state["total_steps"]
-        self._skipped_steps = state["skipped_steps"]
-        self._last_step_skipped = state["last_step_skipped"]
-        self._last_loss = state["last_loss"]
-        self._streaks = dict(state["consecutive_skips"])
-        self._overflows = Counter(state["overflows"])
+NO_STEPS = StepCounts(0, 0, False, None, {}, {})
 
 
 class Counted(ABC):

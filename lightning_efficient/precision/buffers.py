@@ -150,12 +150,10 @@ class BufferSnapshot:
 
     def _live(self) -> dict[str, tuple[Tensor, bool]]:
         found: dict[int, tuple[str, Tensor, bool]] = {}
-        for path, module in self._model.named_modules():
-            for name, buffer, persistent in _private.own_buffers(module):
-                if (persistent or buffer.is_floating_point() or buffer.is_complex()) and (
-                    _is_writable(buffer)
-                ):
-                    found.setdefault(id(buffer), (f"{path}.{name}".lstrip("."), buffer, persistent))
+        for name, buffer, persistent in _private.named_buffers(self._model):
+            is_restored = persistent or buffer.is_floating_point() or buffer.is_complex()
+            if is_restored and _is_writable(buffer):
+                found.setdefault(id(buffer), (name, buffer, persistent))
         # Through `data`, because a retained graph may still hold a buffer that is restored.
         return {name: (buffer.data, persistent) for name, buffer, persistent in found.values()}
 

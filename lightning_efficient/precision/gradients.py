@@ -81,8 +81,9 @@ class ScaledGradients:
             return
         seen: dict[int, Tensor] = {}
         for index, parameters in self._by_optimizer(with_rest=True).items():
-            own = [parameter for parameter in parameters if id(parameter) not in seen]
-            seen.update(zip(map(id, own), own, strict=True))
+            earlier = len(seen)
+            seen.update(zip(map(id, parameters), parameters, strict=True))
+            own = list(seen.values())[earlier:]
             if check or self._scale != 1:
                 found = self._unscale_and_check(own, 1 / self._scale)
                 if len(own) == len(parameters):

@@ -1,6 +1,7 @@
 """The owner of the loss scale and the counts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -18,6 +19,7 @@ from lightning_efficient._gradients import refuse_sharded
 from lightning_efficient._selectors import Selectors, check_selectors
 from lightning_efficient.precision import stepping
 from lightning_efficient.precision.accounting import (
+    NO_STEPS,
     Counted,
     LossScaleError,
     LossScaleStatistics,
@@ -89,7 +91,7 @@ class LossScaler(Counted):
         refuse_reduced_weights(module)
         self._handles = keep_in_fp32(module, check_selectors("fp32_modules", fp32_modules))
 
-        self._scale, self._counts = self._rule.start(), StepCounts()
+        self._scale, self._counts = self._rule.start(), NO_STEPS
         self._gradients, self._buffers = ScaledGradients(model), BufferSnapshot(module)
         self._is_managed = self._is_watched = False
         self._ever_stepped: set[int] = set()
@@ -192,7 +194,8 @@ class LossScaler(Counted):
             self._read_results()
         used_scale, context = self._scale.scale, context_of(self._model)
         # The host must know now if this could be one skip too many.
-        may_fail = self._counts.statistics(1).consecutive_skips + len(checks) > self._max_skips
+        streak = max(self._counts.consecutive_skips.values(), default=0)
+        may_fail = streak + len(checks) > self._max_skips
         skips, skipped = [], None
         if may_fail or all(check.is_read for check in checks):
             skips = [check.verdict for check in checks if check.verdict.overflowed]
@@ -220,7 +223,7 @@ class LossScaler(Counted):
             "scale": self.get_scale(),
             "clean_steps": self._scale.clean_steps,
             "overflows_since_growth": self._scale.overflows,
-            **self._counts.state_dict(),
+            **deepcopy(self._counts._asdict()),
             # Inside a window, a skip after resuming must still be able to restore the buffers.
             "buffers": self._buffers.state_dict(),
         }
@@ -233,7 +236,7 @@ class LossScaler(Counted):
         state = read_state(owner, state_dict, self._buffers.entries())
         self._read_results()
         self._buffers.load_state_dict(state["buffers"])
-        self._counts.load_state_dict(state)
+        self._counts = StepCounts(*(deepcopy(state[name]) for name in StepCounts._fields))
         if state["precision"] == self._precision:
             entries = state["scale"], state["clean_steps"], state["overflows_since_growth"]
             self._scale = self._rule.resume(ScaleState(*entries))
@@ -300,7 +303,7 @@ class LossScaler(Counted):
     def _read_results(self) -> None:
         while self._uncounted:
             index, check = self._uncounted.pop(0)
-            self._counts.record(index, check.verdict)
+            self._counts = self._counts.advance(index, check.verdict)
         verdicts, self._unapplied = [check.verdict for check in self._unapplied], []
         if any(verdict.has_gradients for verdict in verdicts):
             overflowed = any(verdict.overflowed for verdict in verdicts)

@@ -8,11 +8,17 @@ from torch import Tensor
 from lightning_efficient import _private
 from lightning_efficient._arguments import check_number
 from lightning_efficient._format import Each, Expected, OrNone, check_entries, check_format
-from lightning_efficient.precision.accounting import StepCounts
+from lightning_efficient.precision.accounting import NO_STEPS
 
 FORMAT_VERSION = 2
 
-_ENTRIES: dict[str, Expected] = StepCounts.ENTRIES | {
+_ENTRIES: dict[str, Expected] = {
+    "total_steps": int,
+    "skipped_steps": int,
+    "last_step_skipped": bool,
+    "last_loss": float | None,
+    "consecutive_skips": Each(int),
+    "overflows": Each(int),
     "precision": {"16-mixed", "bf16-mixed"},
     "scale": float,
     "clean_steps": int,
@@ -27,7 +33,7 @@ def read_state(
     """Return the state in the current format, or refuse it. ``buffers`` are the model's."""
     if (clean_steps := _private.clean_steps_of_grad_scaler(state)) is not None:
         new_run = {"precision": "16-mixed", "overflows_since_growth": 0, "buffers": None}
-        state = {**state, **new_run, **StepCounts().state_dict(), "clean_steps": clean_steps}
+        state = {**state, **new_run, **NO_STEPS._asdict(), "clean_steps": clean_steps}
     elif check_format(owner, state, FORMAT_VERSION) == 1:
         state = {**state, "overflows_since_growth": 0}  # which version 1 did not save
     check_entries(owner, state, _ENTRIES)
