@@ -77,7 +77,9 @@ def save_on_rank_0_alone(names, path, last_batch):
     weights, trainer = train(names, StopAfterBatch(path, last_batch))
     with warnings.catch_warnings(record=True, action="always") as caught:
         if trainer.is_global_zero:
-            trainer.save_checkpoint(path)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("lightning_efficient.compression.transport._ROLL_CALL_SECONDS", 0.1)
+                trainer.save_checkpoint(path)
         else:
             deadline = time.monotonic() + 30
             while not path.exists():

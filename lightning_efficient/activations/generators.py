@@ -74,7 +74,7 @@ def generator_of(device: torch.device) -> Accessor:
 
 def _get_numpy_state() -> Any:
     """NumPy copies its Mersenne Twister slowly, so the last copy serves until its bits change."""
-    generator, bits = np.random.get_bit_generator(), None
+    generator, bits = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
     if type(generator) is np.random.MT19937:
         bits = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES)
     if (state := _LAST_NUMPY_STATE.get(bits)) is None:

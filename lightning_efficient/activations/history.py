@@ -1,7 +1,7 @@
 """What one call of a block leaves to the next, so that the next has less to record."""
 
 from itertools import chain, filterfalse
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from lightning_efficient._structures import Contents, contents_of, set_contents
 
 # Above this many elements, a frozen parameter is taken for a weight until it is seen to change.
 _LARGE = 2**20
+
+_requires_grad = attrgetter("requires_grad")
 
 Place: TypeAlias = tuple[str, int]
 """A tensor's description, and how many before it in the block have the same one."""
@@ -72,13 +74,13 @@ class History:
     """The tensors that a block is known to change in place, and the last walk through it."""
 
     def __init__(self) -> None:
-        self.walk: Walk | None = None
+        self._walk: Walk | None = None
         self._calls = 0
         self._is_mostly_frozen = False
         self._written: set[Place] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"walk": None}
+        return vars(self) | {"_walk": None}
 
     @property
     def is_first_call(self) -> bool:
@@ -89,6 +91,17 @@ class History:
     def written_count(self) -> int:
         """How many tensors the block is known to change."""
         return len(self._written)
+
+    def last_walk(self) -> Walk | None:
+        """What ``note_walk`` was last given, if nothing in it has been moved or frozen since."""
+        walk = self._walk
+        if walk and walk.containers.is_unchanged() and all(map(_requires_grad, walk.weights)):
+            return walk
+        return None
+
+    def note_walk(self, walk: Walk | None) -> None:
+        """Keep a walk for the next call. None is for a block with state of its own."""
+        self._walk = walk
 
     def is_written(self, place: Place) -> bool:
         """Whether an earlier call changed the tensor in this place."""

@@ -169,8 +169,7 @@ class Snapshot:
             accessor.set(state)
 
     def _record_owners(self, owners: Sequence[Any]) -> Containers:
-        walk = self._history and self._history.walk
-        if walk and walk.containers.is_unchanged() and all(map(_requires_grad, walk.weights)):
+        if self._history and (walk := self._history.last_walk()):
             self.weights, self._seen = walk.weights.copy(), walk.seen.copy()
             return walk.containers
         for owner in owners:
@@ -179,7 +178,7 @@ class Snapshot:
         if self._history is not None:
             has_state = self.tensors or self._records or self._accessors
             walk = Walk(containers, self.weights.copy(), self._seen.copy())
-            self._history.walk = None if has_state else walk
+            self._history.note_walk(None if has_state else walk)
         return containers
 
     def _record(self, value: Any, owner: Any, key: Any, *, is_argument: bool) -> Any:
