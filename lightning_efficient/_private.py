@@ -302,6 +302,14 @@ def without_gradient_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
             table.update(own)
 
 
+def collectives_so_far(group: Any) -> int | None:
+    """A count that grows with each collective of a process group, if its backend keeps one."""
+    try:
+        return None if group is None else int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     """Of any dimension, lazy or synchronized. Their common base has no public name."""
     return isinstance(module, nn.modules.batchnorm._BatchNorm)

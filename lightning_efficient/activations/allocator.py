@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_efficient import _private
+from lightning_efficient._generators import generator_of
 from lightning_efficient.activations.budget import MIB
-from lightning_efficient.activations.generators import generator_of
 from lightning_efficient.activations.operators import name_of
 from lightning_efficient.activations.tensors import is_plain, tensors_in
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from lightning_efficient._generators import is_array
 from lightning_efficient._structures import contents_of
-from lightning_efficient.activations.generators import is_array
 
 Extent: TypeAlias = Counter[Hashable]
 """For each field of a batch, its size along each dimension and in all. ``<=`` compares two."""

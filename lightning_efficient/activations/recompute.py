@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_efficient import _private
-from lightning_efficient.activations.generators import Autocast
+from lightning_efficient._generators import Autocast
 from lightning_efficient.activations.history import History
 from lightning_efficient.activations.selective import KeptResults
 from lightning_efficient.activations.snapshot import Snapshot

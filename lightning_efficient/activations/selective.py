@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from lightning_efficient import _private
+from lightning_efficient._generators import Accessor, generator_of
 from lightning_efficient._structures import leaves
-from lightning_efficient.activations.generators import Accessor, generator_of
 from lightning_efficient.activations.operators import name_of
 from lightning_efficient.activations.tensors import checksum, is_plain, tensors_in
 

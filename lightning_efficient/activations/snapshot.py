@@ -12,6 +12,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_efficient import _private
+from lightning_efficient._generators import (
+    Accessor,
+    accessor_of,
+    global_generators,
+    is_array,
+)
 from lightning_efficient._structures import (
     ATOMS,
     Contents,
@@ -19,12 +25,6 @@ from lightning_efficient._structures import (
     contents_of,
     is_shared_by_threads,
     rebuilt,
-)
-from lightning_efficient.activations.generators import (
-    Accessor,
-    accessor_of,
-    global_generators,
-    is_array,
 )
 from lightning_efficient.activations.history import Containers, History, Place, Walk, refill
 from lightning_efficient.activations.tensors import HeldTensor, checksum, is_plain

@@ -11,10 +11,10 @@ from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient import _private
+from lightning_efficient._generators import accessor_of
 from lightning_efficient._lazy import lazy_names
 from lightning_efficient._patches import Patches
 from lightning_efficient._structures import leaves
-from lightning_efficient.activations.generators import accessor_of
 from lightning_efficient.activations.history import History
 from lightning_efficient.activations.recompute import Recomputation, nesting
 from lightning_efficient.activations.selective import KeptResults, OperatorKey

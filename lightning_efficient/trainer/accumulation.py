@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
@@ -22,7 +22,7 @@ from lightning_efficient.trainer.namespaces import Callback, Charts, is_instance
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_sharding
 from lightning_efficient.trainer.windows import WindowDriver
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class GradientAccumulator(Callback):
@@ -35,12 +35,13 @@ class GradientAccumulator(Callback):
         weight: How many items each micro-batch's loss averages: None (all alike), "samples",
             "tokens" (what the loss divided by), or a function of the batch.
         micro_batch_size: Run each of the loader's batches in parts of at most this many samples,
-            for the gradient of the whole in less memory.
+            for the gradient of the whole in less memory. "auto" starts with whole batches, and
+            halves the size whenever memory runs out.
         split: ``split(batch, size)`` returns those parts, for a batch that is not made of tensors,
             arrays and lists with one row for each sample.
     """
 
-    _micro_batch_size: int | None = None  # older pickles lack these two
+    _micro_batch_size: int | Literal["auto"] | None = None  # older pickles lack these two
     _split: Split | None = None
     _plain_function = "accumulate(model, micro_batches, loss_fn)"
     _charts: ClassVar[Charts] = {
@@ -57,13 +58,19 @@ class GradientAccumulator(Callback):
         *,
         normalize: bool = True,
         weight: Weight = None,
-        micro_batch_size: int | None = None,
+        micro_batch_size: int | Literal["auto"] | None = None,
         split: Split | None = None,
     ) -> None:
         self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
         self._normalize = check_flag("normalize", normalize)
         self._weight = check_weight(weight)
-        if micro_batch_size is not None:
+        if isinstance(micro_batch_size, str):
+            if micro_batch_size != "auto":
+                raise ValueError(
+                    f"`micro_batch_size` must be an integer or 'auto', got {micro_batch_size!r}."
+                )
+            self._micro_batch_size = "auto"
+        elif micro_batch_size is not None:
             self._micro_batch_size = check_integer("micro_batch_size", micro_batch_size, 1)
         if split is not None and not callable(split):
             raise TypeError(f"`split` must be a function of a batch and a size, got {split!r}.")
@@ -149,20 +156,25 @@ class GradientAccumulator(Callback):
             self._run.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """The open window, if there is one. During ``fit``, all ranks must ask for it."""
+        """The open window and the size that "auto" found. During ``fit``, all ranks must ask."""
         window = None if self._run is None else self._run.save_window()
         return {
             "version": FORMAT_VERSION,
             "window": window and {"arithmetic": self._arithmetic(), **window},
+            "micro_batch_size": None if self._run is None else self._run.save_size(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue a saved window, or refuse a damaged one and change nothing."""
-        check_format("GradientAccumulator", state_dict, FORMAT_VERSION)
+        if check_format("GradientAccumulator", state_dict, FORMAT_VERSION) == 1:
+            state_dict = {**state_dict, "micro_batch_size": None}
         module = None if self._run is None else self._run.module_in_training()
         arithmetic: dict[str, Expected] = {"normalize": bool, "weight": str | None}
         entries = {"arithmetic": arithmetic, **Window.entries(module)}
-        check_entries("GradientAccumulator", state_dict, {"window": OrNone(entries)})
+        expected: dict[str, Expected] = {"window": OrNone(entries), "micro_batch_size": int | None}
+        check_entries("GradientAccumulator", state_dict, expected)
+        if (size := state_dict["micro_batch_size"]) is not None:
+            check_integer("state['micro_batch_size']", size, 1)
         if self._run is None or module is None:
             return
         if (saved := state_dict["window"]) and saved["arithmetic"] != self._arithmetic():
@@ -172,6 +184,7 @@ class GradientAccumulator(Callback):
                 "checkpoint saved at a window's end."
             )
         self._run.load_window(saved)
+        self._run.load_size(size)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_run": None}

@@ -1,14 +1,16 @@
 """Driving a ``Window`` from a Trainer's automatic optimization."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_efficient._closures import single_use
@@ -18,7 +20,7 @@ from lightning_efficient._patches import Patches
 from lightning_efficient._private import unscales_in_step
 from lightning_efficient.accumulation.divisors import loss_in
 from lightning_efficient.accumulation.handover import loss_without_gradients
-from lightning_efficient.accumulation.parts import BatchSplitter
+from lightning_efficient.accumulation.parts import AutomaticSplitter, BatchSplitter
 from lightning_efficient.accumulation.splitting import Split
 from lightning_efficient.accumulation.weights import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
@@ -42,7 +44,7 @@ class WindowDriver:
         trainer: Trainer,
         normalize: bool,
         weight: Weight,
-        micro_batch_size: int | None,
+        micro_batch_size: int | Literal["auto"] | None,
         split: Split | None,
     ) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
@@ -51,10 +53,13 @@ class WindowDriver:
         self._window = self._new_window()
         self._loaded: Mapping[str, Any] | None = None  # until the number of ranks is known
         self._weigher = Weigher(weight)
-        self._splitter = None
-        if micro_batch_size is not None:
-            settings = micro_batch_size, split, weight
-            self._splitter = BatchSplitter(self._module, self._all_parameters, *settings)
+        self._splitter: BatchSplitter | None = None
+        model = self._module, self._all_parameters
+        if micro_batch_size == "auto":
+            self._splitter = AutomaticSplitter(*model, split, weight)
+        elif micro_batch_size is not None:
+            self._splitter = BatchSplitter(*model, micro_batch_size, split, weight)
+        if self._splitter is not None:
             self._context.splitter = self._splitter
             self._context.declare_memory("Gradients of a split batch", self._footprint)
         self._loss, self._weight = torch.zeros(()), 1.0  # of the latest micro-batch
@@ -86,6 +91,7 @@ class WindowDriver:
         self._held_schedulers.restore()
         self.set_aside()
         self._window.share(self._device)
+        self._share_size()
         return self._window.micro_batches
 
     def close(self) -> None:
@@ -103,7 +109,7 @@ class WindowDriver:
             return dict(self._loaded)
         if not self._window.is_open:
             return None
-        if all_ranks_are_saving(self._trainer) and not (self._is_closed or self._in_backward):
+        if self._may_communicate():
             self._window.share(self._device)
         if self._in_backward or (self._has_peers and not self._window.is_shared):
             lacking = (
@@ -121,6 +127,29 @@ class WindowDriver:
         """Replace the window with a saved one, or with none."""
         self._window, self._loaded = self._new_window(), state
 
+    def save_size(self) -> int | None:
+        """The size that "auto" has come down to on any rank, if it has."""
+        if self._may_communicate():
+            self._share_size()
+        return self._splitter.size if isinstance(self._splitter, AutomaticSplitter) else None
+
+    def load_size(self, size: int | None) -> None:
+        """Let "auto" go on from a saved size."""
+        if isinstance(self._splitter, AutomaticSplitter):
+            self._splitter.limit(size)
+
+    def _may_communicate(self) -> bool:
+        return all_ranks_are_saving(self._trainer) and not (self._is_closed or self._in_backward)
+
+    def _share_size(self) -> None:
+        """All ranks take the smallest, and so go on as they would after resuming."""
+        if isinstance(self._splitter, AutomaticSplitter):
+            size = self._smallest(self._splitter.size or math.inf)
+            self._splitter.limit(None if math.isinf(size) else int(size))
+
+    def _smallest(self, number: float) -> float:
+        return min(self._context.gather([number], self._device)[0])
+
     def _resume(self) -> None:
         if self._loaded is not None:
             self._window.load_state_dict(self._loaded, step_context(self._trainer).world_size)
@@ -131,6 +160,9 @@ class WindowDriver:
 
     def _all_parameters(self) -> list[Tensor]:
         return list(dict.fromkeys([*self._module.parameters(), *self._parameters()]))
+
+    def _reducing_ddp(self) -> DistributedDataParallel | None:
+        return None if self._context.group is None else unwrap(self._module).ddp
 
     def _footprint(self) -> Footprint:
         """From a window's second batch on, the parts' gradients lie beside the window's."""
@@ -179,7 +211,7 @@ class WindowDriver:
         patches.restore()
         output, self._weight = self._weigh(lambda part: step(part, *args, **kwargs), batch)
         self._is_left_out, self._is_empty = output is None, False
-        ddp = None if self._context.group is None else unwrap(self._module).ddp
+        ddp = self._reducing_ddp()
         if self._is_left_out:
             if ddp is not None and ddp.static_graph:
                 raise ValueError(
@@ -234,6 +266,10 @@ class WindowDriver:
             self._window.add(self._loss, self._weight, None if is_last else length)
         if is_last:
             self._window.close()
+            if isinstance(self._splitter, AutomaticSplitter):
+                ddp = self._reducing_ddp()
+                if ddp is not None and ddp.find_unused_parameters:
+                    self._splitter.cover_abandoned()
         with ExitStack() as stack:
             if not self._is_left_out:  # Lightning has divided the loss by the length
                 stack.enter_context(self._window.weighing(loss, self._weight, divided_by=length))
@@ -285,7 +321,7 @@ class WindowDriver:
         norm = torch.nn.utils.get_total_norm(gradient_values(self._parameters()))
         scalars = {"micro_batches": window.micro_batches, "weight": window.total_weight}
         if self._splitter is not None:
-            scalars["micro_batch_size"] = self._splitter.last_size
+            scalars["micro_batch_size"] = self._smallest(self._splitter.last_size)
         if norm.isfinite():  # an overflowed step is skipped, and should draw no spike
             scalars["grad_norm"] = float(norm) / self._context.gradient_scale()
             if window.total_weight:

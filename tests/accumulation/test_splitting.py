@@ -88,6 +88,7 @@ def test_a_batch_of_unclear_size_asks_for_a_function(batch, message):
     [
         ({"micro_batch_size": 0}, ValueError),
         ({"micro_batch_size": 2.0}, TypeError),
+        ({"micro_batch_size": "half"}, ValueError),
         ({"micro_batch_size": True}, TypeError),
         ({"micro_batch_size": 2, "split": "rows"}, TypeError),
         ({"split": torch.split}, ValueError),
