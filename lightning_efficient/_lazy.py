@@ -1,6 +1,6 @@
 """Names that load on first use, so that importing the package does not import Lightning."""
 
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -49,14 +49,18 @@ def _load_trainer() -> bool:
 
 
 class _AfterLightning:
-    """An import hook. It lets the later finders find Lightning, and waits for their loader."""
+    """An import hook. It lets the other finders find Lightning, and waits for their loader."""
+
+    _is_asking_others = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _LIGHTNING or _TRAINER in sys.modules:
+        if name not in _LIGHTNING or _TRAINER in sys.modules or self._is_asking_others:
             return None
-        later = [each for each in sys.meta_path if hasattr(each, "find_spec")]
-        specs = (each.find_spec(name, path, target) for each in later[later.index(self) + 1 :])
-        spec, patches = next(filter(None, specs), None), Patches()
+        self._is_asking_others = True
+        try:
+            spec, patches = importlib.util.find_spec(name), Patches()
+        finally:
+            self._is_asking_others = False
 
         def exec_module(original: Callable[[ModuleType], None], module: ModuleType) -> None:
             original(module)
