@@ -144,12 +144,6 @@ class GradientAccumulator(Callback):
                 "not applied. A checkpoint holds them, and applies them when it is resumed."
             )
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        """Tear down, which Lightning does not do after an exception."""
-        self.teardown(trainer, pl_module, "fit")
-
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the Trainer as it was found."""
         if self._run is not None:

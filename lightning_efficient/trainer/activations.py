@@ -107,12 +107,6 @@ class ActivationCheckpointing(Callback):
             scalars["measured_peak_mib"] = plan.measured_peak / MIB
         reporting.report(trainer, {f"activations/{tag}": value for tag, value in scalars.items()})
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        """Restore the model."""
-        self._unwrap()
-
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Restore the model."""
         if stage == "fit":

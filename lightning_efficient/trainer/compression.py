@@ -158,11 +158,6 @@ class GradientCompression(Callback):
         if self.state is not None and self.state.sent_bytes:
             reporting.report_text(trainer, "compression/summary", self.state.summary())
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        self._unhook()
-
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._unhook()
 

@@ -30,6 +30,12 @@ class Callback(pl.Callback, _StandaloneCallback):  # type: ignore[misc]
     _charts: ClassVar[Charts] = {}
     _plain_function: ClassVar[str]  # the call that does the same without a Trainer
 
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        """Tear down, which Lightning does not do after an exception."""
+        self.teardown(trainer, pl_module, "fit")
+
     def on_after_setup(self, **_: Any) -> NoReturn:
         """Refuse Fabric, which alone calls this hook, from ``Fabric.setup``."""
         _refuse_fabric(self, self._plain_function)

@@ -38,7 +38,7 @@ def report_text(trainer: Trainer, tag: str, text: str) -> None:
 def report_layout(trainer: Trainer, piece: Callback | Precision) -> None:
     """Lay out the Custom Scalars tab. A run holds one layout, so the first piece writes for all."""
     candidates = [*trainer.callbacks, trainer.precision_plugin]  # type: ignore[attr-defined]
-    pieces = [candidate for candidate in candidates if hasattr(candidate, "_charts")]
+    pieces = [each for each in candidates if isinstance(each, Callback | Precision)]
     if piece is not pieces[0]:
         return
     layout = {
