@@ -4,7 +4,9 @@
 """
 
 import importlib
+from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -13,24 +15,40 @@ from tests.scenarios import (
     COUNTS,
     EPOCHS,
     LOSSLESS,
+    OUT_OF_MEMORY,
     OVERFLOWS,
+    RARE_SEEDS,
     SUBSETS,
     Block,
     Network,
     assert_true_result,
     draw_scenario,
     make_optimizer,
+    runs_out_of_memory,
 )
 from tests.trainers import NAMESPACES, loader, make_trainer
 
 DEFAULT_SEEDS = 30
-RARE_SEEDS = {247, 273}  # lossy compression resumes a window that uses a parameter only before that
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:`training_step` returned `None`", "ignore:.*is a BatchNorm1d, which normalises each"
+)
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         count = metafunc.config.getoption("seeds") or DEFAULT_SEEDS
         metafunc.parametrize("seed", sorted({*range(count), *RARE_SEEDS}))
+
+
+def use_memory(batch, module, inputs, output):
+    """Fail halfway through either pass."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    if runs_out_of_memory(batch):
+        fail() if batch["fails"] == "no memory in forward" else output.register_hook(fail)
 
 
 class Leg:
@@ -50,7 +68,10 @@ class Leg:
 
     def training_step(self, batch, batch_idx):
         with torch.autocast("cpu", enabled=False):  # half precision would hide small faults
-            return F.cross_entropy(self.network(batch), batch["labels"])
+            hook = self.network.blocks[1].register_forward_hook(partial(use_memory, batch))
+            with hook:
+                loss = F.cross_entropy(self.network(batch), batch["labels"])
+        return loss if batch["has_loss"] else None
 
     validation_step = training_step
 
@@ -71,7 +92,9 @@ class Leg:
 def chosen_pieces(scenario):
     weight = "tokens" if scenario.weighted else None
     callbacks = {
-        "accumulation": le.GradientAccumulator(normalize=scenario.normalize, weight=weight),
+        "accumulation": le.GradientAccumulator(
+            normalize=scenario.normalize, weight=weight, micro_batch_size=scenario.micro_batch_size
+        ),
         "activations": le.ActivationCheckpointing(Block, **scenario.activations),
         "compression": le.GradientCompression(**LOSSLESS if scenario.lossless else {}),
     }
@@ -128,7 +151,8 @@ def test_the_default_seeds_draw_every_kind_of_event():
     assert {scenario.pieces for scenario in scenarios} == set(SUBSETS)
     assert {scenario.namespace for scenario in scenarios} == set(NAMESPACES)
     events = set().union(*(each for scenario in scenarios for each in scenario.events.values()))
-    assert events == OVERFLOWS | {"zero weight", "unused parameter"}
+    assert events == OVERFLOWS | OUT_OF_MEMORY | {"zero weight", "unused parameter", "no loss"}
+    assert {scenario.micro_batch_size for scenario in scenarios} == {None, 20, 64, "auto"}
     inside_windows = {
         (scenario.ranks_at(last), scenario.ranks_at(last + 1))
         for scenario in scenarios
