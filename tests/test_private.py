@@ -312,3 +312,69 @@ def test_requeue_handler_is_recognised(tmp_path):
 
     with pytest.raises(RequeueError, match="True"):
         make_trainer(default_root_dir=tmp_path).fit(Requeued(), loader([torch.ones(1)]))
+
+
+def test_gradient_hooks_of_both_kinds_are_muted_for_a_while():
+    weight, calls = torch.ones((), requires_grad=True), []
+    weight.register_hook(calls.append)
+    weight.register_post_accumulate_grad_hook(calls.append)
+    with _private.without_gradient_hooks([weight]):
+        (2 * weight).backward()
+    assert calls == []
+    (2 * weight).backward()
+    assert len(calls) == 2
+
+
+def test_batch_norm_is_told_from_instance_norm():
+    norms = nn.BatchNorm2d(1), nn.LazyBatchNorm1d(), nn.SyncBatchNorm(1), nn.InstanceNorm1d(1)
+    assert list(map(_private.is_batch_norm, norms)) == [True, True, True, False]
+
+
+def look_inside_ddp():
+    layer = nn.Sequential(nn.Linear(1, 1))
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        layer, ["0.bias"]
+    )
+    ddp = nn.parallel.DistributedDataParallel(layer)
+    before = _private.collectives_so_far(ddp.process_group)
+    dist.all_reduce(torch.ones(1))
+    assert _private.collectives_so_far(ddp.process_group) == before + 1
+    assert list(map(id, _private.reduced_parameters(ddp))) == [id(layer[0].weight)]
+
+
+def test_reduced_parameters_and_the_count_of_collectives(ranks):
+    ranks(2).run(look_inside_ddp)
+
+
+def test_step_value_is_what_a_metric_logs_on_a_step():
+    class Measured(Observed):
+        def training_step(self, batch, batch_idx):
+            self.mean(batch)
+            assert trainer_private.step_value(self.mean) == 1
+            trainer_private.set_step_value(self.mean, torch.tensor(7.0))
+            self.log("mean", self.mean)
+            return super().training_step(batch, batch_idx)
+
+    model = Measured()
+    model.mean = pytest.importorskip("torchmetrics").MeanMetric()
+    assert set(observe(model)[1].history["mean"].values()) == {7}
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+@pytest.mark.parametrize("keep_backward", [True, False])
+def test_a_hidden_loss_reaches_no_output(keep_backward):
+    class Hidden(Observed):
+        def on_train_start(self):
+            loop = trainer_private.optimization_loop(self.trainer)
+            original = getattr(loop, trainer_private.STEP_RESULT)
+
+            def hide(*args):
+                trainer_private.hide_loss(result := original(*args), keep_backward=keep_backward)
+                return result
+
+            setattr(loop, trainer_private.STEP_RESULT, hide)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.seen.append((outputs, self.layer.bias.grad is not None))
+
+    assert observe(Hidden())[0].seen == [({}, keep_backward)] * 5

@@ -56,15 +56,29 @@ def loss_in(output: Any) -> Tensor | None:
     return loss.to(torch.promote_types(loss.dtype, torch.float32))
 
 
-def divisions_in_graph(loss: Tensor) -> list[Division]:
-    """The divisions among the operators on scalars that end in the loss."""
-    divisions, seen, waiting = [], set(), [loss.grad_fn]
+def scalar_nodes(loss: Tensor) -> Iterator[Any]:
+    """The autograd nodes of the operators on scalars that end in the loss."""
+    return _nodes(loss, _private.makes_scalar)
+
+
+def leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors whose ``.grad`` the loss's backward pass will write."""
+    return (node.variable for node in _nodes(loss, lambda _: True) if hasattr(node, "variable"))
+
+
+def _nodes(loss: Tensor, is_followed: Callable[[Any], bool]) -> Iterator[Any]:
+    seen, waiting = set(), [loss.grad_fn]
     while waiting:
-        node = waiting.pop()
-        if node is None or node in seen or not _private.makes_scalar(node):
-            continue
-        seen.add(node)
-        waiting += [child for child, _ in node.next_functions]
+        if (node := waiting.pop()) is not None and node not in seen and is_followed(node):
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            yield node
+
+
+def divisions_in_graph(loss: Tensor) -> list[Division]:
+    """The divisions among those operators."""
+    divisions = []
+    for node in scalar_nodes(loss):
         name, saved = node.name(), partial(_private.saved_by, node)
         if name.startswith("NllLoss") and saved("reduction") == _MEAN:
             ignored = (saved("ignore_index") + 2**63) % 2**64 - 2**63  # it comes back unsigned
@@ -85,19 +99,8 @@ def number(divisor: Tensor | float) -> float:
 def is_sum(loss: Tensor) -> bool:
     """Whether the loss ends by adding up terms that were not just divided."""
     if (node := loss.grad_fn) is None or node.name() != "SumBackward0":
-        return _private.saved_by(node, "reduction") == _SUM
+        return bool(_private.saved_by(node, "reduction") == _SUM)
     return not any(child and child.name().startswith("Div") for child, _ in node.next_functions)
-
-
-def leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    """The tensors whose ``.grad`` the loss's backward pass will write."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [child for child, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
 
 
 class DivisionWatcher(TorchFunctionMode):

@@ -15,16 +15,19 @@ from lightning_efficient import _private
 
 def loss_with_gradients(value: Tensor, gradients: dict[Tensor, Tensor], factor: float) -> Tensor:
     """A loss whose gradients are these times ``factor``. They move to ``.grad``, uncopied."""
+    is_spent = False
 
     def hand_over(incoming: Tensor) -> list[Tensor | None]:
-        if not gradients or torch.is_grad_enabled():
+        nonlocal is_spent
+        if is_spent or torch.is_grad_enabled():
             raise RuntimeError(
                 "The loss of a split batch has no graph left, so it allows one plain backward "
                 "pass, without `create_graph`. Remove `micro_batch_size`, or move that term into "
                 "the loss that `training_step` returns."
             )
         scale, handed = incoming.reshape(()) * factor, list(gradients.values())
-        gradients.clear()
+        gradients.clear()  # autograd copies a gradient that anything else still holds
+        is_spent = True
         return [gradient.mul_(scale.to(gradient.device)) for gradient in handed]
 
     return _apply(value, hand_over, list(gradients))
@@ -32,28 +35,36 @@ def loss_with_gradients(value: Tensor, gradients: dict[Tensor, Tensor], factor: 
 
 def loss_without_gradients(ddp: DistributedDataParallel, device: torch.device) -> Tensor:
     """A loss of zero, whose backward pass adds nothing but takes this rank through a reduction."""
-    tables = (each for each in ddp.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-    sparse = {each.weight for each in tables if each.sparse}  # by DDP's own rule
+    sparse = sparse_parameters(ddp)
     reduced = [each for each in _private.reduced_parameters(ddp) if each.requires_grad]
     may_skip = ddp.find_unused_parameters
     if may_skip:  # one starts the reduction, and what no rank has used keeps its gradient of None
         reduced = [each for each in reduced if each is reduced[0] or each in sparse]
 
+    def zero(parameter: Tensor) -> Tensor:
+        if parameter in sparse:
+            return zero_gradient(parameter, sparse=True)
+        return parameter.new_zeros(()).expand_as(parameter)  # which takes no memory
+
     def hand_over(_: Tensor) -> list[Tensor | None]:
         return [
-            zero_gradient(each, sparse=each in sparse)
-            if each.grad is not None or each in sparse or not may_skip
-            else None
+            zero(each) if each.grad is not None or each in sparse or not may_skip else None
             for each in reduced
         ]
 
     return _apply(torch.zeros((), device=device), hand_over, reduced)
 
 
+def sparse_parameters(module: nn.Module) -> set[Tensor]:
+    """Those whose gradients are sparse, by DDP's own rule."""
+    tables = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return {each.weight for each in tables if each.sparse}
+
+
 def zero_gradient(parameter: Tensor, *, sparse: bool) -> Tensor:
-    """Zeros for a parameter, which take no memory until they are stored."""
+    """Zeros in the layout of a parameter's gradient."""
     if not sparse:
-        return parameter.new_zeros(()).expand_as(parameter)
+        return torch.zeros_like(parameter)
     rows = parameter.new_zeros((1, 0), dtype=torch.int64)
     values = parameter.new_zeros((0, *parameter.shape[1:]))
     return torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=True)

@@ -2,9 +2,7 @@
 
 import logging
 import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,12 +10,11 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_efficient import _private
 from lightning_efficient._context import context_of
-from lightning_efficient._gradients import accelerator_of, gradient_values
 from lightning_efficient._memory import free_memory, is_out_of_memory
-from lightning_efficient.accumulation.divisors import leaves_of, loss_in
-from lightning_efficient.accumulation.handover import loss_with_gradients
+from lightning_efficient.accumulation.divisors import loss_in
+from lightning_efficient.accumulation.gradient_sum import GradientSum
+from lightning_efficient.accumulation.interactions import Interactions
 from lightning_efficient.accumulation.merging import merged, weighted_mean
 from lightning_efficient.accumulation.rollback import Rollback
 from lightning_efficient.accumulation.shares import Shares
@@ -75,8 +72,9 @@ class BatchSplitter:
     ) -> None:
         self._module, self._context, self._parameters = module, context_of(module), parameters
         self._size, self._split, self._shares = size, split, Shares(weight)
-        self._has_warned = self._has_warned_of_collectives = False
+        self._interactions = Interactions(module, parts_may_differ=self.is_automatic)
         self._abandoned: set[Tensor] = set()  # these lost a gradient when an attempt failed
+        self._is_split = False
         self.last_size = 0
         """The limit on the latest batch's parts or, without one, its samples."""
 
@@ -110,12 +108,13 @@ class BatchSplitter:
         parts = split_batch(batch, size, self._split)
         self.last_size = size or parts[0].samples
         self._shares.begin(batch, parts)
-        if len(parts) > 1 and not self._has_warned:
-            self._warn_of_batch_norm()
+        self._is_split = len(parts) > 1
+        if self._is_split:
+            self._interactions.check_modules()
         return parts
 
     def _run_apart(self, step: Callable[[int, Any], Any], parts: list[Part], length: int) -> Whole:
-        total = _Sum(self._parameters(), self._context.loss_scale(), len(parts) * length)
+        total = GradientSum(self._module, self._parameters(), len(parts) * length)
         with total.apart(self._abandoned):
             ran = [self._run_part(step, index, part, total) for index, part in enumerate(parts)]
         kept = [each for each in ran if each.output is not None]
@@ -130,11 +129,11 @@ class BatchSplitter:
         output = {**output, "loss": loss} if isinstance(output, Mapping) else loss
         return Whole(output, totals.weight, ran)
 
-    def _run_part(self, step: Callable[[int, Any], Any], index: int, part: Part, to: "_Sum") -> Ran:
-        collectives = _private.collectives_so_far(self._context.group)
-        output, divisor = self._shares.run(partial(step, index, part.batch), part, index)
-        if collectives != _private.collectives_so_far(self._context.group):
-            self._object_to_collectives()
+    def _run_part(
+        self, step: Callable[[int, Any], Any], index: int, part: Part, to: GradientSum
+    ) -> Ran:
+        with self._interactions.watching_ranks():
+            output, divisor = self._shares.run(partial(step, index, part.batch), part, index)
         if output is None:
             return Ran(None, 0.0, part.samples)
         if (loss := loss_in(output)) is None or loss.numel() != 1:
@@ -142,34 +141,12 @@ class BatchSplitter:
                 "`training_step` must return a tensor of one element, a mapping with it under "
                 f"'loss', or None, got {output!r}."
             )
+        if self._is_split:
+            self._interactions.check_loss(loss, part.samples)
         to.add(loss, divisor)
         output = dict(output) if isinstance(output, Mapping) else output
-        return Ran(apply_to_collection(output, Tensor, Tensor.detach), divisor, part.samples)
-
-    def _object_to_collectives(self) -> None:
-        message = (
-            "`training_step` communicates with other ranks, as `all_gather` and SyncBatchNorm do. "
-            "That mixes samples, and hangs as soon as ranks run different numbers of parts. Move "
-            "it to `on_train_batch_end` or `self.log(sync_dist=True)`, or give `micro_batch_size` "
-            "a number and all ranks batches of one size."
-        )
-        if self.is_automatic:
-            raise ValueError(message)
-        if not self._has_warned_of_collectives:
-            self._has_warned_of_collectives = True
-            warnings.warn(message, stacklevel=2)
-
-    def _warn_of_batch_norm(self) -> None:
-        for name, module in self._module.named_modules():
-            if _private.is_batch_norm(module) and (module.training or module.running_mean is None):
-                self._has_warned = True
-                warnings.warn(
-                    f"`{name}` is a {type(module).__name__}, which normalises each part of a split "
-                    "batch alone, so the gradient is not that of the whole batch. To make it so, "
-                    "keep that layer in eval mode, or use GroupNorm or LayerNorm.",
-                    stacklevel=2,
-                )
-                return
+        output = apply_to_collection(output, Tensor, Tensor.detach, allow_frozen=True)
+        return Ran(output, divisor, part.samples)
 
 
 class AutomaticSplitter(BatchSplitter):
@@ -226,55 +203,3 @@ class AutomaticSplitter(BatchSplitter):
         while self._abandoned:
             if (parameter := self._abandoned.pop()).grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-
-
-class _Sum:
-    """The sum of divisor x gradient over a batch's parts, times the loss scale, over a guess.
-
-    The guess keeps each backward pass at the size of the window's true mean, which fp16 needs.
-    """
-
-    def __init__(self, parameters: Sequence[Tensor], scale: float, expected_parts: int) -> None:
-        self._parameters, self._scale, self._expected_parts = parameters, scale, expected_parts
-        self._guess = 0.0
-        self._gradients: dict[Tensor, Tensor] = {}
-        self._zeros: set[Tensor] = set()  # these get a gradient, if only one of zero
-
-    @contextmanager
-    def apart(self, abandoned: set[Tensor]) -> Iterator[None]:
-        """Lend ``.grad`` to the parts. After an error, list those that had got a gradient."""
-        earlier = [parameter.grad for parameter in self._parameters]
-        for parameter in self._parameters:
-            parameter.grad = None
-        try:
-            yield
-            self._gradients = {
-                each: torch.zeros_like(each) if each.grad is None else each.grad
-                for each in self._parameters
-                if each.grad is not None or each in self._zeros
-            }
-        except BaseException:
-            abandoned.update(each for each in self._parameters if each.grad is not None)
-            raise
-        finally:
-            for parameter, gradient in zip(self._parameters, earlier, strict=True):
-                parameter.grad = gradient
-
-    def add(self, loss: Tensor, divisor: float) -> None:
-        """Run a part's backward pass."""
-        if not divisor:  # its loss may be NaN
-            self._zeros.update(leaves_of(loss))
-            return
-        if (guess := divisor * self._expected_parts) > 2 * self._guess:
-            _private.multiply_all(gradient_values(self._parameters), self._guess / guess)
-            self._guess = guess
-        with (
-            _private.without_gradient_hooks(self._parameters),  # they will see the whole
-            torch.autocast(accelerator_of(self._parameters).type, enabled=False),
-        ):
-            torch.autograd.backward(loss * (self._scale * divisor / self._guess))
-
-    def as_loss(self, value: Tensor, divisor: float) -> Tensor:
-        """A loss of this value, whose gradient is the sum over ``divisor``."""
-        factor = self._guess / (self._scale * divisor) if divisor else 0.0
-        return loss_with_gradients(value, self._gradients, factor)

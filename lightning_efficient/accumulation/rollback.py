@@ -41,7 +41,7 @@ class Rollback:
         self._walk(batch, None, seen, is_batch=True)
         self._walk(module, None, seen, is_batch=False)
         self._accessors += global_generators(frozenset(self._devices))
-        self._states = [accessor.get() for accessor in self._accessors]
+        self._states: list[Any] = [accessor.get() for accessor in self._accessors]
 
     @torch.no_grad()
     def restore(self) -> bool:
@@ -84,7 +84,7 @@ class Rollback:
         self._long_lists: list[tuple[list[Any], int]] = []
         self._tensors: list[tuple[Any, Tensor, int, Any]] = []  # name, itself, version, copy
         self._accessors: list[Accessor] = []
-        self._states: list[Any] = []
+        self._states = []
         self._devices: set[torch.device] = set()
         self._has_lazy_tensors = False
 

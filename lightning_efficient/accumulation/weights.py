@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
-from lightning_efficient._structures import leaves
 from lightning_efficient.accumulation.divisors import divisions_in_graph, loss_in
 from lightning_efficient.accumulation.tokens import TokenCounter
 
@@ -77,7 +77,7 @@ def as_weight(value: object) -> float:
 
 
 def _count_samples(batch: Any) -> int:
-    sizes = {len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim}
+    sizes = set(_tensor_lengths(batch))
     if len(sizes) != 1:
         found = f"tensors of lengths {sorted(sizes)}" if sizes else "no tensor with a length"
         raise ValueError(
@@ -85,3 +85,16 @@ def _count_samples(batch: Any) -> int:
             "function that returns the number of samples: `weight=lambda batch: ...`."
         )
     return sizes.pop()
+
+
+def _tensor_lengths(item: Any) -> Iterator[int]:
+    """Unlike ``_structures``, this stays out of other objects, whose tensors may be anything."""
+    if isinstance(item, Tensor):
+        yield from item.shape[:1]
+    elif isinstance(item, Mapping):
+        yield from _tensor_lengths(list(item.values()))
+    elif is_dataclass(item):
+        yield from _tensor_lengths([getattr(item, field.name) for field in fields(item)])
+    elif isinstance(item, list | tuple):
+        for member in item:
+            yield from _tensor_lengths(member)

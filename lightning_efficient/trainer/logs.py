@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lightning_efficient._private import version as version_of
 from lightning_efficient.accumulation.divisors import loss_in
 from lightning_efficient.accumulation.merging import weighted_mean
 from lightning_efficient.accumulation.parts import Whole
@@ -26,7 +27,8 @@ _ARGUMENTS = list(inspect.signature(LightningModule.log).parameters)[1:]
 
 class _Call(NamedTuple):
     part: int
-    value: Any
+    value: Any  # as it was then
+    version: int
     arguments: dict[str, Any]
 
 
@@ -43,22 +45,24 @@ class PartLogs:
         if index == 0:
             self._calls.clear()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def record(self, *args: Any, **kwargs: Any) -> None:
         """Stands in for ``self.log``."""
         arguments = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
         name, value = arguments["name"], arguments["value"]
+        version = 0
         if isinstance(value, Tensor):  # a graph would keep the part's memory
-            value = arguments["value"] = value.detach()
+            arguments["value"] = value.detach()
+            value, version = value.detach().clone(), version_of(value)
         elif not isinstance(value, Number):
             value = _private.step_value(value)
-        self._calls[name, self._repeats[name]].append(_Call(self._part, value, arguments))
+        self._calls[name, self._repeats[name]].append(_Call(self._part, value, version, arguments))
         self._repeats[name] += 1
 
     def replay(self, log: Callable[..., None], whole: Whole) -> None:
         """Log each value as the whole batch would have."""
         for calls in self._calls.values():
-            log(**(calls[0].arguments if len(whole.parts) == 1 else _merged(calls, whole)))
+            log(**_merged(calls, whole))
         self._calls.clear()
 
 
@@ -75,7 +79,9 @@ def _merged(calls: Sequence[_Call], whole: Whole) -> dict[str, Any]:
             _private.set_step_value(last, weighted_mean(values, weights))
         return arguments
     how = arguments.get("reduce_fx", "mean")
-    if _is_loss(calls, whole):
+    if len(calls) == len(whole.parts) == 1:
+        value = values[0]
+    elif _is_loss(calls, whole):
         value = loss_in(whole.output)
     elif combine := _REDUCTIONS.get(getattr(how, "__name__", str(how)).lower()):
         value = reduce(combine, map(torch.as_tensor, values))
@@ -86,8 +92,13 @@ def _merged(calls: Sequence[_Call], whole: Whole) -> dict[str, Any]:
 
 
 def _is_loss(calls: Sequence[_Call], whole: Whole) -> bool:
-    """Whether each part that returned a loss logged that very tensor."""
-    logged = {call.part: call.value for call in calls if isinstance(call.value, Tensor)}
+    """Whether each part that returned a loss logged that very tensor, and did not add to it."""
+    logged = {
+        call.part: tensor
+        for call in calls
+        if isinstance(tensor := call.arguments["value"], Tensor)
+        and version_of(tensor) == call.version
+    }
     losses = {index: loss_in(part.output) for index, part in enumerate(whole.parts)}
     return whole.output is not None and all(
         index in logged and logged[index].data_ptr() == loss.data_ptr()

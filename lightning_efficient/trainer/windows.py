@@ -301,7 +301,7 @@ class WindowDriver:
         loss = closure()
         if self._is_empty:
             optimizer.zero_grad()  # to None: an optimizer would still step on zeros
-        else:
+        elif self._window.is_open:  # weight averaging runs an epoch without backward passes
             if not self._window.is_closed:  # the last micro-batch returned None
                 self._window.bring_back()
                 self._window.close()

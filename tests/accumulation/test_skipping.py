@@ -100,6 +100,27 @@ def test_a_save_while_some_ranks_hold_nothing(ranks, tmp_path, gaps, plugin):
         torch.testing.assert_close(weights, net.state_dict(), rtol=0, atol=2e-6)
 
 
+class Poisoned(InFloat32):
+    """Its bad batch has reached a buffer by the time that the step finds out."""
+
+    def training_step(self, batch, batch_idx):
+        self.total += batch.sum()
+        return None if batch.isnan().any() else super().training_step(batch, batch_idx)
+
+
+def poison(size):
+    model, data = Poisoned().float(), make_batches([2, 2])
+    model.register_buffer("total", torch.zeros(()))
+    data[1][0] = own([torch.nan, 0])
+    fit(model, data, GradientAccumulator(micro_batch_size=size), plugins=plugin_of("ours"))
+    return model.total.isfinite().item()
+
+
+@pytest.mark.parametrize("size", [None, 1])
+def test_loss_scaling_repairs_the_buffers_that_a_bad_batch_spoiled(ranks, size):
+    assert ranks(2).run(poison, size) == [True, True]
+
+
 class Decaying:
     """Any step would move its weights, even on a gradient of zero."""
 

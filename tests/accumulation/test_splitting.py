@@ -212,6 +212,71 @@ def test_batch_norm_warns_only_if_it_sees_parts():
     assert sum("BatchNorm" in str(each.message) for each in caught) == 1
 
 
+def test_a_contrastive_loss_warns():
+    class Contrastive(Regression):
+        def training_step(self, batch, batch_idx):
+            codes = self.net(batch[:, :3])
+            return F.cross_entropy(codes @ codes.T, torch.arange(len(batch)))
+
+    with pytest.warns(UserWarning, match="contrasts each sample"):
+        fit(Contrastive(), make_batches([8]), GradientAccumulator(micro_batch_size=4))
+
+
+def test_sparse_gradients_and_a_batch_without_labels():
+    def train(size):
+        model, data = tagger(), tagged([5, 4, 6])
+        model.table.sparse = True
+        data[1]["labels"].fill_(-100)
+        fit(model, data, GradientAccumulator(weight="tokens", micro_batch_size=size))
+        assert all(step[0].is_sparse for step in model.gradients)
+        return [step[0].to_dense() for step in model.gradients], model.state_dict()
+
+    torch.testing.assert_close(train(2), train(None))
+
+
+@pytest.mark.parametrize("weight", [None, "tokens"])
+def test_a_hugging_face_model_with_padding(weight):
+    transformers = pytest.importorskip("transformers")
+
+    class Language(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+            config = transformers.LlamaConfig(vocab_size=6, num_hidden_layers=2, **sizes)
+            self.net = transformers.LlamaForCausalLM(config)
+
+        def training_step(self, batch, batch_idx):
+            return self.net(batch["ids"], labels=batch["labels"])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    whole, parts = Language(), Language()
+    fit(whole, tagged([7, 5]))
+    fit(parts, tagged([7, 5]), GradientAccumulator(weight=weight, micro_batch_size=2))
+    torch.testing.assert_close(parts.state_dict(), whole.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler's own, at any `self.log`
+@pytest.mark.parametrize("size", [2, "auto"])
+def test_a_compiled_step_is_not_compiled_again_for_each_batch(size):
+    class Logging(Regression):
+        def training_step(self, batch, batch_idx):
+            self.log("loss", loss := sample_losses(self.net, batch).mean())
+            return loss
+
+    def count(graph, inputs):
+        compiled_at.append(model.global_step)
+        return graph
+
+    data, model, compiled_at = make_batches([4] * 4), Logging(), []
+    torch.compiler.reset()
+    fit(torch.compile(model, backend=count), data, GradientAccumulator(micro_batch_size=size))
+    assert set(compiled_at) == {0}
+    assert_same_weights(model, train_by_big_batches(windows_of(data, 1))[0])
+
+
 class Observed(Regression):
     """Notes all that a hook or a logger can see."""
 
@@ -232,7 +297,9 @@ class Observed(Regression):
     def training_step(self, batch, batch_idx):
         losses = sample_losses(self.net, batch)
         self.error(losses.detach(), batch[:, 0])
-        self.log("loss", loss := losses.mean(), on_epoch=True)
+        self.log("before the penalty", loss := losses.mean())
+        loss += 1
+        self.log("loss", loss, on_epoch=True)
         self.log("first", batch[:, 0].mean().item(), on_epoch=True, batch_size=len(batch))
         self.log_dict({"error": self.error}, on_epoch=True)
         self.log("worst", losses.max(), reduce_fx="max")
