@@ -102,16 +102,15 @@ class BufferSnapshot:
 
     def _take(self) -> None:
         """Copy the buffers, with one launch for each dtype."""
-        earlier, self._saved, buffers = self._saved, {}, []
-        for name, (live, persistent) in self._live().items():
-            saved = earlier.get(name)
-            if saved is None or _kind(saved) != _kind(live):
+        earlier, self._saved = self._saved, {}
+        buffers = {name: live for name, (live, _) in self._live().items()}
+        for name, live in buffers.items():
+            if (saved := earlier.get(name)) is None or _kind(saved) != _kind(live):
                 # Not an inference tensor, which could not be written in training.
                 with torch.inference_mode(False):
                     saved = torch.empty_like(live)
             self._saved[name] = saved
-            buffers.append(_Buffer(live, saved, persistent))
-        _private.copy_all([each.saved for each in buffers], [each.live for each in buffers])
+        _private.copy_all(list(self._saved.values()), list(buffers.values()))
 
     def _restore(self, *, skipped: bool) -> None:
         """Restore the buffers that are not finite and, if the step was skipped, the persistent."""
