@@ -19,7 +19,8 @@ REASONS: dict[str, str] = {
     #
     # Accumulation
     "accumulate_grad_batches": "Lightning takes the length of a window from nowhere else.",
-    "training_step": "No hook sees a batch with its loss, or runs in the learning-rate finder.",
+    "training_step": "No hook sees a batch with its loss, or runs in the learning-rate finder. "
+    "Only inside DDP's forward pass can a batch run in parts, or stand in for None.",
     "backward": "No hook can weigh the loss before the plugin and other callbacks act on it.",
     "optimizer_step": "No hook sees the closure, or can keep a window whose last loss is None.",
     "_training_step": "Lightning's loop refuses None from one of several ranks, before any hook.",

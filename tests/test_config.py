@@ -95,6 +95,12 @@ def test_a_schedule(build):
     assert fit_one_step(build(text, *ONE_STEP)).fit_loop.batch_idx + 1 == 3
 
 
+@pytest.mark.parametrize("typed", ["2", "auto"])
+def test_a_micro_batch_size(build, typed):
+    cli = build(with_piece("callbacks", "GradientAccumulator", f"micro_batch_size: {typed}"))
+    assert str(cli.config.trainer.callbacks[0].init_args.micro_batch_size) == typed
+
+
 @pytest.mark.parametrize(
     ("typed", "rule"),
     [

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -20,6 +20,9 @@ from lightning_efficient.accumulation.rollback import Rollback
 from lightning_efficient.accumulation.shares import Shares
 from lightning_efficient.accumulation.splitting import Part, Split, count_samples, split_batch
 from lightning_efficient.accumulation.weights import Weight
+
+PartStep: TypeAlias = Callable[[int, Any], Any]
+"""The step, given a part's index and the part. Index 0 comes again if the batch starts over."""
 
 _LOG = logging.getLogger(__name__)
 
@@ -91,8 +94,8 @@ class BatchSplitter:
         """What the step is given when parts hold at most ``size`` samples."""
         return [part.batch for part in split_batch(batch, size, self._split)]
 
-    def run(self, step: Callable[[int, Any], Any], batch: Any, length: int) -> Whole:
-        """Call ``step(index, part)`` for each part of a batch, in a window of ``length`` batches.
+    def run(self, batch: Any, length: int, step: PartStep) -> Whole:
+        """Call ``step`` for each part of a batch, in a window of ``length`` batches.
 
         The loss of the result still needs its backward pass, which is what fills ``.grad``.
         """
@@ -113,7 +116,7 @@ class BatchSplitter:
             self._interactions.check_modules()
         return parts
 
-    def _run_apart(self, step: Callable[[int, Any], Any], parts: list[Part], length: int) -> Whole:
+    def _run_apart(self, step: PartStep, parts: list[Part], length: int) -> Whole:
         total = GradientSum(self._module, self._parameters(), len(parts) * length)
         with total.apart(self._abandoned):
             ran = [self._run_part(step, index, part, total) for index, part in enumerate(parts)]
@@ -129,9 +132,7 @@ class BatchSplitter:
         output = {**output, "loss": loss} if isinstance(output, Mapping) else loss
         return Whole(output, totals.weight, ran)
 
-    def _run_part(
-        self, step: Callable[[int, Any], Any], index: int, part: Part, to: GradientSum
-    ) -> Ran:
+    def _run_part(self, step: PartStep, index: int, part: Part, to: GradientSum) -> Ran:
         with self._interactions.watching_ranks():
             output, divisor = self._shares.run(partial(step, index, part.batch), part, index)
         if output is None:
@@ -171,7 +172,7 @@ class AutomaticSplitter(BatchSplitter):
         """Go on from a size that was found earlier, or elsewhere."""
         self._size = size
 
-    def run(self, step: Callable[[int, Any], Any], batch: Any, length: int) -> Whole:
+    def run(self, batch: Any, length: int, step: PartStep) -> Whole:
         """As for a fixed size, but a batch that fits runs apart too: its backward pass may fail."""
         self._rollback.record(self._module, batch)
         try:

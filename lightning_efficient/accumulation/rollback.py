@@ -25,7 +25,7 @@ _LONGEST_LIST, _LARGEST_TRIAL_BYTES = 256, 2**26
 class Rollback:
     """Call ``record`` before a batch, ``restore`` after each failure, and ``release`` at the end.
 
-    Memory is short, so after the first batch a large tensor is copied only if one of its name has
+    Memory is short, so after the first batch a large tensor is copied only if one in its place has
     been seen to change. Trainable weights are taken to stay as they are.
     """
 
@@ -38,8 +38,8 @@ class Rollback:
         """Note the present state."""
         self._forget()
         seen: set[int] = set()
-        self._walk(batch, None, seen, is_batch=True)
-        self._walk(module, None, seen, is_batch=False)
+        self._walk(batch, "batch", seen, is_batch=True)
+        self._walk(module, "module", seen, is_batch=False)
         self._accessors += global_generators(frozenset(self._devices))
         self._states: list[Any] = [accessor.get() for accessor in self._accessors]
 
@@ -70,11 +70,11 @@ class Rollback:
 
     def release(self) -> None:
         """Learn which tensors the step changes, and free the copies."""
-        for name, tensor, version, copy in self._tensors:
+        for place, tensor, version, copy in self._tensors:
             # A write through `.data` shows only in the values.
             is_on_trial = self._is_first and copy is not None
             if _private.version(tensor) != version or (is_on_trial and _differs(tensor, copy)):
-                self._written.add(name)
+                self._written.add(place)
         self._is_first = False
         self._forget()
 
@@ -82,18 +82,18 @@ class Rollback:
         self._structures: list[tuple[Any, Contents]] = []
         self._empty: list[dict[Any, Any]] = []
         self._long_lists: list[tuple[list[Any], int]] = []
-        self._tensors: list[tuple[Any, Tensor, int, Any]] = []  # name, itself, version, copy
+        self._tensors: list[tuple[Any, Tensor, int, Any]] = []  # place, itself, version, copy
         self._accessors: list[Accessor] = []
         self._states = []
         self._devices: set[torch.device] = set()
         self._has_lazy_tensors = False
 
-    def _walk(self, value: Any, name: Any, seen: set[int], *, is_batch: bool) -> None:
+    def _walk(self, value: Any, place: Any, seen: set[int], *, is_batch: bool) -> None:
         if id(value) in seen:
             return
         seen.add(id(value))
         if isinstance(value, Tensor):
-            self._hold(value, name)
+            self._hold(value, place)
         elif isinstance(value, list) and len(value) > _LONGEST_LIST and not is_batch:
             self._long_lists.append((value, len(value)))
         elif (contents := contents_of(value)) is None:
@@ -106,9 +106,9 @@ class Rollback:
                 if isinstance(part, dict) and not part:  # most of a module's are tables of hooks
                     self._empty.append(part)
                 elif type(part) not in ATOMS:
-                    self._walk(part, key, seen, is_batch=is_batch)
+                    self._walk(part, (place, key), seen, is_batch=is_batch)
 
-    def _hold(self, tensor: Tensor, name: Any) -> None:
+    def _hold(self, tensor: Tensor, place: Any) -> None:
         self._devices.add(tensor.device)
         if nn.parameter.is_lazy(tensor):
             self._has_lazy_tensors = True
@@ -118,12 +118,12 @@ class Rollback:
             return
         if type(tensor) in (Tensor, nn.Parameter) and _has_values(tensor):
             is_small = tensor.numel() <= _SMALL
-            if name in self._written or (is_small and not is_weight):
+            if place in self._written or (is_small and not is_weight):
                 copy = tensor.detach().clone()
             elif self._is_first and (is_small or not is_weight):
                 fits = tensor.nbytes <= _LARGEST_TRIAL_BYTES
                 copy = tensor.detach().to("cpu", copy=True) if fits else None
-        self._tensors.append((name, tensor, _private.version(tensor), copy))
+        self._tensors.append((place, tensor, _private.version(tensor), copy))
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -11,10 +11,11 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lightning_efficient._patches import Patches
 from lightning_efficient._private import version as version_of
 from lightning_efficient.accumulation.divisors import loss_in
 from lightning_efficient.accumulation.merging import weighted_mean
-from lightning_efficient.accumulation.parts import Whole
+from lightning_efficient.accumulation.parts import PartStep, Whole
 from lightning_efficient.trainer import _private
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -32,9 +33,26 @@ class _Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-class PartLogs:
-    """Holds the parts' calls back, and makes each once. ``sync_dist`` then matches on all ranks."""
+def logging_once(
+    module: LightningModule, step: Callable[[Any], Any], run: Callable[[PartStep], Whole]
+) -> Whole:
+    """Hold the parts' calls back, and make each once. ``sync_dist`` then matches on all ranks."""
+    logs, patches = _PartLogs(), Patches()
 
+    def run_part(index: int, part: Any) -> Any:
+        logs.begin_part(index)
+        return step(part)
+
+    patches.replace(module, "log", logs.record)
+    try:
+        whole = run(run_part)
+    finally:
+        patches.restore()
+    logs.replay(module.log, whole)
+    return whole
+
+
+class _PartLogs:
     def __init__(self) -> None:
         self._calls: defaultdict[tuple[str, int], list[_Call]] = defaultdict(list)
         self._part, self._repeats = 0, Counter[str]()

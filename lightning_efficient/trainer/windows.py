@@ -25,7 +25,7 @@ from lightning_efficient.accumulation.splitting import Split
 from lightning_efficient.accumulation.weights import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import _private, reporting
-from lightning_efficient.trainer.logs import PartLogs
+from lightning_efficient.trainer.logs import logging_once
 from lightning_efficient.trainer.namespaces import rank_zero_warn
 from lightning_efficient.trainer.run import all_ranks_are_saving, step_context
 
@@ -37,7 +37,7 @@ _LAST_MICRO_BATCH_ALONE = (
 
 
 class WindowDriver:
-    """Wraps three public methods of the Trainer's strategy for the length of one ``fit``."""
+    """Wraps the Trainer's training step, backward pass and optimizer step for one ``fit``."""
 
     def __init__(
         self,
@@ -179,8 +179,9 @@ class WindowDriver:
             self.set_aside()  # Lightning clears the gradients on this batch
         if not self._window.is_open:
             step_context(self._trainer)  # the learning-rate finder calls no later hook
-        # The loader may have yielded None for the first batch. Parts need the memory now.
-        if self._splitter is not None if is_first else not self._window.is_open:
+        if is_first and self._splitter is not None:
+            self._trainer.optimizers[0].zero_grad()  # early, because the parts need that memory
+        elif not (is_first or self._window.is_open):  # the loader yielded None for the first
             self._trainer.optimizers[0].zero_grad()
         self._has_peers = self._context.world_size > 1  # a save may come once DDP is gone
 
@@ -237,19 +238,8 @@ class WindowDriver:
         """The step's output for the whole batch, and the batch's weight."""
         if self._splitter is None:
             return self._weigher.run(partial(step, batch), batch)
-        logs = PartLogs()
-
-        def run_part(index: int, part: Any) -> Any:
-            logs.begin_part(index)
-            return step(part)
-
-        patches = Patches()
-        patches.replace(self._module, "log", logs.record)
-        try:
-            whole = self._splitter.run(run_part, batch, self._trainer.accumulate_grad_batches)
-        finally:
-            patches.restore()
-        logs.replay(self._module.log, whole)
+        length = self._trainer.accumulate_grad_batches
+        whole = logging_once(self._module, step, partial(self._splitter.run, batch, length))
         return whole.output, whole.weight
 
     def _result(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
