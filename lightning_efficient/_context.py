@@ -46,7 +46,7 @@ class Footprint(NamedTuple):
         in_forward: The most that it adds for a while, during a forward pass.
         in_backward: The same, during a backward pass.
         in_step: The same, between the last backward pass and the end of the optimizer's step.
-        at_start: What it adds to both passes until it has seen two steps, and no longer.
+        at_start: What it adds to all of these until it has seen two steps, and no longer.
     """
 
     lasting: int = 0

@@ -29,6 +29,7 @@ REASONS: dict[str, str] = {
     # Activations
     "forward": "Hooks cannot replace a block's call, nor keep a rehearsal from DDP's reducer.",
     "on_train_batch_start": "Only the strategy's hook follows all those that prepare a step.",
+    "grad": "No hook shows that a rehearsed step reads the gradients of the step before it.",
     "_in_fabric_backward": "Fabric refuses any backward pass but its own, a rehearsal's too.",
     #
     # Compression

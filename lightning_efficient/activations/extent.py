@@ -10,7 +10,9 @@ from torch import Tensor
 from lightning_efficient._generators import is_array
 from lightning_efficient._structures import contents_of
 
-Extent: TypeAlias = Counter[Hashable]
+TOTAL = "total"
+
+Extent: TypeAlias = Counter[tuple[Hashable, int | str]]
 """For each field of a batch, its size along each dimension and in all. ``<=`` compares two."""
 
 
@@ -38,6 +40,6 @@ def _add(extent: Extent, value: Any, field: tuple[Hashable, ...], path: tuple[in
 
 
 def _add_shape(extent: Extent, shape: Sequence[int], field: tuple[Hashable, ...]) -> None:
-    extent[field, "total"] += math.prod(shape)
+    extent[field, TOTAL] += math.prod(shape)
     for dimension, size in enumerate(shape):
         extent[field, dimension] = max(size, extent[field, dimension])

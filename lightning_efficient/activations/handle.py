@@ -2,23 +2,31 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
+from lightning_efficient import _private
 from lightning_efficient._arguments import check_flag
-from lightning_efficient._context import context_of, unwrap
+from lightning_efficient._context import Splitter, context_of, unwrap
+from lightning_efficient._gradients import accelerator_of
 from lightning_efficient._selectors import Selector, Selectors
 from lightning_efficient._structures import leaves
 from lightning_efficient.activations.blocks import check_modules, choose_blocks
-from lightning_efficient.activations.budget import Budget, parse_budget
-from lightning_efficient.activations.extent import Extent, extent_of
-from lightning_efficient.activations.plan import Plan, make_plan
-from lightning_efficient.activations.sandbox import probe_step
+from lightning_efficient.activations.budget import AutoBudget, Budget, check_budget
+from lightning_efficient.activations.ledger import Ledger
+from lightning_efficient.activations.parts import Batch
+from lightning_efficient.activations.plan import Plan
+from lightning_efficient.activations.planning import Planning
+from lightning_efficient.activations.sandbox import Observer, probe_step
+from lightning_efficient.activations.surroundings import Cleared, Loop
 from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
+
+_SETTLING_STEPS = 3
 
 
 class CheckpointHandle:
@@ -32,10 +40,10 @@ class CheckpointHandle:
         self,
         model: nn.Module,
         selectors: Sequence[Selector] | None,
-        budget: Budget | None,
+        budget: Budget | AutoBudget | None,
         verify: bool,
     ) -> None:
-        self._model, self._budget, self._verify = unwrap(model).module, budget, verify
+        self._model, self._verify = unwrap(model).module, verify
         try:
             blocks = choose_blocks(self._model, selectors)
         except ValueError:
@@ -50,43 +58,64 @@ class CheckpointHandle:
         self.forwards = {
             name: CheckpointedForward.attach(name, block, verify) for name, block in blocks.items()
         }
-        self._plans: list[tuple[Extent, Plan]] = []
+        self._blocks, self._ledger = blocks, Ledger(model, budget)
+        self._planning: Planning | None = None
         self._plan: Plan | None = None
         self._parameters: list[nn.Parameter] = []
+        self._conditions: Hashable = None
 
     @property
     def plan(self) -> Plan:
         """The plan in force, which prints as a table."""
         return self._plan or Plan({name: each.choice for name, each in self.forwards.items()})
 
-    def plan_for(self, step: Callable[..., Tensor | None], *batch: Any) -> bool:
-        """Follow a plan that fits ``step(*batch)``, and return whether it had to be made.
+    @property
+    def times_planned(self) -> int:
+        """How often the step has been rehearsed for a new plan."""
+        return 0 if self._planning is None else self._planning.times_planned
+
+    @property
+    def can_spare_gradients(self) -> bool:
+        """Whether rehearsals have shown that the step does not look at the last step's."""
+        planning = self._planning
+        return planning is not None and planning.times_planned > 0 and not planning.reads_gradients
+
+    def plan_for(
+        self, step: Callable[..., Tensor | None], *batch: Any, loop: Loop | None = None
+    ) -> bool:
+        """Follow a plan that fits ``step(*batch)``, and return whether it had to be rehearsed.
 
         A step that returns no loss with gradients tells nothing: every block then recomputes.
         """
+        context = context_of(self._model)
+        planning = self._planning_under(loop or Loop(), context.splitter)
+
+        def rehearse(mode: Observer, arguments: tuple[Any, ...]) -> None:
+            # A forward pass opens a loss scaler's window, so the scaler is rewound too.
+            probe_step(self._model, step, mode, arguments, [context.scaler, *_held(step)])
+
+        before, parts = planning.times_planned, Batch(batch, context.splitter, self._model)
+        self._plan = planning.plan_for(rehearse, parts)
+        if self._plan is not None:
+            self._plan.apply(self.forwards)
+            if parts.is_open_to_choice:
+                context.planned_part_size = self._plan.micro_batch_size
+        return planning.times_planned > before
+
+    def _planning_under(self, loop: Loop, splitter: Splitter | None) -> Planning:
         self._parameters = self._parameters or list(self._model.parameters())
-        extent = extent_of(batch[0] if len(batch) == 1 else batch)
-        # Unfreezing a layer makes a step larger, just as more samples do.
-        extent.update(id(parameter) for parameter in self._parameters if parameter.requires_grad)
-        for covered, plan in reversed(self._plans if batch else []):
-            if extent <= covered:
-                if plan is not self._plan:
-                    plan.apply(self.forwards)
-                self._plan = plan
-                return False
-        self.check_can_plan()
-        # A forward pass opens a loss scaler's window, so the scaler is rewound too.
-        others = [context_of(self._model).scaler, *_held(step)]
-        probe = functools.partial(probe_step, self._model, step, batch=batch, others=others)
-        devices = [parameter.device for parameter in self._model.parameters()]
-        device = max(devices, key=lambda each: each.type != "cpu", default=torch.device("cpu"))
-        self._plan = make_plan(probe, self.forwards, self._budget, device)
-        if self._plan is None:
-            return False
-        self._plans.append((extent, self._plan))
-        for forward in self.forwards.values():
-            forward.verify_again()
-        return True
+        trained = frozenset(id(each) for each in self._parameters if each.requires_grad)
+        size = None if splitter is None else splitter.size
+        # Optimizers and other pieces settle in their first steps, and are not asked after those.
+        conditions = trained, size, loop.cleared, min(loop.steps, _SETTLING_STEPS)
+        if self._planning is None or conditions != self._conditions:
+            self.check_can_plan()
+            device = accelerator_of(self._parameters)
+            if self._planning is None:
+                self._planning = Planning(self._blocks, self.forwards, self._ledger, device)
+            self._planning.note_conditions(trained, (size, self._ledger.update(loop, device)))
+            self._conditions = conditions
+        return self._planning
 
     def check_can_plan(self) -> None:
         """Refuse a model whose first step cannot be undone."""
@@ -101,7 +130,9 @@ class CheckpointHandle:
         self._plan = self.plan
         for forward in self.forwards.values():
             forward.detach(self._verify)
-        self.forwards, self._plans, self._parameters = {}, [], []
+        if self._planning is not None:
+            context_of(self._model).planned_part_size = None
+        self.forwards, self._blocks, self._planning, self._parameters = {}, {}, None, []
 
 
 def checkpoint_modules(
@@ -110,6 +141,9 @@ def checkpoint_modules(
     *,
     memory_budget: int | float | str | None = None,
     step: Callable[[], Tensor] | None = None,
+    device_memory: int | float | str | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    accumulates: bool | None = None,
     verify: bool = True,
 ) -> CheckpointHandle:
     """Make submodules of ``model`` recompute their activations during the backward pass.
@@ -119,30 +153,48 @@ def checkpoint_modules(
     Args:
         model: A plain, DDP or Fabric module, or a LightningModule. It is changed in place.
         modules: Module classes and name globs. None finds the repeated blocks.
-        memory_budget: The most that a step may allocate for activations and gradients: bytes, a
-            size such as "6GiB", or a share such as "50%" of the peak without checkpointing. None
-            recomputes every block in full.
+        memory_budget: The most that activations, gradients and temporaries may take: "auto" (what
+            the device has left), a size such as "6GiB", or a share such as "50%" of the peak
+            without checkpointing. None recomputes every block in full.
         step: A function of no arguments that returns the loss of the largest batch, and does not
             call backward. It is rehearsed a few times, now, to make and measure the plan.
+        device_memory: The total from which "auto" subtracts, such as "24GiB". It implies "auto".
+        optimizer: One or several, so that the budget allows for their memory. A LightningModule's
+            are found without it. Otherwise "auto" assumes AdamW.
+        accumulates: Whether a forward pass may find gradients in ``.grad``. None allows for that,
+            and False saves recomputation in a loop that always frees them first.
         verify: On the first steps, raise if a block's second run differs from its first.
 
     Returns:
         A handle whose ``plan`` prints as a table, and whose ``remove()`` restores the model.
     """
-    budget = None if memory_budget is None else parse_budget(memory_budget)
+    budget = check_budget(memory_budget, device_memory)
     example = "such as `step=lambda: loss_fn(model(batch))`"
     if step is None and budget is not None:
         raise ValueError(f"`memory_budget` needs a `step` to rehearse, {example}.")
     if step is not None and not callable(step):
         raise TypeError(f"`step` must be a function of no arguments, {example}, got {step!r}.")
+    cleared: Cleared | None = None
+    if accumulates is not None:
+        cleared = "never" if check_flag("accumulates", accumulates) else "before forward"
+    loop = Loop(cleared, _optimizers_of(model, optimizer))
     handle = CheckpointHandle(model, check_modules(modules), budget, check_flag("verify", verify))
     try:
-        if step is not None and not handle.plan_for(step):
+        if step is not None and not handle.plan_for(step, loop=loop):
             raise ValueError(f"`step` must return a loss with gradients for `model`, {example}.")
     except BaseException:
         handle.remove()
         raise
     return handle
+
+
+def _optimizers_of(model: nn.Module, given: object) -> list[Optimizer]:
+    if given is None:
+        return list(getattr(_private.trainer_of(unwrap(model).module), "optimizers", ()))
+    optimizers: list[Any] = list(given) if isinstance(given, Sequence) else [given]
+    if not all(hasattr(each, "param_groups") for each in optimizers):
+        raise TypeError(f"`optimizer` must be an optimizer, a list of them or None, got {given!r}.")
+    return optimizers
 
 
 def _held(step: Any) -> list[Any]:

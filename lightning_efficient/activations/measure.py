@@ -10,20 +10,25 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from lightning_efficient import _private
+from lightning_efficient._structures import leaves
 from lightning_efficient.activations import operators
 from lightning_efficient.activations.allocator import Scratch, allocated_size
 from lightning_efficient.activations.recompute import Recomputation
+from lightning_efficient.activations.sandbox import Observer
+from lightning_efficient.activations.surroundings import Surroundings
 from lightning_efficient.activations.tensors import HeldTensor, is_plain, tensors_in
 from lightning_efficient.activations.trace import (
     NEVER,
     Allocation,
     BlockCall,
+    Gradient,
     Operation,
     Replay,
     Trace,
+    timeline,
 )
 from lightning_efficient.activations.wrap import (
     RECOMPUTE,
@@ -31,8 +36,11 @@ from lightning_efficient.activations.wrap import (
     CheckpointedForward,
 )
 
-Probe: TypeAlias = Callable[[_private.DispatchMode], Sequence[Tensor | None]]
-"""Runs forward and backward inside the given mode, leaves no mark, and returns the gradients."""
+Probe: TypeAlias = Callable[[Observer], None]
+"""Runs forward and backward inside the given mode, and leaves no mark."""
+
+# How parts of a parameter's gradient become the whole.
+_GRADIENT_JOINS = frozenset({"add", "_to_copy", "clone"})
 
 
 def measure_peak(
@@ -40,16 +48,27 @@ def measure_peak(
     forwards: Mapping[str, CheckpointedForward],
     device: torch.device,
     scratch: Scratch,
+    surroundings: Surroundings,
 ) -> int:
-    """The most bytes that the step holds at once, beyond what was there before it."""
-    tracker = _Tracker(device, scratch, measures=False)
-    if device.type != "cuda":
+    """The most bytes that the step and its surroundings hold at once."""
+    tracker, unseen = _Tracker(device, scratch, measures=False), 0
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        _rehearse(probe, tracker, forwards, Recomputation)
+        unseen = torch.cuda.max_memory_allocated(device) - before - max(tracker.usage, default=0)
+    else:
         _rehearse(probe, tracker, forwards, functools.partial(_MeasuredRecomputation, tracker))
-        return tracker.peak
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    _rehearse(probe, tracker, forwards, Recomputation)
-    return max(tracker.peak, torch.cuda.max_memory_allocated(device) - before)
+    trace = tracker.trace
+    around = timeline((span for _, span in surroundings.spans(trace)), trace.ticks)
+    return int((around + around.new_tensor([*tracker.usage, 0])).max()) + max(unseen, 0)
+
+
+def measure_call(function: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that a function's tensors hold at once."""
+    with (tracker := _Tracker(device, Scratch(device.type), measures=False)):
+        function()
+    return max(tracker.usage, default=0)
 
 
 def trace_step(
@@ -62,9 +81,7 @@ def trace_step(
     for _ in range(2):  # a block keeps its activations in the call that first writes to a tensor
         tracker = _Tracker(device, scratch, measures=True)
         traced = functools.partial(_TracedRecomputation, tracker)
-        gradients = _rehearse(probe, tracker, forwards, traced)
-        tracker.trace.gradients.update(filter(None, map(tracker.find, tensors_in(gradients))))
-        del gradients
+        _rehearse(probe, tracker, forwards, traced)
         if tracker.is_typical:
             break
     return tracker.trace
@@ -75,11 +92,11 @@ def _rehearse(
     tracker: "_Tracker",
     forwards: Mapping[str, CheckpointedForward],
     recomputation: Callable[..., Recomputation],
-) -> Sequence[Tensor | None]:
+) -> None:
     for name, forward in forwards.items():
         forward.rehearse_with(functools.partial(recomputation, name))
     try:
-        return probe(tracker)
+        probe(tracker)
     except RuntimeError as error:
         if "use_reentrant" not in str(error):
             raise
@@ -94,7 +111,7 @@ def _rehearse(
             forward.rehearse_with(None)
 
 
-class _Tracker(_private.DispatchMode):
+class _Tracker(Observer):
     """Notes the birth and the death of every storage that an operator makes on one device."""
 
     supports_higher_order_operators = True
@@ -102,17 +119,35 @@ class _Tracker(_private.DispatchMode):
     def __init__(self, device: torch.device, scratch: Scratch, *, measures: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace(operators.speeds_of(device.type), scratch)
-        self.peak = 0
+        self.usage: list[int] = []  # the bytes in use at each operator
         self.is_typical = True
         self._call: BlockCall | None = None
         self._is_paused = False
         self._scratch_of = scratch.measure if measures else scratch.known
-        self._device_type = device.type
+        self._measures, self._device_type = measures, device.type
+        self._joined_from: dict[Allocation, list[Allocation]] = {}
+        self._weights: set[int] = set()  # the storages of the parameters seen so far
         self._live_bytes = 0
         self._live: dict[int, Allocation] = {}
         self._seen: Counter[str] = Counter()
         self._moved: weakref.WeakValueDictionary[tuple[Allocation, int], UntypedStorage]
         self._moved = weakref.WeakValueDictionary()
+
+    def note_gradient_read(self) -> None:
+        self.trace.reads_gradients = True
+
+    def start_backward(self) -> None:
+        self.trace.backward_start = self.trace.ticks
+
+    def note_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        is_here = is_plain(gradient) and gradient.device.type == self._device_type
+        size = allocated_size(gradient.nbytes, self._device_type) if is_here else 0
+        self.trace.gradients[id(parameter)] = Gradient(size, self.trace.ticks)
+        parts = [self.find(gradient)]
+        while parts:
+            if (part := parts.pop()) is not None and math.prod(part.shape) == gradient.numel():
+                part.is_fixed = True
+                parts += self._joined_from.pop(part, [])
 
     def find(self, tensor: Tensor) -> Allocation | None:
         return self._live.get(id(tensor.untyped_storage())) if is_plain(tensor) else None
@@ -175,14 +210,18 @@ class _Tracker(_private.DispatchMode):
         ]
         if scratch:
             trace.allocations.append(Allocation(scratch, tick, tick + 1))
-        self.peak = max(self.peak, self._live_bytes + scratch)
+        self.usage.append(self._live_bytes + scratch)
         trace.ticks += 1
+        if not self._measures:
+            return
+        self._follow_weights(name, inputs, allocations)
+        written = list(tensors_in(_private.written_arguments(func, args, kwargs)))
+        flops = operators.count_flops(func, args, kwargs, result)
+        seconds = trace.speeds.seconds_per_operator
+        if allocations or written:
+            seconds = operators.estimate_seconds(name, flops, inputs, result, trace.speeds)
+            trace.work.append(seconds - trace.speeds.seconds_per_operator)
         if (call := self._call) is not None:
-            written = list(tensors_in(_private.written_arguments(func, args, kwargs)))
-            flops = operators.count_flops(func, args, kwargs, result)
-            seconds = trace.speeds.seconds_per_operator
-            if allocations or written:
-                seconds = operators.estimate_seconds(name, flops, inputs, result, trace.speeds)
             keepable = flops > 0 and bool(allocations) and not written
             key = name, self._seen[name]
             self._seen[name] += 1
@@ -194,6 +233,20 @@ class _Tracker(_private.DispatchMode):
             call.has_compiled_operator |= not isinstance(func, _private.Operator)
         elif name == "_log_softmax":
             trace.logits_shape = max(trace.logits_shape, tuple(result.shape), key=math.prod)
+
+    def _follow_weights(self, name: str, inputs: list[Tensor], made: list[Allocation]) -> None:
+        """Tell what does not grow with the batch. Shapes cannot: they coincide too often."""
+        self._weights.update(id(t.untyped_storage()) for t in inputs if isinstance(t, nn.Parameter))
+        sources = [self.find(tensor) for tensor in inputs]
+        is_of_weights = all(
+            source.is_fixed if source else id(tensor.untyped_storage()) in self._weights
+            for tensor, source in zip(inputs, sources, strict=True)
+        )
+        for allocation in made:
+            entries = math.prod(allocation.shape)
+            allocation.is_fixed = is_of_weights and any(t.numel() >= entries for t in inputs)
+            if name in _GRADIENT_JOINS:
+                self._joined_from[allocation] = [source for source in sources if source]
 
     def _disqualify(self, call: BlockCall, written: list[Tensor]) -> None:
         """A result that is overwritten cannot stand in for its operator."""
@@ -256,6 +309,8 @@ class _TracedRecomputation(Recomputation):
             if not self._is_repeatable:
                 self._tracker.is_typical = False
                 return output
+            tensors = (leaf for leaf in leaves(output) if isinstance(leaf, Tensor))
+            self._traced.outputs = list(filter(None, map(self._tracker.find, tensors)))
             self._traced.copied_bytes = self._snapshot.generator_bytes
             for held in self._snapshot.tensors:
                 if held.copied:

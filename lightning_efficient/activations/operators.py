@@ -25,6 +25,8 @@ class Speeds:
     bytes_moved: float
     random_numbers: float
     seconds_per_operator: float
+    least_work: float
+    """The seconds that a kernel takes however little it does, since it cannot fill the device."""
     seconds_per_interception: float
     """What selective recomputation adds to every operator of the block, in Python."""
     seconds_per_block: float
@@ -37,6 +39,7 @@ _CPU = Speeds(
     bytes_moved=8e9,
     random_numbers=2e8,
     seconds_per_operator=5e-6,
+    least_work=0.0,
     seconds_per_interception=3e-5,
     seconds_per_block=4e-4,
 )
@@ -46,6 +49,7 @@ _ACCELERATOR = Speeds(
     bytes_moved=3e12,
     random_numbers=4e11,
     seconds_per_operator=5e-6,
+    least_work=2e-5,
     seconds_per_interception=5e-6,
     seconds_per_block=4e-4,
 )

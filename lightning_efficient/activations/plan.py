@@ -1,19 +1,15 @@
-"""Deciding what each block recomputes, and checking the decision against a real step."""
+"""A plan, and deciding from a prediction what each block recomputes."""
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-
-import torch
+from dataclasses import dataclass, field
 
 from lightning_efficient.activations import search
-from lightning_efficient.activations.budget import Budget, format_bytes
-from lightning_efficient.activations.measure import Probe, measure_peak, trace_step
+from lightning_efficient.activations.budget import format_bytes
 from lightning_efficient.activations.operators import kind_of
 from lightning_efficient.activations.predict import Option, Predictor
 from lightning_efficient.activations.wrap import KEEP, CheckpointedForward, Choice
 
-_MEASUREMENTS = 3
 _PREDICTIONS = 8
 
 
@@ -21,7 +17,7 @@ _PREDICTIONS = 8
 class Plan:
     """What each block does, and what that comes to. Sizes are in bytes, and None if unmeasured.
 
-    A peak counts what a step allocates: activations, temporaries and new gradients.
+    A peak counts what does not last from step to step: activations, gradients and temporaries.
     """
 
     choices: Mapping[str, Choice]
@@ -31,6 +27,16 @@ class Plan:
     unwrapped_peak: int | None = None
     """The predicted peak without checkpointing."""
     recomputed_flops: int | None = None
+    micro_batch_size: int | None = None
+    """The most samples in a part, if the batch is split."""
+    is_estimated: bool = False
+    """Whether it is scaled from a rehearsal of another batch, which ``measured_peak`` is of."""
+    device_memory: int | None = None
+    """The total from which an automatic budget is worked out."""
+    outside_step: Mapping[str, int] = field(default_factory=dict)
+    """What is taken from that total, by name."""
+    inside_step: Mapping[str, int] = field(default_factory=dict)
+    """What the peaks allow for beside activations, by name."""
 
     @property
     def checkpointed_modules(self) -> list[str]:
@@ -46,11 +52,16 @@ class Plan:
     def __str__(self) -> str:
         rows = [("Block", "Choice")]
         rows += [(name, _describe(choice)) for name, choice in self.choices.items()]
+        if self.micro_batch_size is not None:
+            rows += [("", ""), ("Samples in a part", str(self.micro_batch_size))]
+        if self.device_memory is not None:
+            rows += [("", ""), ("Device memory", f"{format_bytes(self.device_memory):>10}")]
+            rows += _listed("- ", self.outside_step)
         sizes = [
             ("Peak without checkpointing", self.unwrapped_peak),
             ("Budget", self.budget),
             ("Predicted peak", self.predicted_peak),
-            ("Measured peak", self.measured_peak),
+            ("Measured peak", None if self.is_estimated else self.measured_peak),
         ]
         if self.unwrapped_peak:
             rows.append(("", ""))
@@ -59,51 +70,9 @@ class Plan:
                 for label, size in sizes
                 if size is not None
             ]
+            rows += _listed("  including ", self.inside_step)
         width = max(len(label) for label, _ in rows)
         return "\n".join(f"{label:<{width}}  {text}".rstrip() for label, text in rows)
-
-
-def make_plan(
-    probe: Probe,
-    forwards: Mapping[str, CheckpointedForward],
-    budget: Budget | None,
-    device: torch.device,
-) -> Plan | None:
-    """Find the cheapest plan that fits, and leave it in force. No budget recomputes everything.
-
-    A step that skips its batch tells nothing: that returns None, with everything recomputed.
-    """
-    trace = trace_step(probe, forwards, device)
-    if not trace.gradients:
-        return None
-    predictor = Predictor(trace, forwards)
-    unwrapped = predictor.unwrapped_peak()
-    limit = None if budget is None else budget.in_bytes(unwrapped)
-
-    def measured(chosen: Mapping[str, Option]) -> tuple[Plan, int]:
-        Plan({name: chosen[name].choice for name in forwards}).apply(forwards)
-        peak = measure_peak(probe, forwards, device, trace.scratch)
-        choices = {name: forward.choice for name, forward in forwards.items()}
-        flops = sum(option.flops for option in chosen.values())
-        return Plan(choices, limit, predictor.peak(chosen.values()), peak, unwrapped, flops), peak
-
-    if limit is None:
-        return measured({name: options[0] for name, options in predictor.options.items()})[0]
-
-    planner, target = Planner(predictor), limit
-    for _ in range(_MEASUREMENTS):
-        if (chosen := planner.cheapest(target)) is None:
-            break
-        plan, peak = measured(chosen)
-        if peak <= limit:
-            return plan
-        target = predictor.peak(chosen.values()) - (peak - limit)
-
-    chosen = planner.leanest()
-    plan, peak = measured(chosen)
-    if peak > limit:
-        raise ValueError(_explain(limit, peak, unwrapped, predictor.at_peak(chosen)))
-    return plan
 
 
 class Planner:
@@ -154,18 +123,33 @@ def _describe(choice: Choice) -> str:
     return f"recompute all but {' and '.join(counted)}"
 
 
-def _explain(limit: int, peak: int, unwrapped: int, parts: Counter[str]) -> str:
+def _listed(prefix: str, sizes: Mapping[str, int]) -> list[tuple[str, str]]:
+    return [(prefix + name, f"{format_bytes(size):>10}") for name, size in sizes.items() if size]
+
+
+def explain_excess(plan: Plan, peak: int, parts: Counter[str]) -> str:
+    """Say why even this plan, the leanest, is over its budget, and what would help."""
+    allowed = f"`memory_budget` allows {format_bytes(plan.budget or 0)}"
+    advice = (
+        "Raise the budget, choose other `modules`, or use a smaller batch, as "
+        "`GradientAccumulator(micro_batch_size='auto')` does by itself."
+    )
+    if plan.device_memory is not None:
+        outside = "; ".join(f"{name}, {format_bytes(n)}" for name, n in plan.outside_step.items())
+        allowed += f" of the device's {format_bytes(plan.device_memory)} ({outside})"
+    if plan.micro_batch_size == 1:
+        advice = "Raise the budget, choose other `modules`, or use smaller samples."
     largest = parts.most_common(3)
     listed = "; ".join(f"{what}, {format_bytes(size)}" for what, size in largest)
-    advice = "Raise the budget, use a smaller batch, or choose other `modules`."
     if any("logits" in what and size >= peak / 4 for what, size in largest):
         advice += (
             " Recomputing blocks cannot shrink the logits: compute the loss with "
             "`torch.nn.functional.linear_cross_entropy(hidden, weight, target, "
             "options=torch.nn.LinearCrossEntropyOptions())`, which never holds them whole."
         )
+    share = peak / max(plan.unwrapped_peak or 0, 1)
     return (
-        f"`memory_budget` allows {format_bytes(limit)}, but the smallest reachable peak for this "
-        f"batch is {format_bytes(peak)} ({peak} bytes, {peak / max(unwrapped, 1):.0%} of the peak "
-        f"without checkpointing). Its largest parts are: {listed}. {advice}"
+        f"{allowed}, but the smallest reachable peak for this batch is {format_bytes(peak)} "
+        f"({peak} bytes, {share:.0%} of the peak without checkpointing). Its largest parts are: "
+        f"{listed}. {advice}"
     )

@@ -4,18 +4,27 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from lightning_efficient.activations.trace import Allocation, BlockCall, Operation, Replay, Trace
+from lightning_efficient.activations.surroundings import Surroundings
+from lightning_efficient.activations.trace import (
+    NEVER,
+    Absence,
+    Allocation,
+    BlockCall,
+    Operation,
+    Replay,
+    Span,
+    Trace,
+    timeline,
+)
 from lightning_efficient.activations.wrap import KEEP, RECOMPUTE, Choice
 
 _SELECTIVE_CHOICES = 7
-
-Span: TypeAlias = tuple[int, int, int]
-"""Bytes, and the ticks from which and until which they are in use."""
+# A part reads the weights in both passes, and writes its gradients, and adds them to the others'.
+_PASSES_OVER_WEIGHTS = 6
 
 
 @dataclass
@@ -38,8 +47,10 @@ class Option:
 class Predictor:
     """``options[name]`` lists a block's choices. The first recomputes everything."""
 
-    def __init__(self, trace: Trace, names: Iterable[str]) -> None:
-        self.trace = trace
+    def __init__(
+        self, trace: Trace, names: Iterable[str], surroundings: Surroundings | None = None
+    ) -> None:
+        self.trace, self.surroundings = trace, surroundings or Surroundings()
         calls: dict[str, list[BlockCall]] = {call.name: [] for call in trace.calls}
         for call in trace.calls:
             calls[call.name].append(call)
@@ -48,8 +59,12 @@ class Predictor:
             name: [self._option(own, choice) for choice in _choices(own)]
             for name, own in calls.items()
         }
-        self._unwrapped = [self._option(own, KEEP) for own in calls.values()]
+        self._unwrapped = {name: self._option(own, KEEP) for name, own in calls.items()}
+        self._around = self.surroundings.spans(trace)
         self._unheld = self._timeline((a.size, a.start, a.end) for a in trace.allocations)
+        if trace.absences:
+            self._stand_in(calls)
+        self._unheld += self._timeline(span for _, span in self._around)
 
     def peak(self, chosen: Iterable[Option]) -> int:
         """The step's peak with one option for each block."""
@@ -57,7 +72,14 @@ class Predictor:
 
     def unwrapped_peak(self) -> int:
         """The step's peak without checkpointing."""
-        return self.peak(self._unwrapped)
+        return self.peak(self._unwrapped.values())
+
+    def seconds_per_part(self) -> float:
+        """The time that one more part of this size adds to a batch, beyond its share of work."""
+        trace, speeds = self.trace, self.trace.speeds
+        idle = sum(max(speeds.least_work - work, 0) for work in trace.work)
+        moved = _PASSES_OVER_WEIGHTS * sum(gradient.size for gradient in trace.gradients.values())
+        return trace.ticks * speeds.seconds_per_operator + idle + moved / speeds.bytes_moved
 
     def phase_peaks(self) -> tuple[Tensor, list[Tensor]]:
         """The peak of each phase with all blocks recomputed, and how each option changes it.
@@ -67,6 +89,8 @@ class Predictor:
         """
         starts = [call.start for call in self.trace.calls]
         starts += [replay.tick for call in self.trace.calls for replay in call.replays]
+        starts += [self.trace.backward_start, self.trace.ticks]
+        starts += [each.backward + i for each in self.trace.absences.values() for i in (0, 1)]
         boundaries = torch.tensor(sorted(set(starts)), dtype=torch.long, device="cpu")
         ticks = torch.arange(len(self._unheld), device="cpu")
         phases = torch.bucketize(ticks, boundaries, right=True)
@@ -109,14 +133,43 @@ class Predictor:
             for size, start, end in option.spans:
                 if start <= tick < end:
                     parts[f"the recomputation of {name}"] += size
-        return parts
+        for what, (size, start, end) in self._around:
+            if start <= tick < end:
+                parts[what] += size
+        return +parts
+
+    def _stand_in(self, calls: Mapping[str, list[BlockCall]]) -> None:
+        """Give each block that was skipped the options of its sibling, in its own place."""
+        recomputed = self._usage(options[0] for options in self.options.values())
+
+        def moved(option: Option, call: BlockCall, absence: Absence) -> Option:
+            # One more block means one more output, which the next block holds whatever it chooses.
+            outputs = {each for each in call.outputs if each.start >= call.start}
+            held = sum(a.size for a in outputs | {a for a in option.holds if a.start >= call.start})
+            held += 0 if option.choice is KEEP else call.copied_bytes
+            spans = [(held, absence.start, absence.backward + 1)]
+            if absence.is_last and call.replays and call.released != NEVER:
+                during = recomputed[call.replays[0].tick - 1 : call.released]
+                working = int(during.max() - during[0]) + call.copied_bytes
+                working += sum(allocation.size for allocation in outputs)
+                spans.append((max(working - held, 0), absence.backward, absence.backward + 1))
+            return Option(option.choice, option.seconds, option.flops, spans=spans)
+
+        for name, absence in self.trace.absences.items():
+            call = calls[absence.sibling][0]
+            self.options[name] = [moved(o, call, absence) for o in self.options[absence.sibling]]
+            self._unwrapped[name] = moved(self._unwrapped[absence.sibling], call, absence)
+        # The search wants the blocks in the order of the forward pass.
+        starts = {name: own[0].start for name, own in calls.items() if own}
+        starts |= {name: absence.start for name, absence in self.trace.absences.items()}
+        self.options = dict(sorted(self.options.items(), key=lambda o: starts.get(o[0], NEVER)))
 
     def _describe(self, allocation: Allocation, is_in_block: bool) -> str:
         logits = self.trace.logits_shape
-        if allocation in self.trace.gradients:
-            return "the parameters' gradients"
         if is_in_block:
             return "the blocks' inputs and what they keep"
+        if allocation.is_fixed:
+            return "copies of weights, and gradients on their way"
         if not allocation.shape:
             return "a kernel's scratch space"
         if logits and math.prod(allocation.shape) == math.prod(logits):
@@ -132,13 +185,7 @@ class Predictor:
         return self._unheld + self._timeline(spans)
 
     def _timeline(self, spans: Iterable[Span]) -> Tensor:
-        length = self.trace.ticks + 1
-        real = [span for span in spans if span[1] < span[2]]
-        sizes, starts, ends = torch.tensor(real, dtype=torch.long, device="cpu").view(-1, 3).T
-        steps = sizes.new_zeros(length + 1)
-        steps.index_add_(0, starts.clamp(max=length), sizes)
-        steps.index_add_(0, ends.clamp(max=length), -sizes)
-        return torch.cumsum(steps[:length], dim=0)
+        return timeline(spans, self.trace.ticks)
 
     def _option(self, calls: list[BlockCall], choice: Choice) -> Option:
         option = Option(choice)

@@ -1,8 +1,10 @@
 """Running a step that leaves no mark on the model, the batch, the random state or other ranks."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,13 +22,26 @@ _COPYING_COLLECTIVES = frozenset(
 )
 
 
+class Observer(_private.DispatchMode):
+    """Sees every operator of a rehearsal, and is told of its backward pass."""
+
+    def note_gradient_read(self) -> None:
+        """The forward pass has looked at a parameter's ``.grad``."""
+
+    def start_backward(self) -> None:
+        """The forward pass has ended."""
+
+    def note_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        """A parameter's gradient is complete, and about to be freed."""
+
+
 def probe_step(
     model: nn.Module,
     step: Callable[..., Tensor | None],
-    mode: _private.DispatchMode,
+    mode: Observer,
     batch: Sequence[Any] = (),
     others: Sequence[Any] = (),
-) -> Sequence[Tensor | None]:
+) -> None:
     """Compute ``step(*batch)`` and its gradients inside ``mode``, as if it had never happened.
 
     ``others`` are further objects that the step may change.
@@ -42,11 +57,49 @@ def probe_step(
         _Guard().undoing_writes(),
         mode,
     ):
-        loss = step(*own_batch)
+        with _watching_gradients(mode):
+            loss = step(*own_batch)
         if not (isinstance(loss, Tensor) and loss.requires_grad and trainable):
-            return ()
-        # Unlike `backward`, this neither touches `.grad` nor wakes DDP's reducer.
-        return torch.autograd.grad(loss, trainable, allow_unused=True)
+            return
+        with ExitStack() as hooks:
+            for parameter in trainable:
+                drop = functools.partial(_drop_gradient, mode, parameter)
+                hooks.enter_context(parameter.register_hook(drop))
+            mode.start_backward()
+            # Unlike `backward`, this neither touches `.grad` nor wakes DDP's reducer.
+            torch.autograd.grad(loss, trainable, allow_unused=True)
+
+
+@contextmanager
+def _watching_gradients(mode: Observer) -> Iterator[None]:
+    attribute: Any = inspect.getattr_static(nn.Parameter, "grad")
+
+    def read(parameter: Tensor) -> Any:
+        mode.note_gradient_read()
+        return attribute.__get__(parameter)
+
+    patches = Patches()
+    patches.replace(nn.Parameter, "grad", property(read, attribute.__set__, attribute.__delete__))
+    try:
+        yield
+    finally:
+        patches.restore()
+
+
+def _drop_gradient(mode: Observer, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """Free each at once, or a rehearsal would hold a second set beside those in ``.grad``."""
+    if gradient is None:
+        return None
+    mode.note_gradient(parameter, gradient)
+    with _private.without_dispatch_modes():
+        return gradient.new_zeros(()).expand_as(gradient) if is_plain(gradient) else gradient
+
+
+@contextmanager
+def without_other_ranks() -> Iterator[None]:
+    """Answer collectives locally, and undo what is written to older tensors."""
+    with _Guard().undoing_writes():
+        yield
 
 
 @contextmanager

@@ -40,6 +40,12 @@ def calibrate(
     return math.exp(math.fsum(logarithms) / len(logarithms)) if logarithms else math.inf
 
 
+def calibration_bytes(entries: int, density: float) -> int:
+    """The most that ``calibrate`` allocates for its sample, which an odd stride can double."""
+    sample = min(entries, 2 * _SAMPLED_HITS / density, 2 * _LARGEST_SAMPLE)
+    return int(24 * sample)
+
+
 def threshold_for_density(scores: Tensor, density: float) -> Tensor:
     """The highest threshold that this fraction of the scores reach, or all above zero; else 0.
 

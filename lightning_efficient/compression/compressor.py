@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_efficient.compression.calibration import calibrate
+from lightning_efficient._context import Footprint
+from lightning_efficient.compression.calibration import calibrate, calibration_bytes
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.exchange import Exchange, Forecast
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
@@ -28,6 +29,8 @@ from lightning_efficient.compression.residuals import Bucket, Residuals, as_real
 from lightning_efficient.compression.settings import Settings, refuse_disagreement
 from lightning_efficient.compression.spikes import SpikeClip
 from lightning_efficient.compression.transport import Transport
+
+_BYTES_PER_SELECTED, _DENSE_BYTES = 24, 10
 
 
 class Outcome(NamedTuple):
@@ -101,6 +104,20 @@ class Compressor:
     def is_shared(self) -> bool:
         """Whether all ranks hold the same state, so that one copy of it describes them all."""
         return self._shared_at == self._steps
+
+    def footprint(self, density: float = 0.0) -> Footprint:
+        """Its memory when it sends this share of the entries, as a hook of DDP."""
+        entries, needed, existing = self.residuals.sizes()
+        # Room is made for a tenth of the entries at first. Tensor operators also need dense arrays.
+        selected = min(max(math.ceil(15 * density), 1) / 10, 1)
+        each = _BYTES_PER_SELECTED * selected + _DENSE_BYTES * ("torch" in self.kernels.names)
+        senders = [thresholds.sender for thresholds in self._thresholds.values()]
+        samples = [
+            calibration_bytes(entries, s.final_density) for s in senders if s.needs_calibration
+        ]
+        # Calibration waits for the last bucket, and by then the activations are gone.
+        in_step = max([int(each * entries), *samples])
+        return Footprint(needed, existing, in_backward=int(each * entries), in_step=in_step)
 
     def begin(self, scale: Tensor | float = 1.0, used: Container[str] | None = None) -> None:
         """``scale`` is the loss scale, and ``used`` this rank's parameters that got a gradient."""

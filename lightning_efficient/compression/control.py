@@ -129,6 +129,11 @@ class ThresholdControl:
         return _multiply_odds(self._rules_density, self._boost)
 
     @property
+    def final_density(self) -> float:
+        """What it calibrates to once the first steps are over."""
+        return self._rules_density
+
+    @property
     def _boost(self) -> float:
         initial_density = getattr(self._rule, "initial_density", None) or self._rules_density
         excess = initial_density / self._rules_density - 1

@@ -92,6 +92,17 @@ class Residuals:
         norms = [torch.linalg.vector_norm(array).to(self._transport.device) for array in arrays]
         return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
 
+    def sizes(self) -> tuple[int, int, int]:
+        """The entries to train, the bytes that they will need, and those allocated by now."""
+        entries = needed = 0
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                real = as_real(parameter)
+                entries += real.numel()
+                needed += real.numel() * (max(real.itemsize, 4) + 4 * (name in self._relative))
+        arrays = (array for group in self._all_groups() for array in group[1:])
+        return entries, needed, sum(array.nbytes for array in arrays if array is not None)
+
     def share(self) -> None:
         """Make the ranks hold the same, which one saved copy then describes.
 

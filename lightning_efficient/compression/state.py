@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
-from lightning_efficient._context import Scaler, context_of, unwrap
+from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
 from lightning_efficient.compression.buckets import BackwardPass
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
@@ -23,6 +23,8 @@ from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.saving import FORMAT_VERSION, checked_state, shapes_of
 from lightning_efficient.compression.settings import Momentum, check_settings
 from lightning_efficient.compression.spikes import SpikeClip
+
+_DECLARED_AS = "Gradient compression"
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,9 @@ class CompressionState:
         self._handles = [] if self._used is None else note_use(trainable, self._used)
         self._betas = BetaOverride(self._delayed_density)
         self.watch(self._optimizers)
+        self._passes = 0
+        if not idle:
+            self._context.declare_memory(_DECLARED_AS, self._footprint)
 
     @property
     def steps(self) -> int:
@@ -204,6 +209,7 @@ class CompressionState:
             if hooks is not None:
                 hooks.remove()
         self._context.overflow_sources = ()
+        self._context.declare_memory(_DECLARED_AS, None)
 
     @torch.no_grad()
     def reduce(self, bucket: _private.GradBucket) -> torch.futures.Future[Tensor]:
@@ -255,7 +261,18 @@ class CompressionState:
         if shapes_of(earlier._parameters) == shapes_of(self._parameters):
             self.load_state_dict(earlier.state_dict())
 
+    def _footprint(self) -> Footprint:
+        is_compressing = self.steps > self.settings.warmup_steps
+        density = self.last_step.density if self.last_step and is_compressing else 0.0
+        footprint = self._compressor.footprint(density)
+        if self._passes >= 2 or self.steps + 1 < self.settings.warmup_steps:
+            return footprint
+        # DDP rebuilds its buckets for the second step. Until the residuals have moved over, one
+        # kind at a time, they hold on to the old buckets.
+        return footprint._replace(at_start=2 * self._model_bytes)
+
     def _begin(self) -> BackwardPass:
+        self._passes += 1
         self._seen_tensors, self._bytes_at_begin = 0, self.sent_bytes
         compressor, scaler = self._compressor, self.scaler or self._context.scaler
         if isinstance(scaler, GradScaler):  # whose `get_scale` would wait for the device

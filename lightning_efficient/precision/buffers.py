@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
+from lightning_efficient._context import Footprint
 from lightning_efficient._format import Expected
 
 # Rolling back on the device copies every buffer on every step. Beyond this many bytes, that costs
@@ -74,9 +75,14 @@ class BufferSnapshot:
             self._restore_if(skipped)
         self._is_open = self._had_backward = False
 
+    def footprint(self) -> Footprint:
+        """The copies, which exist from the start."""
+        size = sum(saved.nbytes for saved in self._saved.values())
+        return Footprint(lasting=size, existing=size)
+
     def is_small(self) -> bool:
         """Whether a rollback on the device is cheap enough for every step."""
-        return sum(saved.nbytes for saved in self._saved.values()) <= _LARGEST_DEVICE_ROLLBACK
+        return self.footprint().lasting <= _LARGEST_DEVICE_ROLLBACK
 
     def state_dict(self) -> dict[str, Tensor] | None:
         """What a skip would leave in each buffer, or None between windows."""

@@ -39,6 +39,8 @@ DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 # Reading a flag from these costs no wait, so skipping on the device would only add a pass.
 _SYNCHRONOUS_DEVICES = ("cpu",)
 
+_DECLARED_AS = "Loss scaling's copy of the buffers"
+
 _ONE_GRADIENT = (
     "but loss scaling checks one gradient for each step. Drop loss scaling for this optimizer, and "
     "use plain autocast: `precision='bf16-mixed'` without the plugin."
@@ -106,6 +108,7 @@ class LossScaler(Counted):
         wrappers = (each for each in module.modules() if isinstance(each, DistributedDataParallel))
         for each in (model, *wrappers):
             context_of(each).scaler = self
+        context_of(model).declare_memory(_DECLARED_AS, self._buffers.footprint)
 
     @property
     def gradient_scale(self) -> float:
@@ -251,6 +254,7 @@ class LossScaler(Counted):
         self._steps, self._checks = [], {}
         if (context := context_of(self._model)).scaler is self:
             context.scaler = None
+            context.declare_memory(_DECLARED_AS, None)
 
     def manage(self, optimizers: Callable[[], Sequence[Optimizer]], *, watched: bool) -> None:
         """For a training framework, which knows all the optimizers and calls ``after_backward``.

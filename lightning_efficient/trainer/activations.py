@@ -7,13 +7,15 @@ from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_efficient._arguments import check_flag
 from lightning_efficient._patches import Patches
 from lightning_efficient.activations.blocks import check_modules
-from lightning_efficient.activations.budget import MIB, parse_budget
+from lightning_efficient.activations.budget import MIB, check_budget
 from lightning_efficient.activations.handle import CheckpointHandle
 from lightning_efficient.activations.plan import Plan
+from lightning_efficient.activations.surroundings import Cleared, Loop
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_sharding
@@ -27,10 +29,11 @@ class ActivationCheckpointing(Callback):
 
     Args:
         modules: Module classes and name globs. None finds the repeated blocks.
-        memory_budget: The most that a step may allocate for activations and gradients: bytes, a
-            size such as "6GiB", or a share such as "50%" of the peak without checkpointing. The
-            cheapest recomputation that fits is found by rehearsing ``training_step`` on the first
-            batch and on each larger one. None recomputes every block in full.
+        memory_budget: The most that activations, gradients and temporaries may take: "auto" (what
+            the device has left), a size such as "6GiB", or a share such as "50%" of the peak
+            without checkpointing. The cheapest recomputation that fits is found by rehearsing
+            ``training_step``. None recomputes every block in full.
+        device_memory: The total from which "auto" subtracts, such as "24GiB". It implies "auto".
         measure: Rehearse without a budget too, to fill in the plan's peaks.
         verify: On the first steps and after each new plan, raise if a block's second run differs
             from its first.
@@ -44,16 +47,19 @@ class ActivationCheckpointing(Callback):
         }
     }
 
+    _first_step = 0
+
     def __init__(
         self,
         modules: str | type[nn.Module] | Sequence[str | type[nn.Module]] | None = None,
         *,
         memory_budget: int | float | str | None = None,
+        device_memory: int | float | str | None = None,
         measure: bool = False,
         verify: bool = True,
     ) -> None:
         self._selectors = check_modules(modules)
-        self._budget = None if memory_budget is None else parse_budget(memory_budget)
+        self._budget = check_budget(memory_budget, device_memory)
         self._rehearses = check_flag("measure", measure) or self._budget is not None
         self._verify = check_flag("verify", verify)
         self._handle: CheckpointHandle | None = None
@@ -91,6 +97,7 @@ class ActivationCheckpointing(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the charts, and a plan that needs no rehearsal."""
         reporting.report_layout(trainer, self)
+        self._first_step = trainer.global_step
         if not self._rehearses:
             reporting.report_text(trainer, "activations/plan", str(self.plan))
 
@@ -105,6 +112,8 @@ class ActivationCheckpointing(Callback):
         if plan.predicted_peak is not None and plan.measured_peak is not None:
             scalars["predicted_peak_mib"] = plan.predicted_peak / MIB
             scalars["measured_peak_mib"] = plan.measured_peak / MIB
+        if self._rehearses:
+            scalars["times_planned"] = self._handle.times_planned
         reporting.report(trainer, {f"activations/{tag}": value for tag, value in scalars.items()})
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -121,9 +130,19 @@ class ActivationCheckpointing(Callback):
         batch_idx: int,
     ) -> None:
         strategy_hook(batch, batch_idx)
-        if handle.plan_for(functools.partial(_loss, trainer, batch_idx), batch):
+        cleared = _when_gradients_can_go(trainer)
+        if self._budget is not None and cleared == "before forward" and handle.can_spare_gradients:
+            trainer.optimizers[0].zero_grad()
+        loop = Loop(
+            cleared,
+            trainer.optimizers,
+            steps=trainer.global_step - self._first_step,
+            has_started=bool(trainer.global_step or batch_idx),
+            local_ranks=trainer.num_devices,
+        )
+        if handle.plan_for(functools.partial(_loss, trainer, batch_idx), batch, loop=loop):
             reporting.report_text(trainer, "activations/plan", str(handle.plan))
-        self.plan = None if handle.plan.measured_peak is None else handle.plan
+        self.plan = handle.plan if handle.times_planned else None
 
     def _wrap(self, pl_module: LightningModule) -> CheckpointHandle:
         self._unwrap()
@@ -150,6 +169,17 @@ def _check_step_can_be_rehearsed(pl_module: LightningModule) -> None:
         "on the first batch. Or give no budget, and choose what to recompute with "
         "`ActivationCheckpointing(modules=...)`."
     )
+
+
+def _when_gradients_can_go(trainer: Trainer) -> Cleared:
+    """Lightning frees them after the next forward pass. Earlier is as good, if no hook can tell."""
+    module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
+    is_usual = all(type(each).zero_grad is Optimizer.zero_grad for each in trainer.optimizers)
+    is_usual &= not is_overridden("optimizer_zero_grad", module)
+    if trainer.accumulate_grad_batches > 1 or not is_usual:
+        return "never"
+    is_watched = any(is_overridden("on_before_zero_grad", each) for each in (module, *callbacks))
+    return "before backward" if is_watched else "before forward"
 
 
 def _loss(trainer: Trainer, batch_idx: int, batch: Any) -> Tensor | None:

@@ -257,6 +257,7 @@ def test_tags_are_logged_at_the_trainers_interval():
         "activations/checkpointed_modules": len(callback.plan.checkpointed_modules),
         "activations/predicted_peak_mib": callback.plan.predicted_peak / 2**20,
         "activations/measured_peak_mib": callback.plan.measured_peak / 2**20,
+        "activations/times_planned": 1,
     }
     assert logger.history == {tag: {1: value, 3: value} for tag, value in expected.items()}
 

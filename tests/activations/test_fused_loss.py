@@ -14,7 +14,7 @@ needs_fused_loss = pytest.mark.skipif(
 
 
 def test_an_impossible_budget_blames_the_logits():
-    with pytest.raises(ValueError, match=r"parts are: the logits.*linear_cross_entropy"):
+    with pytest.warns(UserWarning, match=r"parts are: the logits.*linear_cross_entropy"):
         fused_loss.train(LanguageModel(fused=False, vocabulary=2048, width=16), "50%")
 
 

@@ -95,7 +95,7 @@ def test_a_gradient_penalty_is_seen_to_gain_nothing():
     plain_peak = peak_bytes(lambda: copy.deepcopy(task).loss(batch).backward())
     assert plan_for(task, batch, "1GB").unwrapped_peak == pytest.approx(plain_peak, rel=0.05)
     # The graph of the slope holds on to whatever was recomputed for it.
-    with pytest.raises(ValueError, match="smallest reachable peak"):
+    with pytest.warns(UserWarning, match="smallest reachable peak"):
         plan_for(task, batch, "50%")
 
 
@@ -153,7 +153,7 @@ def test_planning_never_needs_the_unwrapped_peak():
 def test_an_impossible_budget_names_a_peak_that_can_be_reached():
     task, batch = transformer()
     with pytest.raises(ValueError, match=r"largest parts are: the blocks' inputs") as error:
-        plan_for(task, batch, "1%")
+        plan_for(task, batch, "10kB")
     assert "linear_cross_entropy" not in str(error.value)
     smallest = int(re.search(r"\((\d+) bytes", str(error.value))[1])
     assert cost(task, batch, plan_for(task, batch, smallest))[0] <= smallest
@@ -223,6 +223,8 @@ def test_budgets_as_people_write_them(written, expected):
     [
         (0.5, ValueError, "write '50%'"),
         ("0.25", ValueError, "write '25%'"),
+        (6, ValueError, "needs a unit, as in '6GiB'"),
+        ("50", ValueError, "needs a unit.*write '50%'"),
         ("150%", ValueError, "cannot exceed 100%"),
         ("6G", ValueError, "The units are"),
         ("half", ValueError, "'6GiB'"),
