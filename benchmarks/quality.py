@@ -33,6 +33,9 @@ METHODS = {
     "llama": ADAM_METHODS,
     "words": ADAM_METHODS,
     **{name: ["dense", "ours"] for name in tasks.OTHER_ADAMS},
+    **{name: ["dense", "updates 500x"] for name in tasks.OTHER_OPTIMIZERS},
+    "large": ["dense", "updates"],
+    "distilgpt2": ["dense", "updates"],
     "cnn": ["dense", "ours", "ours 0.003", "fp16", "PowerSGD rank 1"],
 }
 MAIN_TASKS = ["gpt", "llama", "words", "cnn"]

@@ -34,15 +34,21 @@ class Task:
     steps: int
     batch_size: int  # over all ranks
     clip: float | None = None
+    matrix_optimizer: Callable[..., torch.optim.Optimizer] | None = None  # for hidden matrices
+    is_schedule_free: bool = False
 
 
 class Logits(nn.Module):
     """A Hugging Face causal language model that returns only its logits."""
 
     def __init__(self, kind: str, **settings: object) -> None:
+        """A kind of model and its settings, or the name of a pretrained one."""
         from transformers import AutoConfig, AutoModelForCausalLM
 
         super().__init__()
+        if not settings:
+            self.model = AutoModelForCausalLM.from_pretrained(kind).train()
+            return
         config = AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **settings)
         self.model = AutoModelForCausalLM.from_config(config)
 
@@ -96,6 +102,35 @@ def words() -> Task:
     )
 
 
+def large() -> Task:
+    """Kept aside as well: the first task with twelve times the parameters."""
+    return replace(
+        gpt(),
+        network=partial(Transformer, width=256, depth=4, context=CONTEXT),
+        optimizer=partial(torch.optim.AdamW, lr=1e-3, betas=(0.9, 0.95), fused=True),
+        steps=1200,
+        batch_size=8,
+        clip=1.0,
+    )
+
+
+def distilgpt2() -> Task:
+    """Kept aside as well: a short fine-tuning of all 82M weights, on Python's manual."""
+    from transformers import AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    text = re.sub(" +", " ", _language_reference().decode())
+    tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"]
+    return Task(
+        partial(Logits, name),
+        partial(torch.optim.AdamW, lr=5e-5, fused=True),
+        split_passages(torch.tensor(tokens), CONTEXT, 64),
+        steps=200,
+        batch_size=2,
+        clip=1.0,
+    )
+
+
 def cnn(folder: Path = FASHION_MNIST) -> Task:
     """A small convolutional classifier on Fashion-MNIST, by SGD with momentum."""
     return Task(
@@ -127,10 +162,48 @@ OTHER_ADAMS = {
 }
 
 
+class _WithoutBfloat16(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
+
+
+class _Muon(torch.optim.Muon):
+    """Orthogonalises in float32. Most processors emulate bfloat16, twenty times slower."""
+
+    def step(self, closure: Callable[[], Tensor] | None = None) -> None:
+        if closure is not None:
+            closure()
+        with _WithoutBfloat16():
+            super().step()
+
+
+def _lion(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    from lion_pytorch import Lion
+
+    return Lion(parameters, lr=6e-4, weight_decay=0.05)
+
+
+def _schedule_free_adamw(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    from schedulefree import AdamWScheduleFree
+
+    return AdamWScheduleFree(parameters, lr=5e-3, warmup_steps=75)
+
+
+OTHER_OPTIMIZERS = {
+    "gpt-muon": {"matrix_optimizer": partial(_Muon, lr=0.01)},
+    "gpt-lion": {"optimizer": _lion},  # needs lion-pytorch
+    "gpt-schedule-free": {"optimizer": _schedule_free_adamw, "is_schedule_free": True},
+}
+
+
 def by_name(name: str, fashion_mnist: Path) -> Task:
     if name in OTHER_ADAMS:
         return replace(gpt(), optimizer=OTHER_ADAMS[name])
-    return {"gpt": gpt, "llama": llama, "words": words, "cnn": partial(cnn, fashion_mnist)}[name]()
+    if name in OTHER_OPTIMIZERS:
+        return replace(gpt(), **OTHER_OPTIMIZERS[name])
+    if name == "cnn":
+        return cnn(fashion_mnist)
+    return {task.__name__: task for task in (gpt, llama, words, large, distilgpt2)}[name]()
 
 
 def _language_reference() -> bytes:

@@ -31,12 +31,33 @@ class TaskModule(L.LightningModule):
         super().__init__()
         self.task = task
         self.network = task.network()
+        self.automatic_optimization = task.matrix_optimizer is None
 
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
-        return loss_and_logits(self.network, batch)[0]
+        loss = loss_and_logits(self.network, batch)[0]
+        if not self.automatic_optimization:
+            self.zero_grad()
+            self.manual_backward(loss)
+            for each in *self.optimizers(), *self.lr_schedulers():
+                each.step()
+        return loss
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        return warmup_cosine(self.task.optimizer(self.parameters()), self.task.steps)
+        task = self.task
+        if task.is_schedule_free:
+            optimizer = task.optimizer(self.parameters())
+            optimizer.train()
+            return optimizer
+        if task.matrix_optimizer is None:
+            return warmup_cosine(task.optimizer(self.parameters()), task.steps)
+        matrices = [each for each in self.network.blocks.parameters() if each.ndim == 2]
+        others = [each for each in self.parameters() if each not in set(matrices)]
+        optimizers = task.matrix_optimizer(matrices), task.optimizer(others)
+        return [warmup_cosine(optimizer, task.steps) for optimizer in optimizers]
+
+    def on_train_end(self) -> None:
+        if self.task.is_schedule_free:
+            self.trainer.optimizers[0].eval()
 
     @torch.no_grad()
     def evaluate(self) -> tuple[float, float]:
@@ -45,7 +66,7 @@ class TaskModule(L.LightningModule):
         held_out = self.task.data[1]
         share = range(dist.get_rank(), len(held_out), dist.get_world_size())
         self.eval()
-        for batch in DataLoader(held_out, batch_size=128, sampler=share):
+        for batch in DataLoader(held_out, batch_size=32, sampler=share):
             batch_loss, logits = loss_and_logits(self.network, batch)
             loss.update(batch_loss, len(logits))
             accuracy.update(logits.argmax(-1) == batch["labels"].flatten())
