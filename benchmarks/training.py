@@ -1,5 +1,6 @@
 """One run of a task through a real Trainer, on the ranks of ``benchmarks.launch``."""
 
+import json
 import math
 import time
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torchmetrics import MeanMetric
 from benchmarks.peers import Peer, ddp_settings
 from benchmarks.tasks import Task, loss_and_logits
 from examples.language_model import warmup_cosine
-from lightning_efficient import GradientCompression, TargetDensityThreshold
+from lightning_efficient import GradientCompression, TargetDensityThreshold, UpdateCompression
 
 
 class Outcome(NamedTuple):
@@ -75,7 +76,7 @@ class TaskModule(L.LightningModule):
 
 
 def train(task: Task, method: str, seed: int, *callbacks: L.Callback) -> Outcome:
-    """``method`` is "ours", "ours DENSITY [from INITIAL_DENSITY]" or the name of a peer."""
+    """``method`` is one that ``_callback`` knows."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(seed)
     module = TaskModule(task)
@@ -88,9 +89,7 @@ def train(task: Task, method: str, seed: int, *callbacks: L.Callback) -> Outcome
     loader = DataLoader(
         task.data[0], task.batch_size // world_size, sampler=list(order)[rank::world_size]
     )
-    hook: Any = Peer(method)
-    if method.startswith("ours"):
-        hook = GradientCompression(_rule(method.removeprefix("ours")))
+    hook = _callback(method)
     trainer = L.Trainer(
         accelerator="cpu",
         devices=world_size,
@@ -107,10 +106,29 @@ def train(task: Task, method: str, seed: int, *callbacks: L.Callback) -> Outcome
     if isinstance(hook, Peer):
         byte_ratio = hook.byte_ratio(trainer.global_step)
     else:
-        totals = torch.tensor([hook.state.dense_bytes, hook.state.sent_bytes])
+        state = hook.state if isinstance(hook, GradientCompression) else hook.handle
+        totals = torch.tensor([state.dense_bytes, state.sent_bytes])
         dist.all_reduce(totals)
         byte_ratio = float(totals[0] / totals[1])
     return Outcome(*module.evaluate(), byte_ratio, seconds)
+
+
+def _callback(method: str) -> Any:
+    """One of "ours [DENSITY [from INITIAL_DENSITY]]", "updates [DENSITY] [SETTING=NUMBER ...]",
+    "local SGD STEPS", "DiLoCo STEPS", or the name of a peer.
+    """
+    name, *words = method.split()
+    if name == "ours":
+        return GradientCompression(_rule(" ".join(words)))
+    if name == "updates":
+        pairs = (word.split("=") for word in words if "=" in word)
+        settings = {key: json.loads(value) for key, value in pairs}
+        return UpdateCompression(_rule(" ".join(w for w in words if "=" not in w)), **settings)
+    if name in ("local", "DiLoCo"):  # the second with its authors' outer optimizer
+        outer = {"outer_lr": 0.7, "outer_momentum": 0.9} if name == "DiLoCo" else {"outer_lr": 1}
+        dense = {"threshold": 0, "encoding": "bfloat16", "overlap": False}
+        return UpdateCompression(sync_every=int(words[-1]), **dense, **outer)
+    return Peer(method)
 
 
 def _rule(densities: str) -> TargetDensityThreshold | None:

@@ -12,6 +12,7 @@ from lightning_efficient.compression import (
     TargetDensityThreshold,
     ThresholdRule,
     compress_gradients,
+    compress_updates,
     threshold_hook,
 )
 from lightning_efficient.precision import LossScaleError, LossScaler, LossScaleStatistics
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         GradientAccumulator,
         GradientCompression,
         LossScalingPrecision,
+        UpdateCompression,
     )
 else:
     __getattr__ = lazy_names(
@@ -30,6 +32,7 @@ else:
         GradientAccumulator="trainer",
         GradientCompression="trainer",
         LossScalingPrecision="trainer",
+        UpdateCompression="trainer",
     )
 load_trainer_with_lightning()
 
@@ -46,9 +49,11 @@ __all__ = [
     "LossScalingPrecision",
     "TargetDensityThreshold",
     "ThresholdRule",
+    "UpdateCompression",
     "accumulate",
     "checkpoint_modules",
     "compress_gradients",
+    "compress_updates",
     "threshold_hook",
 ]
 

@@ -1,13 +1,15 @@
 """What the pieces that train one model share, and how they find it behind the model's wrappers."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from lightning_efficient import _private
 
@@ -35,6 +37,16 @@ class Splitter(Protocol):
 
     def parts(self, batch: Any, size: int) -> Sequence[Any]:
         """What the step is given when parts hold at most ``size`` samples. It changes nothing."""
+
+
+class LocalSteps(Protocol):
+    """Whatever lets each rank step alone, between exchanges of its own."""
+
+    def count_skip(self, optimizer: Optimizer) -> None:
+        """Hear of a step that never reached the optimizer."""
+
+    def fail_together(self, reason: str) -> None:
+        """Raise ``LossScaleError`` on all ranks, as soon as they can be told."""
 
 
 class Footprint(NamedTuple):
@@ -79,6 +91,8 @@ class StepContext:
     planned_part_size: int | None = None
     _splitter: weakref.ref[Splitter] | None = None
     _footprints: Mapping[str, weakref.WeakMethod[Callable[[], Footprint]]] = {}
+    _local_steps: weakref.ref[LocalSteps] | None = None
+    _is_together: bool = False
     _group_without_ddp: dist.ProcessGroup | None = None
     _scaler: weakref.ref[Scaler] | None = None
 
@@ -87,7 +101,9 @@ class StepContext:
 
     @property
     def group(self) -> dist.ProcessGroup | None:
-        """The ranks that average their gradients, or None on a single device."""
+        """The ranks that average their gradients, or None if each takes its steps alone."""
+        if self.local_steps is not None and not self._is_together:
+            return None
         ddp = unwrap(self._model).ddp
         return self._group_without_ddp if ddp is None else ddp.process_group
 
@@ -100,6 +116,24 @@ class StepContext:
     def world_size(self) -> int:
         """The number of ranks in the group."""
         return 1 if (group := self.group) is None else group.size()
+
+    @property
+    def local_steps(self) -> LocalSteps | None:
+        """Whatever keeps the ranks' steps apart. Held weakly, because it refers to the model."""
+        return None if self._local_steps is None else self._local_steps()
+
+    @local_steps.setter
+    def local_steps(self, owner: LocalSteps | None) -> None:
+        self._local_steps = None if owner is None else weakref.ref(owner)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Show the group even if steps are local, for what concerns all ranks, such as a save."""
+        earlier, self._is_together = self._is_together, True
+        try:
+            yield
+        finally:
+            self._is_together = earlier
 
     @property
     def scaler(self) -> Scaler | None:

@@ -34,6 +34,17 @@ REASONS: dict[str, str] = {
     #
     # Compression
     "clip_gradients": "No hook tells a callback the limit that a module gives `clip_gradients`.",
+    #
+    # Update compression
+    "reducer": "Lightning and Fabric set DDP's flags for each pass, so `no_sync` would not hold.",
+    "will_sync_module_buffers": "Those flags also decide whether DDP broadcasts buffers.",
+    "step": "A GradScaler skips a step without calling any hook of the optimizer.",
+    "save_checkpoint": "No callback's hook runs before a save, or at all in one of weights only.",
+    "run": "The weights must be equal before the first callback's hook for validation.",
+    "on_run_end": "The weights must be equal before the first callback's `on_train_end`.",
+    "on_train_epoch_start": "No hook runs just before StochasticWeightAveraging reads the weights.",
+    "on_train_batch_end": "No hook runs just before and after WeightAveraging reads the weights.",
+    "on_train_epoch_end": "The same, for an average that is updated once an epoch.",
 }
 """Every attribute that is patched, and why no public hook can do the same."""
 

@@ -321,3 +321,16 @@ def stock_scaler(model: nn.Module) -> Any:
     plugin = getattr(strategy, "precision_plugin", None) or getattr(strategy, "precision", None)
     scaler = getattr(plugin, "scaler", None)
     return scaler if isinstance(scaler, torch.amp.GradScaler) else None
+
+
+def communication_hook(ddp: nn.Module) -> str | None:
+    """The name of the hook that is registered on DDP, which only its logging data tell."""
+    name: str | None = ddp._get_ddp_logging_data().get("comm_hook")  # type: ignore[operator]
+    return name or None
+
+
+def option_past_reducer(ddp: nn.Module) -> str | None:
+    """An option by which DDP communicates from hooks of its own, whatever its reducer does."""
+    if ddp._delay_all_reduce_params:
+        return "`delay_all_reduce_named_params`"
+    return "`optimize_ddp='python_reducer'`" if ddp._use_python_reducer else None

@@ -1,4 +1,4 @@
-"""Threshold-sparsified gradient exchange with error feedback, for DDP."""
+"""Threshold-sparsified exchange of gradients or of weight updates, with error feedback."""
 
 from typing import TYPE_CHECKING
 
@@ -11,11 +11,15 @@ from lightning_efficient.compression.rules import (
     ThresholdRule,
 )
 from lightning_efficient.compression.state import CompressionState
+from lightning_efficient.compression.updates import UpdateHandle, compress_updates
 
 if TYPE_CHECKING:
     from lightning_efficient.trainer.compression import GradientCompression
+    from lightning_efficient.trainer.updates import UpdateCompression
 else:
-    __getattr__ = lazy_names(__name__, GradientCompression="trainer.compression")
+    __getattr__ = lazy_names(
+        __name__, GradientCompression="trainer.compression", UpdateCompression="trainer.updates"
+    )
 
 __all__ = [
     "AdaptiveThreshold",
@@ -24,6 +28,9 @@ __all__ = [
     "GradientCompression",
     "TargetDensityThreshold",
     "ThresholdRule",
+    "UpdateCompression",
+    "UpdateHandle",
     "compress_gradients",
+    "compress_updates",
     "threshold_hook",
 ]

@@ -1,7 +1,7 @@
 """Finding the threshold that a given fraction of the entries would reach, from a sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -29,15 +29,26 @@ def calibrate(
     groups: Sequence[tuple[BucketGroup, Criterion]], density: float, step: int, transport: Transport
 ) -> float:
     """The geometric mean of the ranks' own thresholds, or infinity if all have only zeros."""
+    scores = torch.cat(sample_scores(groups, density, step, transport))
+    own = threshold_for_density(scores, density).repeat(transport.world_size)
+    return typical_threshold(transport.swap_rows(own).cpu().numpy().tolist())
+
+
+def typical_threshold(thresholds: Iterable[float]) -> float:
+    """The geometric mean of those that are finite and above zero, or infinity if none is."""
+    logarithms = [math.log(each) for each in thresholds if 0 < each < math.inf]
+    return math.exp(math.fsum(logarithms) / len(logarithms)) if logarithms else math.inf
+
+
+def sample_scores(
+    groups: Sequence[tuple[BucketGroup, Criterion]], density: float, step: int, transport: Transport
+) -> list[Tensor]:
+    """From each group, an even sample of the thresholds that its entries would just reach."""
     entries = sum(group.layout.length for group, _ in groups)
     if groups[0][1].as_owner:
         entries //= transport.world_size
     stride = int(max(entries * density / _SAMPLED_HITS, entries / _LARGEST_SAMPLE)) | 1
-    scores = torch.cat([_scores(*each, stride, step).to(transport.device) for each in groups])
-    own = threshold_for_density(scores, density).repeat(transport.world_size)
-    thresholds = transport.swap_rows(own).cpu().numpy()
-    logarithms = list(map(math.log, thresholds[thresholds > 0].tolist()))
-    return math.exp(math.fsum(logarithms) / len(logarithms)) if logarithms else math.inf
+    return [_scores(*each, stride, step).to(transport.device) for each in groups]
 
 
 def calibration_bytes(entries: int, density: float) -> int:
@@ -58,7 +69,7 @@ def threshold_for_density(scores: Tensor, density: float) -> Tensor:
 
 
 def _scores(group: BucketGroup, criterion: Criterion, stride: int, step: int) -> Tensor:
-    """The threshold that each sampled entry would just reach. The buckets do not affect which."""
+    """The buckets do not affect which entries are sampled."""
     layout, selected = group.layout, group.layout.selected_tiles(criterion.as_owner)
     tiles, first = (
         layout.host_tiles[selected],

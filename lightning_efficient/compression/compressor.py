@@ -8,7 +8,6 @@ all-gather. Each of those rounds waits for the device once, after the last bucke
 
 import copy
 import math
-import zlib
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.layout import Array, BucketGroup, ThresholdKind, to_device
 from lightning_efficient.compression.residuals import Bucket, Residuals, as_real
-from lightning_efficient.compression.settings import Settings, refuse_disagreement
+from lightning_efficient.compression.settings import Settings, agree
 from lightning_efficient.compression.spikes import SpikeClip
 from lightning_efficient.compression.transport import Transport
 
@@ -80,7 +79,8 @@ class Compressor:
             for name, each in trained.items()
         )
         self.kernels = KernelChoice(settings.kernels, () if group is None else cases)
-        self._agree([(each.numel(), name in relative) for name, each in parameters.items()])
+        outline = [(each.numel(), name in relative) for name, each in parameters.items()]
+        agree(settings.describe(), outline, self.kernels, self.transport)
 
         kinds: set[ThresholdKind] = {
             "relative" if name in relative else "absolute" for name in parameters
@@ -188,17 +188,6 @@ class Compressor:
             # A relative threshold means nothing as an absolute one, nor the other way round.
             if saved := state["thresholds"].get(kind):
                 thresholds.load_state_dict(saved)
-
-    def _agree(self, outline: object) -> None:
-        """Raise on all ranks unless their settings and parameters agree. Kernels may differ."""
-        checksum = f"{zlib.crc32(repr(outline).encode()):08x}"
-        extras = {"kernels": "", "the checksum of sizes and optimizers": checksum}
-        everyone = self.transport.handshake(
-            [self._settings.describe() | extras, self.kernels.fault]
-        )
-        settings, faults = zip(*everyone, strict=True)
-        refuse_disagreement(settings)
-        self.kernels.fall_back_together(faults, self.transport.rank)
 
     def _commit_rounds(self, senders: Sequence[Exchange]) -> Outcome:
         outcome, owners = self._decode_and_commit(senders), senders

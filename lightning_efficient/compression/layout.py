@@ -92,6 +92,10 @@ class Layout:
         flags: Array = is_own if as_owner or self.shards == 1 else ~is_own
         return flags
 
+    def offsets_of(self, positions: Tensor) -> Tensor:
+        """The offset of the entry at each position."""
+        return renumber(positions.long(), self.by_position, POSITION, OFFSET)
+
     @cached_property
     def device_lengths(self) -> Tensor:
         """``lengths``, on the device."""
@@ -143,6 +147,12 @@ def enumerate_runs(lengths: Array) -> tuple[Array, Array]:
     """For runs of these lengths laid end to end: each item's run, and its index within that."""
     runs = np.repeat(np.arange(len(lengths)), lengths)
     return runs, np.arange(len(runs)) - (lengths.cumsum() - lengths)[runs]
+
+
+def renumber(numbers: Tensor, columns: Tensor, old: int, new: int) -> Tensor:
+    """Turn offsets into positions or back, by the ``columns`` of tiles in the order of ``old``."""
+    tiles = torch.searchsorted(columns[old], numbers, right=True).sub_(1)
+    return numbers + (columns[new] - columns[old])[tiles]
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:

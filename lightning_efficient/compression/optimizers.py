@@ -1,6 +1,7 @@
 """What suits each optimizer: a relative or an absolute threshold, and which betas."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient import _private
 from lightning_efficient._gradients import optimized_parameters
+from lightning_efficient.compression.override import Changes, innermost
 from lightning_efficient.compression.rules import FixedThreshold
 from lightning_efficient.compression.settings import Settings
 
@@ -21,6 +21,8 @@ _OTHER_NORMALIZERS = (optim.Adadelta, optim.Adafactor, optim.Adagrad, optim.RMSp
 
 # The shortest memory that Adam's second moment may have, as a share of the wait between arrivals.
 _LEAST_MEMORY = 0.25
+
+_TRIAL = {"lr": 1e-3, "weight_decay": 0.0, "eps": 1e-8}  # Adam's defaults
 
 
 class Treatment(NamedTuple):
@@ -33,6 +35,14 @@ class Treatment(NamedTuple):
     relative: bool
     adjusts_betas: bool
     is_measured: bool
+
+
+def as_optimizers(given: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
+    """The ``optimizer`` argument as a list."""
+    optimizers = list(given) if isinstance(given, Sequence) else [] if given is None else [given]
+    if not all(hasattr(each, "param_groups") for each in optimizers):
+        raise TypeError(f"`optimizer` must be an optimizer, a list of them or None, got {given!r}.")
+    return optimizers
 
 
 def treatment_of(optimizer: Optimizer, group: dict[str, Any]) -> Treatment:
@@ -60,8 +70,8 @@ def relative_parameters(
         warnings.warn(
             f"Gradient compression has not been measured to train well with "
             f"{' or '.join(unmeasured)}; with Lion, Muon and schedule-free AdamW the loss ends 6 "
-            "to 22% higher. Use Adam, AdamW or SGD, or keep this optimizer and send every entry "
-            "in half the bytes with `threshold=0, encoding='bfloat16'`.",
+            "to 22% higher. Use `UpdateCompression` or `compress_updates` instead, or send every "
+            "entry in half the bytes with `threshold=0, encoding='bfloat16'`.",
             stacklevel=2,
         )
     if settings.relative is not None:
@@ -71,20 +81,9 @@ def relative_parameters(
     return {name for name, parameter in parameters.items() if choices.get(id(parameter), usual)}
 
 
-def _innermost(optimizer: Any, *outer: Optimizer) -> list[Optimizer]:
-    """The optimizers that do the work, inside wrappers such as ZeRO's, SAM's and Lightning's."""
-    held = [value for value in vars(optimizer).values() if isinstance(value, Optimizer | list)]
-    candidates = [
-        item for value in held for item in (value if isinstance(value, list) else [value])
-    ]
-    outer = (optimizer, *outer)
-    inner = [each for each in candidates if isinstance(each, Optimizer) and each not in outer]
-    return list(dict.fromkeys(e for each in inner for e in _innermost(each, *outer))) or [optimizer]
-
-
 def _groups_and_steppers(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Optimizer]]:
     """A wrapper's own groups, because under ZeRO the inner ones differ from rank to rank."""
-    inner = _innermost(optimizer)
+    inner = innermost(optimizer)
     steppers = {id(parameter): each for each in inner for parameter in optimized_parameters(each)}
     for group in optimizer.param_groups:
         if group["params"]:
@@ -95,38 +94,48 @@ def _steps_like_adam(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Try a new optimizer of this class and group beside Adam. Betas alone fit Lion as well."""
     if not (group["params"] and isinstance(betas := group.get("betas"), Sequence)):
         return False
+    # A change on the way shows that the betas of a group are read on every step.
+    steps = [{"betas": (beta1, 0.99, *betas[2:])} for beta1 in (0.9, 0.9, 0.9, 0.0, 0.0, 0.0)]
+    theirs = trial_travel(type(optimizer), group, steps)
+    expected = trial_travel(optim.Adam, {"params": group["params"]}, steps)
+    if theirs is None or expected is None:
+        return False
+    return bool((theirs - expected).norm() < 0.1 * expected.norm())
+
+
+def trial_travel(
+    kind: type[Optimizer],
+    group: Mapping[str, Any],
+    steps: Sequence[Mapping[str, Any]],
+    gradient_size: float = 1.0,
+) -> Tensor | None:
+    """How far a new optimizer with the group's settings moves a weight, or None if it fails.
+
+    Each of ``steps`` holds settings that change before that step. The gradients are random, but
+    always the same.
+    """
     generator = torch.Generator().manual_seed(0)
     # Large enough for 8-bit optimizers to quantize their state.
-    gradients = torch.randn(6, 64, 64, generator=generator, device="cpu").to(
-        group["params"][0].device
-    )
-    trial = {"lr": 1e-3, "weight_decay": 0.0, "eps": 1e-8}
-
-    def travel(build: Callable[[dict[str, Any]], Optimizer]) -> Tensor:
-        weight = torch.nn.Parameter(torch.zeros_like(gradients[0]))
-        stepper = build({"params": [weight]})
-        for step, gradient in enumerate(gradients):
-            # A change on the way shows that the betas of a group are read on every step.
-            stepper.param_groups[0]["betas"] = (0.9 if step < 3 else 0.0, 0.99, *betas[2:])
-            weight.grad = gradient.clone()
-            stepper.step()
-        return weight.detach()
-
-    def build_theirs(own: dict[str, Any]) -> Optimizer:
-        settings = {key: trial.get(key, value) for key, value in group.items()} | own
-        accepted = inspect.signature(type(optimizer)).parameters.keys() - {"params"}
-        arguments: Any = {key: value for key, value in settings.items() if key in accepted}
-        return type(optimizer)([settings], **arguments)
-
+    gradients = torch.randn(len(steps), 64, 64, generator=generator, device="cpu") * gradient_size
     with (
-        contextlib.suppress(Exception),  # an optimizer that cannot be tried is not known to be Adam
+        contextlib.suppress(Exception),
         warnings.catch_warnings(action="ignore"),
         torch.random.fork_rng([]),
         torch.enable_grad(),
     ):
-        expected = travel(lambda own: optim.Adam([own | trial]))
-        return bool((travel(build_theirs) - expected).norm() < 0.1 * expected.norm())
-    return False
+        weight = torch.nn.Parameter(torch.zeros(64, 64, device=group["params"][0].device))
+        settings = {key: _TRIAL.get(key, value) for key, value in group.items()}
+        accepted = inspect.signature(kind).parameters.keys() - {"params"}
+        arguments: Any = {key: value for key, value in settings.items() if key in accepted}
+        settings.pop("param_names", None)
+        stepper = kind([settings | {"params": [weight]}], **arguments)
+        getattr(stepper, "train", lambda: None)()  # as schedule-free optimizers demand
+        for changes, gradient in zip(steps, gradients, strict=True):
+            stepper.param_groups[0].update(changes)
+            weight.grad = gradient.to(weight, copy=True)
+            stepper.step()
+        return weight.detach()
+    return None
 
 
 def compressed_betas(beta1: float, beta2: float, density: float) -> tuple[float, float]:
@@ -141,86 +150,16 @@ def compressed_betas(beta1: float, beta2: float, density: float) -> tuple[float,
     return delay / (1 + delay), max(beta2, 1 - 1 / (1 + _LEAST_MEMORY * wait))
 
 
-class BetaOverride:
-    """Swaps the betas only while the optimizer updates weights.
+def beta_changes(
+    optimizer: Optimizer, group: dict[str, Any], density: Callable[[], float]
+) -> Changes:
+    """For a ``StepOverride``: the betas that suit the density, if the group steps like Adam."""
+    is_adam = functools.cache(lambda: treatment_of(optimizer, group).adjusts_betas)
 
-    Schedulers, loggers and checkpoints run outside that moment, so they see the user's values.
-    """
+    def changes(settings: Mapping[str, Any]) -> dict[str, Any]:
+        if (sent := density()) >= 1 or not is_adam():
+            return {}
+        beta1, beta2, *others = settings["betas"]
+        return {"betas": (*compressed_betas(float(beta1), float(beta2), sent), *others)}
 
-    def __init__(self, density: Callable[[], float]) -> None:
-        self._density = density
-        self._has_adjusted = False
-        self._originals: list[tuple[dict[str, Any], Any]] = []
-        self._is_adam: dict[tuple[Optimizer, int], bool] = {}  # by the index of the group
-        self._handles: dict[Optimizer, list[RemovableHandle]] = {}
-
-    @property
-    def has_adjusted(self) -> bool:
-        """Whether any update has used other betas than the user's."""
-        return self._has_adjusted
-
-    def watch(self, optimizer: Optimizer) -> None:
-        """Adjust those of its groups that step like Adam."""
-        if optimizer in self._handles:
-            return
-        self._handles[optimizer] = []
-        for inner in _innermost(optimizer):
-            if _private.takes_step_hooks(inner) and not self._handles.get(inner):
-                self._handles[inner] = [
-                    inner.register_step_pre_hook(self._before_step),
-                    inner.register_step_post_hook(lambda *_: self._restore()),
-                    inner.register_state_dict_post_hook(self._save_originals),
-                ]
-
-    def remove(self) -> None:
-        """Leave the optimizers as they were."""
-        self._restore()
-        self._is_adam.clear()
-        while self._handles:
-            for handle in self._handles.popitem()[1]:
-                handle.remove()
-
-    def _save_originals(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        """A signal can save a checkpoint in the middle of an update."""
-        originals = {id(group): betas for group, betas in self._originals}
-        for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
-            if id(group) in originals:
-                saved["betas"] = originals[id(group)]
-
-    def _before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._swap(optimizer)
-            return None
-
-        # Lightning runs the whole training step in this closure.
-        def closure_then_swap() -> Any:
-            result = closure()
-            self._swap(optimizer)
-            return result
-
-        return args[:1], {**kwargs, "closure": closure_then_swap}
-
-    def _swap(self, optimizer: Optimizer) -> None:
-        self._restore()  # in case the previous step raised, or a subclass steps its base class
-        density = self._density()
-        for index, group in enumerate(optimizer.param_groups if density < 1 else ()):
-            if (optimizer, index) not in self._is_adam:
-                self._is_adam[optimizer, index] = treatment_of(optimizer, group).adjusts_betas
-            if not self._is_adam[optimizer, index]:
-                continue
-            self._has_adjusted = True
-            originals = group["betas"]
-            self._originals.append((group, originals))
-            adjusted = compressed_betas(float(originals[0]), float(originals[1]), density)
-            group["betas"] = tuple(
-                torch.full_like(old, new) if isinstance(old, Tensor) else new
-                for old, new in zip(originals, (*adjusted, *originals[2:]), strict=True)
-            )
-
-    def _restore(self) -> None:
-        for group, betas in self._originals:
-            group["betas"] = betas
-        self._originals.clear()
+    return changes

@@ -1,13 +1,16 @@
 """The checked arguments that the callback and the hook's state have in common."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Mapping
 from numbers import Real
 from typing import Literal, NamedTuple, get_args
 
 from lightning_efficient._arguments import check_choice, check_flag, check_integer, check_number
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.rules import FixedThreshold, ThresholdRule, default_rule
+from lightning_efficient.compression.transport import Transport
 
 Momentum = Literal["auto", "keep"]
 
@@ -26,13 +29,18 @@ class Settings(NamedTuple):
 
     def describe(self) -> dict[str, str]:
         """Each setting as text that is equal on ranks that agree."""
-        rule = self.threshold
-        described = {name: repr(value) for name, value in self._asdict().items()}
-        if type(rule).__repr__ is object.__repr__:  # which would print an address
-            fields = getattr(rule, "__dict__", {})
-            numbers = {name: value for name, value in fields.items() if isinstance(value, Real)}
-            described["threshold"] = f"{type(rule).__qualname__}({numbers})"
-        return described
+        return describe(self._asdict())
+
+
+def describe(settings: Mapping[str, object]) -> dict[str, str]:
+    """Each of ``settings`` as text that is equal on ranks that agree."""
+    rule = settings["threshold"]
+    described = {name: repr(value) for name, value in settings.items()}
+    if type(rule).__repr__ is object.__repr__:  # which would print an address
+        fields = getattr(rule, "__dict__", {})
+        numbers = {name: value for name, value in fields.items() if isinstance(value, Real)}
+        described["threshold"] = f"{type(rule).__qualname__}({numbers})"
+    return described
 
 
 def check_settings(
@@ -76,8 +84,13 @@ def check_settings(
     )
 
 
-def refuse_disagreement(everyone: Sequence[Mapping[str, str]]) -> None:
-    """Raise unless all ranks have described their settings alike."""
+def agree(
+    described: Mapping[str, str], outline: object, kernels: KernelChoice, transport: Transport
+) -> None:
+    """Raise on all ranks unless their settings and parameters agree. Kernels may differ."""
+    checksum = f"{zlib.crc32(repr(outline).encode()):08x}"
+    ours = {**described, "kernels": "", "the checksum of sizes and optimizers": checksum}
+    everyone, faults = zip(*transport.handshake([ours, kernels.fault]), strict=True)
     for rank, theirs in enumerate(everyone):
         for name, first in everyone[0].items():
             if theirs.get(name) != first:
@@ -86,6 +99,7 @@ def refuse_disagreement(everyone: Sequence[Mapping[str, str]]) -> None:
                     f"{theirs.get(name)} on rank {rank}. Give every rank the same settings, "
                     "model and optimizers."
                 )
+    kernels.fall_back_together(faults, transport.rank)
 
 
 def _as_rule(threshold: ThresholdRule | float | None) -> ThresholdRule:

@@ -1,7 +1,7 @@
 """The hook's state, which joins a ``Compressor`` to a DDP model, its scaler and its optimizers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,29 +17,20 @@ from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
 from lightning_efficient.compression.discards import DiscardGuard
 from lightning_efficient.compression.kernels import KernelName
-from lightning_efficient.compression.optimizers import BetaOverride, relative_parameters
+from lightning_efficient.compression.optimizers import (
+    as_optimizers,
+    beta_changes,
+    relative_parameters,
+)
+from lightning_efficient.compression.override import StepOverride
 from lightning_efficient.compression.parameters import note_use, reducible
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.saving import FORMAT_VERSION, checked_state, shapes_of
 from lightning_efficient.compression.settings import Momentum, check_settings
 from lightning_efficient.compression.spikes import SpikeClip
+from lightning_efficient.compression.traffic import Traffic, summarize
 
 _DECLARED_AS = "Gradient compression"
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """One rank's figures for one clean step. Its bytes include those of saves since the last."""
-
-    threshold: float
-    density: float
-    sent_bytes: int
-    dense_bytes: int
-
-    @property
-    def ratio(self) -> float:
-        """How many times fewer bytes were sent than by dense DDP."""
-        return self.dense_bytes / max(self.sent_bytes, 1)
 
 
 class CompressionState:
@@ -66,7 +57,8 @@ class CompressionState:
         idle: For a single process, which has no hook: only save again what was loaded.
 
     Attributes:
-        last_step: The ``Traffic`` of the latest clean step, or None before the first.
+        last_step: The ``Traffic`` of the latest clean step, or None before the first. Its bytes
+            include those of saves since the step before.
         dense_bytes: What dense DDP would have sent from this rank; compare ``sent_bytes``.
         non_finite_parameters: The parameters that made the latest step non-finite on any rank.
     """
@@ -91,7 +83,7 @@ class CompressionState:
         settings = check_settings(
             threshold, relative, encoding, warmup_steps, residual_clip, momentum, kernels, max_norm
         )
-        self._optimizers = _as_optimizers(optimizer)
+        self._optimizers = as_optimizers(optimizer)
         module, ddp = unwrap(model)
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
@@ -99,6 +91,11 @@ class CompressionState:
             raise RuntimeError(
                 "CompressionState needs a process group. Call "
                 "`torch.distributed.init_process_group` first, on every rank."
+            )
+        if context_of(model).local_steps is not None:
+            raise ValueError(
+                "This model's updates are compressed, so no gradient is sent that gradient "
+                "compression could act on. Keep one of the two."
             )
         if getattr(ddp, "skip_all_reduce_unused_params", False):
             raise ValueError(
@@ -139,7 +136,7 @@ class CompressionState:
         self._guard: DiscardGuard | None = None
         self._used: dict[str, Tensor] | None = {} if may_skip else None
         self._handles = [] if self._used is None else note_use(trainable, self._used)
-        self._betas = BetaOverride(self._delayed_density)
+        self._betas = StepOverride(partial(beta_changes, density=self._delayed_density))
         self.watch(self._optimizers)
         self._passes = 0
         if not idle:
@@ -163,7 +160,7 @@ class CompressionState:
     @property
     def has_adjusted_betas(self) -> bool:
         """Whether ``momentum="auto"`` has changed any update."""
-        return self._betas.has_adjusted
+        return bool(self._betas.adjusted)
 
     @property
     def has_overflowed(self) -> bool:
@@ -185,9 +182,7 @@ class CompressionState:
 
     def summary(self) -> str:
         """The bytes of the run so far, in one line."""
-        sent, dense = self.sent_bytes / 2**20, self.dense_bytes / 2**20
-        ratio = self.dense_bytes / max(self.sent_bytes, 1)
-        return f"{sent:,.2f} MiB sent a rank, against {dense:,.2f} MiB dense ({ratio:,.0f}x fewer)"
+        return summarize(self.sent_bytes, self.dense_bytes)
 
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
         """Apply ``momentum="auto"`` to optimizers that have replaced the first ones."""
@@ -304,10 +299,3 @@ class CompressionState:
     def _delayed_density(self) -> float:
         """The latest density, or 1 where nothing is held back."""
         return self.last_step.density if self.last_step and self.last_step.threshold else 1.0
-
-
-def _as_optimizers(given: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
-    optimizers = list(given) if isinstance(given, Sequence) else [] if given is None else [given]
-    if not all(hasattr(each, "param_groups") for each in optimizers):
-        raise TypeError(f"`optimizer` must be an optimizer, a list of them or None, got {given!r}.")
-    return optimizers

@@ -80,17 +80,26 @@ class Transport:
         return received, lengths.tolist()
 
     def handshake(self, value: Any) -> list[Any]:
-        """Begin a run, and return every rank's ``value``.
-
-        They travel as JSON, because under NCCL ``all_gather_object`` could pick the wrong GPU.
-        """
+        """Begin a run, and return every rank's ``value``."""
         if self.world_size == 1:
             return [value]
-        text = bytearray(json.dumps([self._run_id, value]).encode() + b",")
-        everyone, _ = self.gather(torch.frombuffer(text, dtype=torch.uint8).to(self.device))
-        pairs = json.loads(b"[" + everyone.cpu().numpy().tobytes()[:-1] + b"]")
+        pairs = self.gather_json([self._run_id, value])
         self._run_id, self._sent_bytes = pairs[0][0], 0
         return [theirs for _, theirs in pairs]
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every rank's ``value``. Under NCCL, ``all_gather_object`` could pick the wrong GPU."""
+        text = bytearray(json.dumps(value).encode() + b",")
+        everyone, _ = self.gather(torch.frombuffer(text, dtype=torch.uint8).to(self.device))
+        values: list[Any] = json.loads(b"[" + everyone.cpu().numpy().tobytes()[:-1] + b"]")
+        return values
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Overwrite ``tensor`` with the first rank's. All ranks count equal shares of the bytes."""
+        assert self._group is not None
+        self._sent_bytes += self.dense_bytes(tensor) // 2
+        dist.broadcast(tensor, dist.get_global_rank(self._group, 0), self._group)
+        return tensor
 
     def sum_sparse(self, tensor: Tensor) -> Tensor:
         """The sum of the ranks' sparse tensors. NCCL has no all-reduce for these."""

@@ -7,11 +7,9 @@ from heapq import nlargest
 from operator import itemgetter
 from typing import NamedTuple
 
+from lightning_efficient._errors import LossScaleError as LossScaleError
+
 _NAMED_PARAMETERS = 5
-
-
-class LossScaleError(RuntimeError):
-    """More steps in a row were skipped than ``max_consecutive_skips`` allows."""
 
 
 class Verdict(NamedTuple):
@@ -93,7 +91,7 @@ NO_STEPS = StepCounts(0, 0, False, None, {}, {})
 
 
 class Counted(ABC):
-    """The counts as attributes, for the scaler and the plugin. They are equal on every rank."""
+    """The counts as attributes, for the scaler and the plugin. Ranks that step together agree."""
 
     @abstractmethod
     def statistics(self) -> LossScaleStatistics:

@@ -1,9 +1,8 @@
 """Undoing what the forward passes of a skipped step did to a model's buffers."""
 
 import warnings
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_efficient import _private
 from lightning_efficient._context import Footprint
 from lightning_efficient._format import Expected
+from lightning_efficient._hooks import WeakHook
 
 # Rolling back on the device copies every buffer on every step. Beyond this many bytes, that costs
 # more than waiting to learn whether the step was skipped.
@@ -43,8 +43,8 @@ class BufferSnapshot:
         if not self._saved:
             return []
         return [
-            wrapper.register_forward_pre_hook(_WeakHook(self.before_forward)),
-            self._model.register_load_state_dict_post_hook(_WeakHook(self._after_loading)),
+            wrapper.register_forward_pre_hook(WeakHook(self.before_forward)),
+            self._model.register_load_state_dict_post_hook(WeakHook(self._after_loading)),
         ]
 
     def before_forward(self) -> None:
@@ -161,20 +161,6 @@ class BufferSnapshot:
                 found.setdefault(id(buffer), (name, buffer, persistent))
         # Through `data`, because a retained graph may still hold a buffer that is restored.
         return {name: (buffer.data, persistent) for name, buffer, persistent in found.values()}
-
-
-class _WeakHook:
-    """Calls a method without keeping its owner alive. In a copy of the model it does nothing."""
-
-    def __init__(self, method: Callable[[], None] | None = None) -> None:
-        self._method = None if method is None else weakref.WeakMethod(method)
-
-    def __call__(self, *_: object) -> None:
-        if not torch.compiler.is_compiling() and self._method and (method := self._method()):
-            method()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WeakHook, ()
 
 
 def _is_writable(buffer: Tensor) -> bool:

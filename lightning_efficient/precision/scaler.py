@@ -175,6 +175,8 @@ class LossScaler(Counted):
                 if before_step is not None:
                     before_step()
                 if check.is_read and check.verdict.overflowed:
+                    if local_steps := context_of(self._model).local_steps:
+                        local_steps.count_skip(inner)
                     return result
                 if closure is not None and stepping.takes_closure(type(inner).step):
                     first = index not in self._ever_stepped
@@ -190,7 +192,8 @@ class LossScaler(Counted):
         """End the window, once all its optimizers have stepped: move the scale, or set it.
 
         Raises:
-            LossScaleError: On every rank, after too many skipped steps in a row.
+            LossScaleError: On every rank, after too many skipped steps in a row. Under update
+                compression, the next exchange raises it instead.
         """
         checks = [check for _, check in self._steps] + list(self._checks.values())
         if self._unapplied:
@@ -214,9 +217,10 @@ class LossScaler(Counted):
         if skips and self.consecutive_skips > self._max_skips:
             floor = self._rule.min_scale if self._rule.dynamic else used_scale
             fp16 = self._precision == "16-mixed"
-            raise LossScaleError(
-                explain_failure(skips[-1], self.consecutive_skips, used_scale, floor, fp16)
-            )
+            reason = explain_failure(skips[-1], self.consecutive_skips, used_scale, floor, fp16)
+            if context.local_steps is None:
+                raise LossScaleError(reason)
+            context.local_steps.fail_together(reason)
 
     def state_dict(self) -> dict[str, Any]:
         """The scale and the counts, in the same format as the plugin's."""

@@ -8,10 +8,12 @@ from lightning_efficient.trainer.accumulation import GradientAccumulator
 from lightning_efficient.trainer.activations import ActivationCheckpointing
 from lightning_efficient.trainer.compression import GradientCompression
 from lightning_efficient.trainer.precision import LossScalingPrecision
+from lightning_efficient.trainer.updates import UpdateCompression
 
 __all__ = [
     "ActivationCheckpointing",
     "GradientAccumulator",
     "GradientCompression",
     "LossScalingPrecision",
+    "UpdateCompression",
 ]

@@ -18,6 +18,7 @@ from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.saving import FORMAT_VERSION, OWNER
 from lightning_efficient.compression.settings import Momentum, check_settings
 from lightning_efficient.compression.state import CompressionState
+from lightning_efficient.compression.traffic import Traffic
 from lightning_efficient.trainer import _private, reporting, run
 from lightning_efficient.trainer.namespaces import Callback, Charts, rank_zero_info, rank_zero_warn
 
@@ -144,15 +145,8 @@ class GradientCompression(Callback):
             )
         if self.state.last_step is None or not reporting.is_reported(trainer):
             return
-        traffic = self.state.last_step  # of the latest clean step, so a skip draws no spike
-        scalars = {
-            "compression/threshold": traffic.threshold,
-            "compression/density": traffic.density,
-            "compression/ratio": traffic.ratio,
-            "compression/sent_mib": traffic.sent_bytes / _MIB,
-            "compression/residual_norm": self.state.residual_norm(),
-        }
-        reporting.report(trainer, scalars)
+        # Of the latest clean step, so that a skip draws no spike.
+        report_traffic(trainer, self.state.last_step, self.state.residual_norm())
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.state is not None and self.state.sent_bytes:
@@ -218,6 +212,18 @@ class GradientCompression(Callback):
         if message not in self._said:
             self._said.add(message)
             rank_zero_info(message)
+
+
+def report_traffic(trainer: Trainer, traffic: Traffic, residual_norm: float) -> None:
+    """Log the tags that both kinds of compression have."""
+    scalars = {
+        "compression/threshold": traffic.threshold,
+        "compression/density": traffic.density,
+        "compression/ratio": traffic.ratio,
+        "compression/sent_mib": traffic.sent_bytes / _MIB,
+        "compression/residual_norm": residual_norm,
+    }
+    reporting.report(trainer, scalars)
 
 
 def _clear_unoptimized_gradients(trainer: Trainer) -> None:

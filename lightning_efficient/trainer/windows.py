@@ -152,7 +152,8 @@ class WindowDriver:
 
     def _resume(self) -> None:
         if self._loaded is not None:
-            self._window.load_state_dict(self._loaded, step_context(self._trainer).world_size)
+            with (context := step_context(self._trainer)).together():
+                self._window.load_state_dict(self._loaded, context.world_size)
             self._loaded = None
 
     def _parameters(self) -> list[Tensor]:
@@ -183,7 +184,8 @@ class WindowDriver:
             self._trainer.optimizers[0].zero_grad()  # early, because the parts need that memory
         elif not (is_first or self._window.is_open):  # the loader yielded None for the first
             self._trainer.optimizers[0].zero_grad()
-        self._has_peers = self._context.world_size > 1  # a save may come once DDP is gone
+        with self._context.together():
+            self._has_peers = self._context.world_size > 1  # a save may come once DDP is gone
 
         with ExitStack() as until_return:
             patches = Patches()

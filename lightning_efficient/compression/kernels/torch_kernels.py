@@ -29,6 +29,7 @@ from lightning_efficient.compression.layout import (
     POSITION,
     BucketGroup,
     Layout,
+    renumber,
     to_device,
 )
 
@@ -64,7 +65,7 @@ def select(group: BucketGroup, criterion: Criterion, capacity: int) -> Selection
 
     offsets = hits.nonzero_static(size=capacity)[:, 0]
     end = layout.shards * layout.shard_length
-    positions = _renumber(offsets, layout.by_offset, OFFSET, POSITION).where(offsets >= 0, end)
+    positions = renumber(offsets, layout.by_offset, OFFSET, POSITION).where(offsets >= 0, end)
     shards = 1 if criterion.as_owner else layout.shards
     if shards > 1:
         positions, order = positions.sort()
@@ -95,11 +96,11 @@ def commit(group: BucketGroup, criterion: Criterion, sent: Entries, received: En
             old = group.second_moment[place]
             new = next_second_moment(old, unscaled)
             old.copy_(new if used is None else new.where(used[place], old))
-    sent_offsets, sent_values = _offsets(layout, sent.positions), sent.values.to(residual.dtype)
+    sent_offsets, sent_values = layout.offsets_of(sent.positions), sent.values.to(residual.dtype)
     residual.index_add_(0, sent_offsets, -sent_values)
 
     own_start = layout.own_shard * layout.shard_length
-    offsets = _offsets(layout, received.positions % layout.shard_length + own_start)
+    offsets = layout.offsets_of(received.positions % layout.shard_length + own_start)
     values, dense = received.values.to(residual.dtype), torch.zeros_like(residual)
     if layout.shards == 1:
         dense.index_add_(0, sent_offsets, sent_values * factors[INTO_GRADIENT])
@@ -115,7 +116,7 @@ def commit_sums(group: BucketGroup, criterion: Criterion, sums: Entries) -> None
     """Writes the whole gradient, so that ``commit`` need not zero it."""
     layout, residual = group.layout, group.residual
     factors, values = criterion.factors.to(residual.dtype), sums.values.to(residual.dtype)
-    offsets = _offsets(layout, sums.positions)
+    offsets = layout.offsets_of(sums.positions)
     is_own = sums.positions // layout.shard_length == layout.own_shard
     residual.index_add_(0, offsets, -values.where(is_own, 0))
     dense = torch.zeros_like(residual).index_copy_(0, offsets, values * factors[INTO_GRADIENT])
@@ -184,12 +185,3 @@ def _spread(layout: Layout, flags: Tensor) -> Tensor:
     changes = numbers.diff(prepend=numbers.new_zeros(1))
     spread = numbers.new_zeros(layout.length).index_copy_(0, layout.by_offset[OFFSET], changes)
     return spread.cumsum_(0).view(torch.bool)
-
-
-def _offsets(layout: Layout, positions: Tensor) -> Tensor:
-    return _renumber(positions.long(), layout.by_position, POSITION, OFFSET)
-
-
-def _renumber(numbers: Tensor, columns: Tensor, old: int, new: int) -> Tensor:
-    tiles = torch.searchsorted(columns[old], numbers, right=True).sub_(1)
-    return numbers + (columns[new] - columns[old])[tiles]

@@ -1,0 +1,114 @@
+"""Giving an optimizer other settings for the moment in which it updates the weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_efficient import _private
+
+Changes = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+"""From a parameter group's settings as they stand, to those that replace them for one update."""
+
+
+def innermost(optimizer: Any, *outer: Optimizer) -> list[Optimizer]:
+    """The optimizers that do the work, inside wrappers such as ZeRO's, SAM's and Lightning's."""
+    held = [value for value in vars(optimizer).values() if isinstance(value, Optimizer | list)]
+    candidates = [
+        item for value in held for item in (value if isinstance(value, list) else [value])
+    ]
+    outer = (optimizer, *outer)
+    inner = [each for each in candidates if isinstance(each, Optimizer) and each not in outer]
+    return list(dict.fromkeys(e for each in inner for e in innermost(each, *outer))) or [optimizer]
+
+
+class StepOverride:
+    """Swaps settings only while the optimizer updates weights.
+
+    Schedulers, loggers and checkpoints run outside that moment, so they see the user's values.
+
+    Args:
+        plan: Asked once for each parameter group of each optimizer, at its first update.
+    """
+
+    def __init__(self, plan: Callable[[Optimizer, dict[str, Any]], Changes]) -> None:
+        self._plan = plan
+        self._plans: dict[tuple[Optimizer, int], Changes] = {}  # by the index of the group
+        self._originals: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._adjusted: dict[str, None] = {}
+        self._handles: dict[Optimizer, list[RemovableHandle]] = {}
+
+    @property
+    def adjusted(self) -> list[str]:
+        """The settings that have been replaced in any update."""
+        return list(self._adjusted)
+
+    def watch(self, optimizer: Optimizer) -> None:
+        """Adjust this optimizer, or those that it wraps."""
+        if optimizer in self._handles:
+            return
+        self._handles[optimizer] = []
+        for inner in innermost(optimizer):
+            if _private.takes_step_hooks(inner) and not self._handles.get(inner):
+                self._handles[inner] = [
+                    inner.register_step_pre_hook(self._before_step),
+                    inner.register_step_post_hook(lambda *_: self._restore()),
+                    inner.register_state_dict_post_hook(self._save_originals),
+                ]
+
+    def remove(self) -> None:
+        """Leave the optimizers as they were."""
+        self._restore()
+        self._plans.clear()
+        while self._handles:
+            for handle in self._handles.popitem()[1]:
+                handle.remove()
+
+    def _save_originals(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """A signal can save a checkpoint in the middle of an update."""
+        originals = {id(group): settings for group, settings in self._originals}
+        for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
+            saved.update(originals.get(id(group), {}))
+
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._swap(optimizer)
+            return None
+
+        # Lightning runs the whole training step in this closure.
+        def closure_then_swap() -> Any:
+            self._restore()
+            result = closure()
+            self._swap(optimizer)
+            return result
+
+        return args[:1], {**kwargs, "closure": closure_then_swap}
+
+    def _swap(self, optimizer: Optimizer) -> None:
+        self._restore()  # in case the previous step raised, or a subclass steps its base class
+        for index, group in enumerate(optimizer.param_groups):
+            if (optimizer, index) not in self._plans:
+                self._plans[optimizer, index] = self._plan(optimizer, group)
+            changes = self._plans[optimizer, index](group)
+            self._originals.append((group, {key: group[key] for key in changes}))
+            self._adjusted |= dict.fromkeys(changes)
+            group.update({key: _like(group[key], value) for key, value in changes.items()})
+
+    def _restore(self) -> None:
+        while self._originals:
+            group, settings = self._originals.pop()
+            group.update(settings)
+
+
+def _like(old: Any, new: Any) -> Any:
+    """Settings that are tensors, as for CUDA graphs, stay tensors."""
+    if isinstance(old, tuple | list):
+        return tuple(map(_like, old, new))
+    is_lost = isinstance(old, Tensor) and not isinstance(new, Tensor)
+    return torch.full_like(old, new) if is_lost else new

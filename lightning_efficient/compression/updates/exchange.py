@@ -1,0 +1,195 @@
+"""One exchange of weight changes, in one round or two, as ``compressor`` routes gradients."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_efficient.compression.calibration import (
+    sample_scores,
+    threshold_for_density,
+    typical_threshold,
+)
+from lightning_efficient.compression.codec import Entries
+from lightning_efficient.compression.control import Thresholds
+from lightning_efficient.compression.kernels import Criterion
+from lightning_efficient.compression.kernels.choice import KernelChoice
+from lightning_efficient.compression.layout import to_device
+from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.updates.rounds import Header, Part, Round
+from lightning_efficient.compression.updates.settings import UpdateSettings
+from lightning_efficient.compression.updates.weights import SharedWeights
+
+
+class Link(NamedTuple):
+    """What the exchanges of all optimizers have in common.
+
+    Attributes:
+        has_failed: Whether this rank has an error for all ranks to raise.
+        check: Raises, on all ranks alike, if their headers show that they cannot go on.
+    """
+
+    settings: UpdateSettings
+    transport: Transport
+    kernels: KernelChoice
+    has_failed: Callable[[], bool]
+    check: Callable[[Sequence[Header]], None]
+
+
+class Result(NamedTuple):
+    """What an exchange does to one array, by offsets.
+
+    Attributes:
+        removed: What leaves this rank's residual. An owner's receipts count as negative.
+        total: The sum over the ranks, in parts that all ranks apply in this order.
+    """
+
+    removed: list[Entries]
+    total: list[Entries]
+
+
+class UpdateExchange:
+    """Call ``start``, then ``relay``, then ``finish``, with any number of steps in between.
+
+    It only reads the weights, so one that is given up loses nothing.
+
+    Args:
+        rates: Each array's learning rate over the highest. Calibration keeps the thresholds in
+            that proportion, or the slower parameters would never get their turn.
+        number: How many exchanges came before, which varies the sample for calibration.
+        calibrates: Find every threshold from a sample, rather than only when its control asks.
+
+    Attributes:
+        headers: Every rank's, from the first round.
+        threshold: The senders', as a geometric mean.
+        density: The fraction of entries that they sent.
+        sent_bytes: By this rank so far.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        arrays: Sequence[SharedWeights],
+        rates: Sequence[float],
+        thresholds: Thresholds,
+        header: Header,
+        number: int,
+        *,
+        calibrates: bool,
+    ) -> None:
+        self._link, self.arrays, self._rates = link, list(arrays), rates
+        self._thresholds, self._number, self._calibrates = thresholds, number, calibrates
+        self._header, self.sent_bytes = header, 0
+        self._results: list[Result] | None = None
+        for array in self.arrays if header.steps else ():
+            array.measure()
+        self._round, self.threshold, self.density = self._announce(header.steps, as_owner=False)
+        self.headers = self._round.headers
+
+    @property
+    def steps(self) -> int:
+        """The most steps that any rank has taken since the exchange before."""
+        return int(max(header.steps for header in self.headers))
+
+    def start(self) -> None:
+        """Send this round's messages, without waiting for them."""
+        before = self._link.transport.sent_bytes
+        self._round.start()
+        self.sent_bytes += self._link.transport.sent_bytes - before
+
+    def relay(self) -> None:
+        """With more than two ranks: add what arrived to the own shard, and send on from there."""
+        if self._link.transport.world_size <= 2 or self._results is not None:
+            return
+        self._results = []
+        for array, part, (positions, values) in self._arrivals():
+            layout = array.group.layout
+            positions = positions % layout.shard_length + layout.own_shard * layout.shard_length
+            received = array.by_offset(Entries(positions, values))
+            array.measure()
+            add_entries(array.group.residual, received, 1)
+            returned = Entries(received.positions, -received.values)
+            self._results.append(Result([array.by_offset(part.sent), returned], []))
+        self._round, _, _ = self._announce(self.steps, as_owner=True)
+        self.start()
+
+    def finish(self) -> list[Result]:
+        """Wait for the last messages."""
+        self.relay()
+        if self._results is None:
+            results = []
+            for array, part, received in self._arrivals():
+                sent, theirs = array.by_offset(part.sent), array.by_offset(received)
+                is_first = self._link.transport.rank == 0
+                results.append(Result([sent], [sent, theirs] if is_first else [theirs, sent]))
+            return results
+        for result, (array, part, sums) in zip(self._results, self._arrivals(), strict=True):
+            own_start = array.group.layout.own_shard * array.group.layout.shard_length
+            own = Entries(part.sent.positions + own_start, part.sent.values)
+            result.removed.append(array.by_offset(own))
+            result.total.append(array.by_offset(sums))
+        return self._results
+
+    def _arrivals(self) -> list[tuple[SharedWeights, Part, Entries]]:
+        return list(zip(self.arrays, self._round.parts, self._round.receive(), strict=True))
+
+    def _announce(self, steps: float, *, as_owner: bool) -> tuple[Round, float, float]:
+        """Select, and swap headers. Returns the round, its threshold and its density."""
+        link, control = self._link, self._thresholds.of(as_owner)
+        # An early exchange, as for validation, sends in proportion, and so adds no bytes.
+        share = min(steps / link.settings.sync_every, 1.0)
+        wanted, threshold = control.wanted_density * share, control.threshold
+        criteria = [self._criterion(array, threshold, as_owner) for array in self.arrays]
+        is_calibrated = self._calibrates or control.needs_calibration
+        if is_calibrated or not steps:
+            threshold = self._calibrate(criteria, wanted) if steps else math.inf
+            pairs = zip(criteria, self._rates, strict=True)
+            criteria = [each._replace(threshold=threshold * rate) for each, rate in pairs]
+        parts = [
+            Part(array.group, criterion, link.kernels.for_layout(array.group.layout), wanted)
+            for array, criterion in zip(self.arrays, criteria, strict=True)
+        ]
+        header = self._header._replace(
+            place=self._header.place + as_owner, has_failed=link.has_failed(), threshold=threshold
+        )
+        before = link.transport.sent_bytes
+        announced = Round(link.transport, header, parts, to_itself=as_owner)
+        self.sent_bytes += link.transport.sent_bytes - before
+        link.check(announced.headers)
+
+        ranks = link.transport.world_size
+        # An entry is offered by its owner, by all ranks but its owner, or by all.
+        offers = 1 if as_owner else ranks - (ranks > 2)
+        entries = sum(array.group.layout.length for array in self.arrays)
+        density = sum(each.entries for each in announced.headers) / max(offers * entries, 1)
+        thresholds = [each.threshold for each in announced.headers]
+        threshold = min(thresholds) and typical_threshold(thresholds)
+        if min(each.steps for each in announced.headers) >= link.settings.sync_every:
+            self._thresholds.update(as_owner, threshold, density)
+        return announced, threshold if math.isfinite(threshold) else 0.0, density
+
+    def _criterion(self, array: SharedWeights, threshold: float, as_owner: bool) -> Criterion:
+        # The kernels select from residual + factor x gradient, and here the residual is all.
+        ceiling = torch.finfo(torch.float32).max / (4 * self._link.transport.world_size)
+        factors = to_device(np.array([0.0, 1.0, 1.0, ceiling]), array.group.layout.device)
+        return Criterion(threshold, self._link.settings.encoding, factors, None, as_owner)
+
+    def _calibrate(self, criteria: Sequence[Criterion], density: float) -> float:
+        """From this rank's own sample, which saves a round trip."""
+        if not criteria:
+            return math.inf
+        groups = [(array.group, each) for array, each in zip(self.arrays, criteria, strict=True)]
+        scores = sample_scores(groups, density, self._number, self._link.transport)
+        scaled = [each / rate for each, rate in zip(scores, self._rates, strict=True)]
+        return float(threshold_for_density(torch.cat(scaled), density)) or math.inf
+
+
+def add_entries(array: Tensor, entries: Entries, factor: float) -> None:
+    """Add ``factor`` times the entries, with the same result on every run."""
+    if array.is_cpu:
+        array.index_add_(0, *entries, alpha=factor)
+    else:  # where `index_add_` would sum repeated offsets in any order
+        array.index_put_((entries.positions,), entries.values * factor, accumulate=True)

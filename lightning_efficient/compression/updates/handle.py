@@ -1,0 +1,427 @@
+"""``compress_updates``, and the handle that joins outer loops to a model and its optimizers."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_efficient import _private
+from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
+from lightning_efficient._errors import LossScaleError
+from lightning_efficient._gradients import accelerator_of, gradient_values
+from lightning_efficient._hooks import WeakHook
+from lightning_efficient._patches import Patches
+from lightning_efficient.compression.codec import Encoding
+from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.kernels.choice import KernelChoice
+from lightning_efficient.compression.kernels.sample import Case
+from lightning_efficient.compression.optimizers import as_optimizers
+from lightning_efficient.compression.override import Changes, StepOverride, innermost
+from lightning_efficient.compression.parameters import reducible
+from lightning_efficient.compression.residuals import as_real
+from lightning_efficient.compression.rules import ThresholdRule
+from lightning_efficient.compression.settings import Momentum, agree
+from lightning_efficient.compression.traffic import Traffic, summarize
+from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.updates import agreement, isolation
+from lightning_efficient.compression.updates.exchange import Link
+from lightning_efficient.compression.updates.outer import OuterLoop
+from lightning_efficient.compression.updates.rounds import Header
+from lightning_efficient.compression.updates.saving import FORMAT_VERSION, OWNER, check_state
+from lightning_efficient.compression.updates.settings import (
+    SYNC_EVERY,
+    UpdateSettings,
+    check_update_settings,
+)
+
+_NAME = "Update compression"
+
+
+def compress_updates(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    threshold: ThresholdRule | float | None = None,
+    sync_every: int = SYNC_EVERY,
+    outer_lr: float | None = None,
+    outer_momentum: float = 0.0,
+    overlap: bool | int = True,
+    encoding: Encoding = "exponent",
+    momentum: Momentum = "auto",
+    kernels: KernelName = "auto",
+    scaler: Scaler | None = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> "UpdateHandle":
+    """Let each rank step alone, and exchange the largest weight changes every few steps.
+
+    Call it on every rank, and call the handle's ``synchronize`` before you use the weights. The
+    settings are those of ``UpdateCompression``.
+
+    Args:
+        model: A DDP, Fabric or plain module. DDP stops communicating.
+        optimizer: All that train the model.
+        scaler: A ``GradScaler`` of your own, so that the steps that it skips are counted. A
+            ``LossScaler``, Fabric's scaler and a Trainer's are found without it.
+        process_group: Defaults to the DDP model's, or else to all ranks.
+    """
+    settings = check_update_settings(
+        threshold, sync_every, outer_lr, outer_momentum, overlap, encoding, momentum, kernels
+    )
+    handle = UpdateHandle(model, optimizer, settings, scaler=scaler, process_group=process_group)
+    if handle.is_idle:
+        warnings.warn("`compress_updates` has nothing to do in a single process.", stacklevel=2)
+    return handle
+
+
+class UpdateHandle:
+    """Update compression for one model. Unless it says otherwise, call a method on all ranks."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        settings: UpdateSettings,
+        *,
+        scaler: Scaler | None = None,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        optimizers = [_private.wrapped_optimizer(each)[0] for each in as_optimizers(optimizer)]
+        if not optimizers:
+            raise TypeError("`optimizer` must be an optimizer or a list of them, got none.")
+        if scaler is not None and not hasattr(scaler, "get_scale"):
+            raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
+        self._module, ddp = unwrap(model)
+        self._context, self._scaler = context_of(model), scaler or _private.stock_scaler(model)
+        self._ignored = list(getattr(ddp, "parameters_to_ignore", ()))
+        # torch.compile adds a level to the names, and a checkpoint must not depend on it.
+        named = {key.replace("_orig_mod.", ""): p for key, p in self._module.named_parameters()}
+        self._parameters = reducible(named, ddp)
+        self._optimizers: list[Optimizer] = []
+        self._loops: list[OuterLoop] = []
+        self._loops_of: dict[Optimizer, list[OuterLoop]] = {}
+        self._hooks: list[RemovableHandle] = []
+        self._patches, self._override = Patches(), StepOverride(self._changes)
+        self._failure: str | None = None
+        self._stepping: OuterLoop | None = None
+        self._earlier_sent = self._earlier_dense = 0  # the bytes of the run that this one resumes
+        self._is_shared, self._is_paused, self._is_open = True, False, False
+        self._loaded: dict[str, Any] = {"version": FORMAT_VERSION}
+
+        group = process_group or getattr(ddp, "process_group", None)
+        if group is None and dist.is_available() and dist.is_initialized():
+            group = dist.group.WORLD
+        device = accelerator_of(self._parameters.values())
+        self._group, self._transport = group, Transport(None, device)
+        if group is None or group.size() == 1:
+            return
+        isolation.refuse_conflicts(model, optimizers)
+        self._side_group = isolation.take_side_group(group)
+        self._transport = transport = Transport(self._side_group, device)
+        dtypes = {(each.device, as_real(each).dtype) for each in self._parameters.values()}
+        cases = [
+            Case(place, torch.promote_types(dtype, torch.float32), False, settings.encoding,
+                 transport.world_size, False)
+            for place, dtype in dtypes
+        ]  # fmt: skip
+        kernels = KernelChoice(settings.kernels, cases)
+        sizes = [(each.numel(), each.requires_grad) for each in self._parameters.values()]
+        kinds = [type(inner).__name__ for each in optimizers for inner in innermost(each)]
+        agree(settings.describe(), (sizes, kinds), kernels, transport)
+        agreement.equalize(self._tensors(), transport, average=False)
+        self._link = Link(settings, transport, kernels, self._has_failed, self._check)
+        self._unclaimed: dict[Tensor, str] = {p: name for name, p in self._parameters.items()}
+        self._is_open = True
+        self.watch(optimizers)
+        if ddp is not None:
+            isolation.silence(ddp, self._patches)
+        if self._scaler is not None:
+            self._patches.wrap(self._scaler, "step", self.counting_step)
+        self._load_hook = self._module.register_load_state_dict_pre_hook(WeakHook(self._on_load))
+        self._context.local_steps = self
+        self._context.declare_memory(_NAME, self._footprint)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether this is a single process, where it does nothing."""
+        return self._transport.world_size == 1
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all ranks hold the same state, so that one copy of it describes them all."""
+        return self._is_shared
+
+    @property
+    def outer_lrs(self) -> list[float]:
+        """The outer rate of each optimizer."""
+        return [loop.recipe.outer_lr for loop in self._loops]
+
+    @property
+    def adjusted_settings(self) -> list[str]:
+        """Those settings of the optimizers that ``momentum="auto"`` has replaced in a step."""
+        return self._override.adjusted
+
+    @property
+    def sent_bytes(self) -> int:
+        """What this rank has sent in the whole run, for validation and saves too."""
+        return self._earlier_sent + self._transport.sent_bytes
+
+    @property
+    def dense_bytes(self) -> int:
+        """What dense DDP would have sent from this rank."""
+        return self._earlier_dense + sum(loop.dense_bytes for loop in self._loops)
+
+    @property
+    def last_step(self) -> Traffic | None:
+        """The latest exchange, with its bytes spread over its steps. None before the first."""
+        parts = [loop.last_step for loop in self._loops if loop.last_step]
+        if not (dense := sum(each.dense_bytes for each in parts)):
+            return None
+        largest = max(parts, key=lambda each: each.dense_bytes)
+        density = sum(each.density * each.dense_bytes for each in parts) / dense
+        return Traffic(largest.threshold, density, sum(each.sent_bytes for each in parts), dense)
+
+    def residual_norm(self) -> float:
+        """How far this rank's weights were from the shared ones at the latest exchange."""
+        arrays = [array for loop in self._loops for array in loop.arrays]
+        return math.hypot(*(float(array.group.residual.norm()) for array in arrays))
+
+    def summary(self) -> str:
+        """The bytes of the run so far, in one line. Any rank may ask alone."""
+        return summarize(self.sent_bytes, self.dense_bytes)
+
+    def synchronize(self, *copies: nn.Module) -> None:
+        """Give all ranks the same weights and buffers, until the next optimizer step.
+
+        What a rank has yet to send waits, and returns to its weights with that step.
+
+        Args:
+            copies: Other modules that must agree, such as an average of the model.
+        """
+        if self._is_open:
+            with torch.inference_mode(False), torch.no_grad():
+                for loop in self._loops:
+                    loop.pause()
+                for tensors in (self._tensors(), *map(agreement.saved_tensors, copies)):
+                    agreement.equalize(tensors, self._transport, average=True)
+            self._is_paused = True
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Show the weights of the latest exchange, to be read, as by a moving average.
+
+        They are equal on all ranks. This copies and sends nothing, and any rank may call it alone.
+        """
+        with ExitStack() as stack:
+            for loop in self._loops:
+                for array in loop.arrays:
+                    stack.enter_context(array.showing_shared())
+            yield
+
+    def state_dict(
+        self, *, synchronize: bool = True, adopted: Sequence[Any] = ()
+    ) -> dict[str, Any]:
+        """What to save beside the model and the optimizers. It opens on any number of ranks.
+
+        All ranks first adopt the mean of their residuals, and the first rank's optimizers and loss
+        scale. That costs about two dense steps, and the run then goes on as a resumed one will.
+
+        Args:
+            synchronize: False sends nothing, for a rank that is alone. The state then lacks the
+                other ranks' residuals, and belongs with the weights inside ``shared_weights``.
+            adopted: More objects with a ``state_dict``, such as schedulers, of which all ranks
+                must go on from the first rank's.
+        """
+        if self.is_idle:
+            return self._loaded  # hands on the residual that it resumed with
+        if synchronize:
+            self.synchronize()
+            self._share(adopted)
+        share = 1.0 if self._is_shared else 1 / self._transport.world_size
+        return {
+            "version": FORMAT_VERSION,
+            "sent_bytes": self.sent_bytes,
+            "dense_bytes": self.dense_bytes,
+            "optimizers": [loop.state_dict(share) for loop in self._loops],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a saved state, or refuse a damaged one and change nothing.
+
+        Load the model and the optimizers as usual, at any time before the next step.
+        """
+        if state_dict == {"version": FORMAT_VERSION}:  # of a single process
+            return
+        loops = len(state_dict.get("optimizers", ())) if self.is_idle else len(self._loops)
+        check_state(state_dict, self._parameters, loops)
+        if self.is_idle:
+            self._loaded = dict(state_dict)
+            return
+        with torch.no_grad():
+            for loop in self._loops:
+                loop.release()
+            for loop, saved in zip(self._loops, state_dict["optimizers"], strict=True):
+                loop.load_state_dict(saved, self._parameters)
+        self._earlier_sent += state_dict["sent_bytes"] - self.sent_bytes
+        self._earlier_dense += state_dict["dense_bytes"] - self.dense_bytes
+        self._is_shared = True
+
+    def take_over(self, earlier: "UpdateHandle") -> None:
+        """Continue from a closed handle of the same model, whose residual is this rank's own."""
+        if len(earlier._loops) == len(self._loops) and self._loops:
+            loops = [loop.state_dict(1.0) | {"lead": {}} for loop in earlier._loops]
+            self.load_state_dict(earlier.state_dict(synchronize=False) | {"optimizers": loops})
+            self._is_shared = earlier._is_shared
+
+    def all_ranks_call(self) -> bool:
+        """Whether every rank calls this within a few seconds. It never hangs on the others."""
+        return self._transport.roll_call()
+
+    def close(self) -> None:
+        """Leave the model with the shared weights, and DDP and the optimizers as they were.
+
+        This sends nothing. Call ``synchronize`` first, or the latest steps are left out.
+        """
+        if not self._is_open:
+            return
+        self._is_open = False
+        if self._group is not None and self._is_paused:
+            isolation.return_side_group(self._group, self._side_group)
+        self._unwatch()
+        self._load_hook.remove()
+        self._patches.restore()
+        self._context.local_steps = None
+        self._context.declare_memory(_NAME, None)
+        with torch.no_grad():
+            for loop in self._loops:
+                loop.put_aside()
+
+    def watch(self, optimizers: Sequence[Optimizer]) -> None:
+        """Follow these optimizers, if a framework has replaced the earlier ones."""
+        if not self._is_open or list(optimizers) == self._optimizers:
+            return
+        self._unwatch()
+        self._optimizers = list(optimizers)
+        pairs = [(inner, outer) for outer in optimizers for inner in innermost(outer)]
+        for index, (inner, outer) in enumerate(pairs):
+            if not _private.takes_step_hooks(inner):
+                raise TypeError(
+                    f"{type(inner).__name__} takes no step hooks, so update compression cannot see "
+                    "its steps. Have its `__init__` call that of `torch.optim.Optimizer`."
+                )
+            if index < len(self._loops):
+                self._loops[index].follow(inner, outer)
+            else:
+                self._loops.append(OuterLoop(self._link, index, self._unclaimed, inner, outer))
+            loop = self._loops[index]
+            for each in {inner, outer}:
+                self._loops_of.setdefault(each, []).append(loop)
+            self._override.watch(inner)
+            self._hooks += [
+                inner.register_step_pre_hook(partial(self._before_step, loop)),
+                inner.register_step_post_hook(partial(self._after_step, loop)),
+            ]
+
+    def counting_step(
+        self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call ``step``, and count a step of the optimizer even if it never gets that far."""
+        loops = self._loops_of.get(_private.wrapped_optimizer(optimizer)[0], [])
+        counts = [loop.steps for loop in loops]
+        result = step(optimizer, *args, **kwargs)
+        for loop, count in zip(loops, counts, strict=True):
+            if loop.steps == count:
+                self._before_step(loop)
+                self._after_step(loop)
+        return result
+
+    def count_skip(self, optimizer: Optimizer) -> None:
+        """Count a step that this rank has skipped, so that all ranks exchange on the same step."""
+        self.counting_step(lambda _: None, optimizer)
+
+    def fail_together(self, reason: str) -> None:
+        """Raise ``LossScaleError`` on all ranks at the next exchange, when they can be told."""
+        self._failure = self._failure or reason
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _before_step(self, loop: OuterLoop, *_: object) -> None:
+        self._stepping, self._is_shared, self._is_paused = loop, False, False
+        loop.before_step()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _after_step(self, loop: OuterLoop, *_: object) -> None:
+        if self._stepping is loop:  # once, though a subclass's step may run its base class's hooks
+            self._stepping = None
+            loop.after_step()
+
+    def _changes(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:
+        return self._loops_of[optimizer][0].recipe.changes(optimizer, group)
+
+    def _on_load(self) -> None:
+        for loop in self._loops:
+            for array in loop.arrays:
+                array.expect_loading()
+
+    def _unwatch(self) -> None:
+        self._override.remove()
+        self._loops_of.clear()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return agreement.saved_tensors(self._module, self._ignored)
+
+    def _share(self, adopted: Sequence[Any]) -> None:
+        transport, scaler = self._transport, self._scaler or self._context.scaler
+        if not self._is_shared:  # averaging a second time would round
+            own = [tensor for loop in self._loops for tensor in loop.own_tensors()]
+            agreement.adopt_mean(own, transport)
+        scale = None if scaler is None else scaler.get_scale()
+        stateful = [] if self._is_shared else [*self._optimizers, *adopted]
+        for each in [*stateful, *filter(None, [scaler])]:
+            state = agreement.first_ranks(each.state_dict(), transport)
+            if transport.rank:
+                each.load_state_dict(state)
+        if scaler is not None and scale and not hasattr(scaler, "gradient_scale"):
+            # A GradScaler takes the gradients of an open window to carry its present scale.
+            gradients = gradient_values(self._parameters.values())
+            _private.multiply_all(gradients, scaler.get_scale() / scale)
+        self._is_shared = True
+
+    def _has_failed(self) -> bool:
+        return self._failure is not None
+
+    def _check(self, headers: Sequence[Header]) -> None:
+        if failed := [rank for rank, header in enumerate(headers) if header.has_failed]:
+            reasons, self._failure = self._transport.gather_json(self._failure), None
+            raise LossScaleError(f"On rank {failed[0]}: {reasons[failed[0]]}")
+        if len({header.place for header in headers}) > 1:
+            raise RuntimeError(
+                "The ranks have reached different exchanges of update compression. With several "
+                "optimizers, all ranks must step each equally often, and all must thaw the same "
+                "parameters on the same step. Give a GradScaler of your own as `scaler=`."
+            )
+        if broken := [rank for rank, header in enumerate(headers) if not header.is_finite]:
+            raise FloatingPointError(
+                f"The weights of rank {broken[0]} are no longer finite, and were not exchanged. "
+                "LossScalingPrecision or LossScaler skips the steps that cause this, in bf16 too. "
+                "If the loss was rising, lower the learning rate or `outer_lr`."
+            )
+
+    def _footprint(self) -> Footprint:
+        held = sum(loop.nbytes for loop in self._loops)
+        sizes = (array.group.residual.nbytes for loop in self._loops for array in loop.arrays)
+        # The tensor operators select with five bytes an entry, and the other kernels with less.
+        return Footprint(lasting=held, existing=held, in_step=max(sizes, default=0) * 5 // 4)
+
+    def __repr__(self) -> str:
+        return f"<{OWNER} on {self._transport.world_size} ranks: {self.summary()}>"

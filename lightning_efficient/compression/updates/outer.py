@@ -1,0 +1,255 @@
+"""The outer loop around one optimizer: counting its steps, and applying each exchange."""
+
+import copy
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_efficient.compression.control import Thresholds
+from lightning_efficient.compression.residuals import as_real
+from lightning_efficient.compression.rules import TargetDensityThreshold
+from lightning_efficient.compression.traffic import Traffic
+from lightning_efficient.compression.updates.exchange import Link, UpdateExchange, add_entries
+from lightning_efficient.compression.updates.followers import Followers
+from lightning_efficient.compression.updates.recipe import Recipe, default_update_rule
+from lightning_efficient.compression.updates.rounds import Header
+from lightning_efficient.compression.updates.weights import SharedWeights
+
+_LARGEST_ARRAY = 1 << 26  # entries, which bounds the kernels' temporaries
+_LOWEST_RATE = 1e-3  # of a parameter group beside the fastest, so that a rate of 0 divides nothing
+
+
+class OuterLoop:
+    """Owns the shared weights of one optimizer's parameters.
+
+    They change only around that optimizer's steps, when no graph can hold them. Apart from outer
+    momentum, ``shared - outer_lr x mean residual`` always equals the first weights plus
+    ``outer_lr`` times the mean of all that the ranks' optimizers have done.
+
+    Args:
+        unclaimed: The names of the parameters that no loop has yet. All loops share it.
+
+    Attributes:
+        steps: Of the optimizer, skipped ones included.
+        dense_bytes: What dense DDP would have sent for them from this rank.
+        last_step: The latest exchange, with its bytes spread over its steps.
+    """
+
+    def __init__(
+        self, link: Link, index: int, unclaimed: dict[Tensor, str], *optimizers: Optimizer
+    ) -> None:
+        """``optimizers`` are the one that steps, and any that wraps it."""
+        self._link, self._index, self._unclaimed = link, index, unclaimed
+        settings, ranks = link.settings, link.transport.world_size
+        rule = settings.threshold or default_update_rule(ranks)
+        self._rule = copy.deepcopy(rule) if index else rule
+        self._thresholds = Thresholds(self._rule, ranks if settings.encoding == "sign" else 1)
+        self.optimizer, self._followers = optimizers[0], Followers(optimizers)
+        self.recipe = Recipe(settings, self._rule, self.optimizer, ranks)
+        self.arrays: list[SharedWeights] = []
+        self._parameters: dict[str, Tensor] = {}
+        self._velocities: dict[SharedWeights, Tensor] = {}
+        self._exchange: UpdateExchange | None = None
+        self.steps = self.dense_bytes = self._exchanges = self._unsent_steps = 0
+        self._dense_bytes_a_step = 0
+        self.last_step: Traffic | None = None
+        self._claim_parameters()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds."""
+        held = *self.arrays, *self._velocities.values(), *self._followers.leads.values()
+        return sum(each.nbytes for each in held)
+
+    def follow(self, *optimizers: Optimizer) -> None:
+        """Go on with optimizers that have replaced the earlier ones."""
+        earlier, self._followers = self._followers, Followers(optimizers)
+        self._followers.keys, self._followers.leads = earlier.keys, earlier.leads
+        self.optimizer = optimizers[0]
+        for array in self.arrays:
+            array.followers = self._followers
+
+    def before_step(self) -> None:
+        """Return to the rank's own weights, and take on parameters that have been thawed."""
+        self._claim_parameters()
+        for array in self.arrays:
+            array.take_up()
+        self._followers.restore_leads(self._parameters)
+
+    def after_step(self) -> None:
+        """Count a step, taken or skipped, and do the part of an exchange that is due."""
+        settings = self._link.settings
+        self.steps, self._unsent_steps = self.steps + 1, self._unsent_steps + 1
+        self.dense_bytes += self._dense_bytes_a_step
+        if self.steps == 1:  # before a copy can drift from the weights
+            self._followers.recognise(self._parameters)
+        if self._exchange is not None and self._unsent_steps >= settings.overlap:
+            self._land()
+        elif self._exchange is not None and 2 * self._unsent_steps >= settings.overlap:
+            self._exchange.relay()
+        if self._unsent_steps >= settings.sync_every:
+            self._begin(is_pausing=False)
+            if not settings.overlap:
+                self._land(is_measured=True)
+
+    def pause(self) -> None:
+        """Exchange what is due so far, and make the parameters the shared weights.
+
+        A rank that has more steps to take finds this one waiting at each of its exchanges.
+        """
+        with self._followers.in_training_mode():
+            self._land()
+            while True:
+                headers = self._begin(is_pausing=True)
+                self._land()
+                if all(header.is_pausing for header in headers):
+                    break
+            self.put_aside()
+
+    def put_aside(self) -> None:
+        """Make the parameters the shared weights, without a word to the other ranks."""
+        self._exchange = None
+        for array in self.arrays:
+            array.put_aside()
+        self._followers.level(self._parameters)
+
+    def own_tensors(self) -> list[Tensor]:
+        """All of its state that differs between ranks, after ``pause``."""
+        leads = self._followers.leads
+        return [*(array.group.residual for array in self.arrays), *map(leads.get, sorted(leads))]  # type: ignore[list-item]
+
+    def state_dict(self, share: float) -> dict[str, Any]:
+        """Its state, with this ``share`` of the residual standing for the ranks' mean."""
+        for array in self.arrays:
+            if not array.is_aside:
+                array.measure()
+        residuals = (
+            array.by_name(array.group.residual.nan_to_num(0, 0, 0)) for array in self.arrays
+        )
+        velocities = (array.by_name(flat) for array, flat in self._velocities.items())
+        return {
+            "steps": self.steps,
+            "exchanges": self._exchanges,
+            "outer_lr": self.recipe.outer_lr,
+            "arrays": [list(array.parameters) for array in self.arrays],
+            "thresholds": self._thresholds.state_dict(),
+            "residual": _on_host(residuals, share),
+            "velocity": _on_host(velocities, 1.0),
+            "followers": list(self._followers.keys),
+            "lead": _on_host([self._followers.leads], share),
+        }
+
+    def release(self) -> None:
+        """Give up all parameters, as they stand for all ranks, so that a saved state can load."""
+        self.put_aside()
+        self._unclaimed.update({parameter: name for name, parameter in self._parameters.items()})
+        self.arrays, self._parameters, self._velocities = [], {}, {}
+
+    def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
+        """Continue from a checked state, after ``release``."""
+        self.steps, self._exchanges, self._unsent_steps = state["steps"], state["exchanges"], 0
+        self._thresholds.load_state_dict(state["thresholds"])
+        self._followers.keys = list(state["followers"])
+        self._followers.leads = {
+            name: lead.to(parameters[name], copy=True) for name, lead in state["lead"].items()
+        }
+        # What waits must still move the shared weights as far, under another outer rate.
+        factor = state["outer_lr"] / self.recipe.outer_lr
+        for names in state["arrays"]:
+            array = self._add_array({name: parameters[name] for name in names})
+            flats = {"residual": array.group.residual, "velocity": self._velocities.get(array)}
+            for kind, flat in flats.items():
+                for name, view in {} if flat is None else array.by_name(flat).items():
+                    if name in state[kind]:
+                        view.copy_(state[kind][name]).mul_(factor)
+
+    def _claim_parameters(self) -> None:
+        for group in self.optimizer.param_groups if self._unclaimed else ():
+            kinds: dict[tuple[object, ...], dict[str, Tensor]] = {}
+            entries = 0
+            for each in group["params"]:
+                if each.requires_grad and each in self._unclaimed and each.numel():
+                    key = each.device, as_real(each).dtype, entries // _LARGEST_ARRAY
+                    kinds.setdefault(key, {})[self._unclaimed[each]] = each
+                    entries += each.numel()
+            for alike in kinds.values():
+                self._add_array(alike)
+
+    def _add_array(self, parameters: Mapping[str, Tensor]) -> SharedWeights:
+        transport = self._link.transport
+        array = SharedWeights(parameters, self._followers, transport.rank, transport.world_size)
+        self.arrays.append(array)
+        if self._link.settings.outer_momentum:
+            self._velocities[array] = torch.zeros_like(array.group.residual)
+        for parameter in parameters.values():
+            self._unclaimed.pop(parameter, None)
+        self._parameters |= parameters
+        self._dense_bytes_a_step = sum(map(transport.dense_bytes, self._parameters.values()))
+        return array
+
+    def _begin(self, *, is_pausing: bool) -> list[Header]:
+        if self._unsent_steps:
+            self._followers.recognise(self._parameters)
+        outline = self._index, [(len(each.parameters), each.nbytes) for each in self.arrays]
+        header = Header(2 * zlib.crc32(repr(outline).encode()), self._unsent_steps, is_pausing)
+        # Exchanges are too far apart for a rule to follow a learning rate that warms up or decays.
+        rule = self._rule
+        calibrates = type(rule) is TargetDensityThreshold and rule.initial_threshold is None
+        exchange = UpdateExchange(
+            self._link,
+            self.arrays,
+            self._rates(),
+            self._thresholds,
+            header,
+            self._exchanges,
+            calibrates=calibrates,
+        )
+        if exchange.steps:
+            exchange.start()
+            self._exchange, self._exchanges, self._unsent_steps = exchange, self._exchanges + 1, 0
+        return exchange.headers
+
+    def _land(self, *, is_measured: bool = False) -> None:
+        """Apply the exchange under way, if any. ``is_measured``: no step came since it began."""
+        exchange, self._exchange = self._exchange, None
+        if exchange is None:
+            return
+        ranks, momentum = self._link.transport.world_size, self._link.settings.outer_momentum
+        outer_lr = self.recipe.outer_lr
+        for array, result in zip(exchange.arrays, exchange.finish(), strict=True):
+            if not is_measured or ranks > 2:  # where an owner has added its receipts
+                array.measure()
+            with array.editing() as (shared, residual):
+                for entries in result.removed:
+                    add_entries(residual, entries, -1)
+                for entries in result.total:
+                    add_entries(shared, entries, -outer_lr / ranks)
+                if (velocity := self._velocities.get(array)) is not None:  # Nesterov's, as in SGD
+                    velocity.mul_(momentum)
+                    for entries in result.total:
+                        add_entries(velocity, entries, 1 / ranks)
+                    shared.sub_(velocity, alpha=outer_lr * momentum)
+        sent = -(-exchange.sent_bytes // exchange.steps)
+        self.last_step = Traffic(
+            exchange.threshold, exchange.density, sent, self._dense_bytes_a_step
+        )
+
+    def _rates(self) -> list[float]:
+        rates = {
+            parameter: float(group.get("lr") or 0)
+            for group in self.optimizer.param_groups
+            for parameter in group["params"]
+        }
+        highest = max(rates.values(), default=0)
+        firsts = (next(iter(array.parameters.values())) for array in self.arrays)
+        return [
+            max(rates.get(each, 0) / highest, _LOWEST_RATE) if highest else 1 for each in firsts
+        ]
+
+
+def _on_host(parts: Iterable[Mapping[str, Tensor]], factor: float) -> dict[str, Tensor]:
+    return {name: tensor.cpu() * factor for part in parts for name, tensor in part.items()}

@@ -1,0 +1,148 @@
+"""The defaults that follow the ranks and the optimizer: small steps alone, large ones together.
+
+A rank's own update is mostly noise, so the ranks' mean is short, and the outer rate stretches it.
+The rank's own learning rate shrinks to match, or the noise that waits in its weights would spoil
+its gradients. docs/benchmarks.md says how the constants were found.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_efficient.compression.optimizers import treatment_of, trial_travel
+from lightning_efficient.compression.override import Changes
+from lightning_efficient.compression.rules import (
+    FixedThreshold,
+    TargetDensityThreshold,
+    ThresholdRule,
+)
+from lightning_efficient.compression.updates.settings import UpdateSettings
+
+# With more than two ranks an entry waits twice, at its sender and at its owner, so more are sent.
+_DENSITY_OF_TWO, _DENSITY_OF_MORE = 0.024, 0.05
+_MOST_TUNED_RANKS = 8  # more ranks get the same rates
+
+# When the ranks agree, an outer rate above 2 overshoots by more than the error that it corrects.
+# Training stands that only while few entries move at once.
+_SPARSE, _SAFE_OUTER_LR = 0.06, 1.5
+
+# Updates that wait act as momentum already, so these bound the optimizer's own.
+_MUON_MOMENTUM = 0.82  # which needs a smooth gradient to orthogonalise
+_LION_BETAS = 0.5, 0.9
+_SCHEDULE_FREE_BETA = 0.7
+_SGD_MOMENTUM = 0.5
+
+
+def default_update_rule(world_size: int) -> ThresholdRule:
+    """What ``threshold=None`` stands for."""
+    return TargetDensityThreshold(_DENSITY_OF_TWO if world_size <= 2 else _DENSITY_OF_MORE)
+
+
+def is_schedule_free(optimizer: Optimizer) -> bool:
+    """Whether it has other weights for evaluation than for training."""
+    return callable(getattr(optimizer, "eval", None)) and hasattr(optimizer, "train")
+
+
+class Recipe:
+    """The outer rate for one optimizer, and how its own steps change to suit that.
+
+    Attributes:
+        outer_lr: The factor on the ranks' mean update.
+    """
+
+    def __init__(
+        self, settings: UpdateSettings, rule: ThresholdRule, optimizer: Optimizer, world_size: int
+    ) -> None:
+        is_dense = isinstance(rule, FixedThreshold) and rule.threshold == 0
+        self._adjusts = settings.momentum == "auto" and not is_dense
+        self._doublings = math.log2(min(world_size, _MOST_TUNED_RANKS) / 2)
+        groups = [group for group in optimizer.param_groups if group["params"]]
+        if is_dense:
+            gain = 1.0
+        elif self._adjusts and all(isinstance(group.get("lr"), Real | Tensor) for group in groups):
+            gain = self._tuned_gain(rule, optimizer)
+        else:
+            gain = min(_SAFE_OUTER_LR, *(self._stretch(optimizer, group) for group in groups))
+        self.outer_lr = settings.outer_lr or gain * (1 - settings.outer_momentum)
+        self._gain = self.outer_lr / (1 - settings.outer_momentum)
+
+    def changes(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:
+        """For a ``StepOverride``: the learning rate and the momentum of a rank's own steps."""
+        if not (self._adjusts and group["params"]):
+            return lambda _: {}
+        rate = min(self._stretch(optimizer, group) / self._gain, 1.0)
+        bounds: dict[str, Any] = {}
+        if treatment_of(optimizer, group).adjusts_betas:
+            bounds["betas"] = (0.0,)
+        elif isinstance(group.get("betas"), Sequence) and is_schedule_free(optimizer):
+            bounds["betas"] = (_SCHEDULE_FREE_BETA,)
+        elif _steps_by_sign(optimizer, group):
+            bounds["betas"] = _LION_BETAS
+        elif isinstance(group.get("momentum"), Real):
+            bounds["momentum"] = _MUON_MOMENTUM if _normalizes(optimizer, group) else _SGD_MOMENTUM
+        sums = "momentum" in bounds and _momentum_lengthens_steps(optimizer, group)
+        return partial(_bounded, rate=rate, bounds=bounds, momentum_sums=sums)
+
+    def _tuned_gain(self, rule: ThresholdRule, optimizer: Optimizer) -> float:
+        band = getattr(rule, "density_band", None)
+        if band is None:
+            return _SAFE_OUTER_LR
+        gain: float = (2 if is_schedule_free(optimizer) else 3) * 1.63**self._doublings
+        return max(min(gain, gain * math.sqrt(_SPARSE / band[1])), 1.0)
+
+    def _stretch(self, optimizer: Optimizer, group: dict[str, Any]) -> float:
+        """How much longer dense DDP's step is than the mean of the ranks' own.
+
+        An optimizer that normalises divides by the size of a rank's gradient, which is noisier
+        than the ranks' mean.
+        """
+        return 1.5 * 1.2**self._doublings if _normalizes(optimizer, group) else 1.0
+
+
+def _bounded(
+    group: Mapping[str, Any], rate: float, bounds: Mapping[str, Any], momentum_sums: bool
+) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if limits := bounds.get("betas"):
+        betas = group["betas"]
+        changes["betas"] = (*map(min, betas, limits), *betas[len(limits) :])
+    if group.get("momentum") and "momentum" in bounds:
+        changes["momentum"] = min(group["momentum"], bounds["momentum"])
+        if momentum_sums:  # so that a steady gradient still moves the weights as far
+            rate *= (1 - changes["momentum"]) / (1 - group["momentum"])
+    if rate != 1 and group.get("lr") is not None:
+        changes["lr"] = group["lr"] * rate
+    return changes
+
+
+def _normalizes(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether far larger gradients make steps of much the same size. RAdam's do from its sixth."""
+    small, large = (_last_step(optimizer, group, gradient_size=size) for size in (0.01, 1.0))
+    return small is not None and large is not None and bool(large.norm() < 10 * small.norm())
+
+
+def _steps_by_sign(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether it has Lion's two betas, and moves every entry equally far."""
+    if len(group.get("betas") or ()) != 2 or (step := _last_step(optimizer, group)) is None:
+        return False
+    return bool(step.abs().std() < 0.01 * step.abs().mean())
+
+
+def _momentum_lengthens_steps(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether momentum sums the gradients, as SGD's does, rather than averaging them."""
+    low, high = (_last_step(optimizer, group | {"momentum": each}) for each in (0.1, 0.99))
+    return low is not None and high is not None and bool(high.norm() > 1.5 * low.norm())
+
+
+def _last_step(
+    optimizer: Optimizer, group: dict[str, Any], gradient_size: float = 1.0
+) -> Tensor | None:
+    before, after = (
+        trial_travel(type(optimizer), group, [{}] * steps, gradient_size) for steps in (7, 8)
+    )
+    return None if before is None or after is None else after - before

@@ -1,0 +1,127 @@
+"""One round of an exchange: a header that all ranks wait for, and messages that travel on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_efficient.compression.codec import Entries
+from lightning_efficient.compression.exchange import decode
+from lightning_efficient.compression.kernels import Code, Criterion, Kernels
+from lightning_efficient.compression.layout import Array, BucketGroup, to_device
+from lightning_efficient.compression.transport import Transport
+
+
+class Header(NamedTuple):
+    """What a rank tells all others before its messages. Its size never varies.
+
+    Attributes:
+        place: Which optimizer, parameters and round this is. Ranks that differ are out of step.
+        steps: Optimizer steps since the last exchange.
+        is_pausing: The rank is in ``synchronize``, and takes no more steps until all others are.
+        has_failed: The rank has an error for all ranks to raise.
+    """
+
+    place: float
+    steps: float
+    is_pausing: float
+    has_failed: float = 0.0
+    threshold: float = 0.0
+    is_finite: float = 1.0
+    entries: float = 0.0
+    words: float = 0.0  # for the receiver
+
+
+class Part:
+    """The selected entries of one array, and their messages: one for each rank, or one for all."""
+
+    def __init__(
+        self, group: BucketGroup, criterion: Criterion, kernels: Kernels, density: float
+    ) -> None:
+        """``density`` is only a guess, by which room is made."""
+        self._layout, self._criterion, self._kernels = group.layout, criterion, kernels
+        capacity = min(int(1.5 * density * group.layout.length) + 1024, group.layout.length)
+        selection = kernels.select(group, criterion, capacity)
+        if (count := int(selection.bounds[-1])) > capacity:
+            selection = kernels.select(group, criterion, count)
+        self.is_finite = not selection.squared_norm.isnan()
+        self.sent = Entries(*(each[:count] for each in selection.entries))
+        self._counts: list[int] = selection.bounds.diff().tolist()
+        self._messages = [selection.bounds.new_empty(0, dtype=torch.int32)] * len(self._counts)
+        if self.is_finite:
+            words, bounds = kernels.encode(selection, group.layout, criterion.encoding)
+            sizes = bounds.diff().tolist()
+            self._messages = list(words[: sum(sizes)].split(sizes))
+
+    def message_for(self, rank: int) -> tuple[list[int], Tensor]:
+        """The message's entries, words and threshold as integers, and the message."""
+        index = rank if len(self._messages) > 1 else 0
+        threshold = int(np.float32(self._criterion.magnitude).view(np.int32))
+        return [self._counts[index], len(self._messages[index]), threshold], self._messages[index]
+
+    def read(self, words: Tensor, starts: Array, descriptions: Array) -> Entries:
+        """The messages that peers described so. Each one's positions follow the one before it."""
+        counts, sizes, thresholds = descriptions.T
+        code, words = Code(self._criterion.encoding, 1.0), words.to(self._layout.device)
+        entries = decode(self._kernels, words, starts, sizes, counts, self._layout, code)
+        if code.encoding == "sign":  # which stands for its own sender's threshold
+            magnitudes = thresholds.astype(np.int32).view(np.float32).repeat(counts)
+            entries.values.mul_(to_device(magnitudes, words.device))
+        return entries
+
+
+class Round:
+    """Swaps the headers at once. Call ``start`` if they allow it, and ``receive`` later.
+
+    Attributes:
+        headers: Every rank's, in order.
+    """
+
+    def __init__(
+        self, transport: Transport, header: Header, parts: Sequence[Part], *, to_itself: bool
+    ) -> None:
+        self._transport, self.parts = transport, parts
+        self._is_read = transport.is_peer | to_itself
+        self._payloads = [self._payload(rank) for rank in range(transport.world_size)]
+        header = header._replace(
+            is_finite=all(part.is_finite for part in parts),
+            entries=sum(len(part.sent.values) for part in parts),
+        )
+        self._sizes = np.array([sum(map(len, payload)) for payload in self._payloads])
+        rows = np.array([header._replace(words=size) for size in self._sizes], np.float64)
+        self.headers = list(map(Header._make, transport.swap_rows(torch.from_numpy(rows)).tolist()))
+
+    def start(self) -> None:
+        """Send the messages, without waiting for them."""
+        self._incoming = np.array([header.words for header in self.headers], np.int64)
+        data = torch.cat([piece for payload in self._payloads for piece in payload])
+        self._words, self._work = self._transport.start_swap(data, self._sizes, self._incoming)
+        self._payloads = []
+
+    def wait(self) -> None:
+        """Leave no collective unfinished. Raises if a peer has died."""
+        self._work.wait()
+
+    def receive(self) -> list[Entries]:
+        """For each part, what all senders selected from it."""
+        self.wait()
+        first = (self._incoming.cumsum() - self._incoming)[self._is_read]
+        width = 3 * len(self.parts)
+        index = to_device(first[:, None] + np.arange(width), self._words.device)
+        tables = self._words[index].cpu().numpy().astype(np.int64).reshape(len(first), -1, 3)
+        sizes = tables[:, :, 1]
+        starts = (first + width)[:, None] + sizes.cumsum(axis=1) - sizes
+        return [
+            part.read(self._words, starts[:, column], tables[:, column])
+            for column, part in enumerate(self.parts)
+        ]
+
+    def _payload(self, rank: int) -> list[Tensor]:
+        """A table that describes each part's message, and then the messages."""
+        if not self._is_read[rank]:
+            return []
+        device, described = self._transport.device, [part.message_for(rank) for part in self.parts]
+        table = np.array([description for description, _ in described], np.int32).flatten()
+        return [to_device(table, device), *(message.to(device) for _, message in described)]

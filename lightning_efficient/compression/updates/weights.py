@@ -1,0 +1,147 @@
+"""The copy of some parameters on which all ranks agree, and this rank's distance from it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_efficient.compression.codec import Entries
+from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Member
+from lightning_efficient.compression.residuals import as_real
+
+Followers = Callable[[Tensor], Sequence[Tensor]]
+"""The copies that an optimizer keeps of a parameter, which must move when the parameter does."""
+
+
+class SharedWeights:
+    """Parameters of one device and dtype, with two flat arrays: the shared weights, and a residual.
+
+    The residual is ``shared - parameter``, so it has the sign of a gradient. While the rank trains,
+    it lives in the parameters, and the array only holds its latest measurement. Between
+    ``put_aside`` and ``take_up`` the array holds it, and the parameters are the shared weights.
+
+    Attributes:
+        group: The residual, as the kernels select from it.
+        followers: Finds what must move with a parameter.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], followers: Followers, rank: int, world_size: int
+    ) -> None:
+        self.parameters, self.followers = dict(parameters), followers
+        weights = self._weights()
+        lengths = [each.numel() for each in weights]
+        dtype = torch.promote_types(weights[0].dtype, torch.float32)
+        with torch.inference_mode(False):  # which a validation pass would hand down
+            self._shared = weights[0].new_zeros(sum(lengths), dtype=dtype)
+            self._residual = torch.zeros_like(self._shared)
+            self._shared_views, self._residual_views = (
+                list(map(Tensor.view_as, flat.split(lengths), weights))
+                for flat in (self._shared, self._residual)
+            )
+        starts = accumulate(lengths, initial=0)
+        first_tiles = accumulate((-(-length // TILE) for length in lengths), initial=0)
+        places = zip(self.parameters, starts, lengths, first_tiles, strict=False)
+        members = [Member(name, self._residual, *place) for name, *place in places]
+        self.group = BucketGroup(Layout(members, rank, world_size), self._residual, None)
+        self._aside: Literal["for use", "for loading"] | None = "for use"
+
+    @property
+    def nbytes(self) -> int:
+        """The size of both arrays."""
+        return 2 * self._shared.nbytes
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether the array holds the residual, and not merely a measurement of it."""
+        return self._aside is not None
+
+    def measure(self) -> None:
+        """Bring the array of the residual up to date."""
+        self.take_up()
+        for shared, weight, residual in self._each():
+            torch.sub(shared, weight, out=residual)
+
+    @contextmanager
+    def editing(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Change the flat shared weights and the last measured residual. The parameters follow."""
+        yield self._shared, self._residual
+        self._write_parameters()
+
+    def by_offset(self, entries: Entries) -> Entries:
+        """Entries as the flat arrays index them."""
+        offsets = self.group.layout.offsets_of(entries.positions)
+        return Entries(offsets, entries.values.to(self._shared.dtype))
+
+    def put_aside(self) -> None:
+        """Make the parameters the shared weights, which the user may then change on all ranks."""
+        if self._aside != "for use":
+            self.measure()
+            with self._moving_followers():
+                for shared, weight, _ in self._each():
+                    weight.copy_(shared)
+            self._aside = "for use"
+
+    def expect_loading(self) -> None:
+        """Loaded weights are no update. ``take_up`` will tell them from those that stayed."""
+        if self._aside is None:
+            self.measure()
+            self._aside = "for loading"
+
+    def take_up(self) -> None:
+        """Go on training, from shared weights that are whatever the parameters were set to."""
+        if self._aside is not None:
+            for shared, weight, residual in self._each():
+                if self._aside == "for use" or not torch.equal(shared - weight, residual):
+                    shared.copy_(weight)
+            self._aside = None
+            self._write_parameters()
+
+    @contextmanager
+    def showing_shared(self) -> Iterator[None]:
+        """Point the parameters at the shared weights, to be read. Nothing is written or rounded."""
+        if self._aside is not None:
+            yield
+            return
+        own = [parameter.data for parameter in self.parameters.values()]
+        try:
+            for parameter, shared in zip(self.parameters.values(), self._shared_views, strict=True):
+                shown = torch.view_as_complex(shared) if parameter.is_complex() else shared
+                parameter.data = shown.to(parameter.dtype)
+            yield
+        finally:
+            for parameter, data in zip(self.parameters.values(), own, strict=True):
+                parameter.data = data
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each parameter's view of an array that is laid out like the residual."""
+        views = map(Tensor.view_as, flat.split(self.group.layout.lengths), self._weights())
+        return dict(zip(self.parameters, views, strict=True))
+
+    def _write_parameters(self) -> None:
+        with self._moving_followers():
+            for shared, weight, residual in self._each():
+                torch.sub(shared, residual, out=weight)
+
+    @contextmanager
+    def _moving_followers(self) -> Iterator[None]:
+        """Or an optimizer would rebuild the parameters from its copies, and undo the change."""
+        pairs = [
+            (follower, parameter.detach())
+            for parameter in self.parameters.values()
+            for follower in self.followers(parameter)
+        ]
+        for follower, weight in pairs:
+            follower.sub_(weight)
+        yield
+        for follower, weight in pairs:
+            follower.add_(weight)
+
+    def _weights(self) -> list[Tensor]:
+        return list(map(as_real, self.parameters.values()))
+
+    def _each(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        return zip(self._shared_views, self._weights(), self._residual_views, strict=True)
