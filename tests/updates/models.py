@@ -65,7 +65,9 @@ def local_sgd(ranks, steps, every, build=adamw, step=take_step, outer=None):
         for rank, (model, optimizer) in enumerate(zip(models, optimizers, strict=True)):
             step(model, optimizer, index, rank)
         if (index + 1) % every == 0 or index + 1 == steps:
-            for weight, *own in zip(*(each.parameters() for each in [shared, *models]), strict=True):
+            for weight, *own in zip(
+                *(each.parameters() for each in [shared, *models]), strict=True
+            ):
                 weight.grad = (weight - torch.stack(own).mean(0)).detach()
             outer.step()
             for model in models:

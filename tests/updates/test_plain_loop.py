@@ -132,7 +132,9 @@ def collectives_by_step(**settings):
         with counted_collectives() as seen:
             optimizer.zero_grad()
             window, backward = [batch(step), batch(step + 50)], lambda x: scaler.scale(x).backward()
-            le.accumulate(model, window, partial(loss_of, model), weight="samples", backward=backward)
+            le.accumulate(
+                model, window, partial(loss_of, model), weight="samples", backward=backward
+            )
             scaler.step(optimizer)
             scaler.update()
         counts.append(len(seen))
@@ -265,7 +267,9 @@ def run_and_save(build, saved=None, steps=range(11), **settings):
     for step in steps:
         take_step(model, optimizer, step)
         if step == 4:
-            torch.save({name: each.state_dict() for name, each in parts.items()}, file := io.BytesIO())
+            torch.save(
+                {name: each.state_dict() for name, each in parts.items()}, file := io.BytesIO()
+            )
             saved = file.getvalue()
     handle.synchronize()
     return saved, model.state_dict(), handle.state_dict()
@@ -455,7 +459,9 @@ def on_the_simulated_device():
     device = torch.device("simulated")
     model = network(norm=True).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, foreach=False)
-    handle = le.compress_updates(model, optimizer, sync_every=2, outer_momentum=0.3, encoding="sign")
+    handle = le.compress_updates(
+        model, optimizer, sync_every=2, outer_momentum=0.3, encoding="sign"
+    )
     for step in range(5):
         optimizer.zero_grad()
         loss_of(model, [each.to(device) for each in batch(step)]).backward()

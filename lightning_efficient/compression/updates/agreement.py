@@ -19,13 +19,14 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 def saved_tensors(module: nn.Module, ignored: Sequence[str] = ()) -> dict[str, Tensor]:
     """Parameters and persistent buffers. The other buffers are caches, which may differ by rank."""
+    buffers = (
+        (name, buffer) for name, buffer, is_saved in _private.named_buffers(module) if is_saved
+    )
     found: dict[Tensor, str] = {}
-    for path, each in module.named_modules():
-        buffers = ((name, buffer) for name, buffer, kept in _private.own_buffers(each) if kept)
-        for name, tensor in (*each.named_parameters(recurse=False), *buffers):
-            names = f"{path}.{name}", f"{path}.{name}".lstrip(".")
-            if tensor.layout == torch.strided and set(names).isdisjoint(ignored):
-                found.setdefault(tensor, names[1])
+    for name, tensor in (*module.named_parameters(), *buffers):
+        # DDP knows a parameter of the outermost module as ".name".
+        if tensor.layout == torch.strided and name not in ignored and f".{name}" not in ignored:
+            found.setdefault(tensor, name)
     return {name: tensor.detach() for tensor, name in found.items()}
 
 

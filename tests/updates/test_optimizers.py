@@ -1,0 +1,164 @@
+"""What update compression makes of each kind of optimizer, which it tells by behaviour."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import optim
+from torch.testing import assert_close
+
+import lightning_efficient as le
+from lightning_efficient.compression.updates.recipe import Recipe, default_update_rule
+from lightning_efficient.compression.updates.settings import check_update_settings
+from tests.updates.models import (
+    PLAIN_AVERAGING,
+    ScheduleFree,
+    adamw,
+    assert_all_equal,
+    batch,
+    flat,
+    local_sgd,
+    loss_of,
+    network,
+    sgd,
+    take_step,
+)
+
+
+class Signs(optim.Optimizer):
+    """Lion, under a name that gives nothing away."""
+
+    def __init__(self, params, lr=0.01, betas=(0.9, 0.99)):
+        super().__init__(params, {"lr": lr, "betas": betas})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
+            weight.sub_(mean.lerp(weight.grad, 1 - group["betas"][0]).sign(), alpha=group["lr"])
+            mean.lerp_(weight.grad, 1 - group["betas"][1])
+
+
+class Master(optim.Optimizer):
+    """SGD on a copy of the weights, which then overwrites them."""
+
+    def __init__(self, params, lr=0.05):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            master = self.state[weight].setdefault("master", weight.clone())
+            weight.copy_(master.sub_(weight.grad, alpha=self.param_groups[0]["lr"]))
+
+
+def recipe_for(build, ranks=2, **settings):
+    optimizer, settings = (
+        build([torch.nn.Parameter(torch.ones(4, 4))]),
+        check_update_settings(**settings),
+    )
+    recipe = Recipe(settings, settings.threshold or default_update_rule(ranks), optimizer, ranks)
+    (group,) = optimizer.param_groups
+    changes = recipe.changes(optimizer, group)(group)
+    return recipe.outer_lr, recipe.outer_lr * changes.pop("lr", group["lr"]) / group["lr"], changes
+
+
+@pytest.mark.parametrize(
+    ("build", "stretch", "changes"),
+    [
+        (optim.AdamW, 1.5, {"betas": (0.0, 0.999)}),
+        (optim.RAdam, 1.5, {"betas": (0.0, 0.999)}),
+        (Signs, 1.5, {"betas": (0.5, 0.9)}),
+        (optim.Muon, 1.5, {"momentum": 0.82}),
+        (optim.Adagrad, 1.5, {}),
+        (partial(optim.RMSprop, momentum=0.91), 3, {"momentum": 0.82}),
+        (optim.SGD, 1, {}),
+        (partial(optim.SGD, momentum=0.9), 5, {"momentum": 0.5}),
+        (partial(optim.SGD, momentum=0.9, dampening=0.9), 5, {"momentum": 0.5}),
+        (optim.LBFGS, 1, {}),
+    ],
+)
+def test_the_mean_update_is_as_long_as_dense_ddps(build, stretch, changes):
+    assert recipe_for(build)[1:] == (pytest.approx(stretch), changes)
+
+
+def test_the_outer_rate_follows_the_ranks_and_the_density():
+    rates = [recipe_for(optim.AdamW, ranks)[0] for ranks in (2, 4, 8, 64)]
+    assert 1 < rates[0] < rates[1] < rates[2] == rates[3] <= 8
+    denser = [le.TargetDensityThreshold(density) for density in (0.2, 1)]
+    assert rates[0] > recipe_for(optim.AdamW, threshold=denser[0])[0] > 1
+    assert recipe_for(optim.AdamW, threshold=denser[1])[0] == 1
+    assert recipe_for(optim.AdamW, 8, threshold=0.01)[0] < 2
+
+
+def test_nothing_changes_if_told_so_or_if_nothing_waits():
+    assert recipe_for(optim.AdamW, 8, momentum="keep") == (1.5, 1.5, {})
+    assert recipe_for(optim.SGD, 8, momentum="keep") == (1, 1, {})
+    assert recipe_for(optim.AdamW, 8, threshold=0) == (1, 1, {})
+
+
+def seen_settings():
+    model, seen = network(), []
+    optimizer = adamw(model.parameters())
+    handle = le.compress_updates(model, optimizer)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(dict(optimizer.param_groups[0])))
+    take_step(model, optimizer, 0)
+    seen += [optimizer.param_groups[0], optimizer.state_dict()["param_groups"][0]]
+    return [(each["lr"], each["betas"][0]) for each in seen], handle.adjusted_settings
+
+
+def test_the_users_settings_show_outside_the_update(ranks):
+    seen, names = ranks(2).run(seen_settings)[0]
+    assert seen == [(0.005, 0), (0.01, 0.9), (0.01, 0.9)]
+    assert names == ["betas", "lr"]
+
+
+def train(build, steps, **settings):
+    model = network()
+    optimizer = build(model.parameters())
+    handle = le.compress_updates(model, optimizer, **settings)
+    for step in range(steps):
+        take_step(model, optimizer, step)
+    handle.synchronize()
+    return model
+
+
+def test_an_optimizers_copy_of_the_weights_moves_with_them(ranks):
+    model = ranks(2).run(train, Master, 10, sync_every=3, **PLAIN_AVERAGING)[1]
+    assert_close(flat(model), local_sgd(2, 10, 3, partial(optim.SGD, lr=0.05)))
+
+
+def evaluate_schedule_free(order):
+    model = network()
+    optimizer = ScheduleFree(model.parameters())
+    handle, seen = le.compress_updates(model, optimizer, sync_every=3, overlap=False), []
+    calls = {"synchronize": handle.synchronize, "eval": optimizer.eval}
+    for step in range(12):
+        take_step(model, optimizer, step)
+        if step % 6 == 5:
+            for name in order:
+                calls[name]()
+            seen.append(flat(model))
+            optimizer.train()
+    handle.synchronize()
+    return torch.stack([*seen, flat(model)])
+
+
+def test_schedule_free_ranks_evaluate_the_same_weights_and_train_on_undisturbed(ranks):
+    undisturbed = ranks(2).run(evaluate_schedule_free, [])[0][-1]
+    for order in (["synchronize", "eval"], ["eval", "synchronize"]):
+        seen = ranks(2).run(evaluate_schedule_free, order)
+        assert_all_equal(seen)
+        assert_close(seen[0][-1], undisturbed)
+
+
+@pytest.mark.parametrize(("world_size", "build"), [(2, adamw), (3, adamw), (2, sgd), (2, Signs)])
+def test_the_defaults_learn(ranks, world_size, build):
+    data = [
+        torch.cat(parts) for parts in zip(*(batch(999, rank) for rank in range(9)), strict=True)
+    ]
+    before = copy.deepcopy(network())
+    model = ranks(world_size).run(train, build, 400)[0]
+    assert loss_of(model, data) < 0.4 * loss_of(before, data)
