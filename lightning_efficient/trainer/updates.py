@@ -150,14 +150,11 @@ class UpdateCompression(Callback):
         if self.handle is not None and self.handle.dense_bytes:
             reporting.report_text(trainer, "compression/summary", self.handle.summary())
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        self._close()
-
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
-            self._close()
+        self._patches.restore()
+        if self.handle is not None:
+            self.handle.close()
+        self._is_fitting = False
 
     def state_dict(self) -> dict[str, Any]:
         if self.handle is None or self._trainer is None:
@@ -212,12 +209,6 @@ class UpdateCompression(Callback):
         # The other pieces then save as under dense DDP: one state that stands for all ranks.
         with run.step_context(self._trainer).together():
             return self._synchronized(original, *args, **kwargs)
-
-    def _close(self) -> None:
-        self._patches.restore()
-        if self.handle is not None:
-            self.handle.close()
-        self._is_fitting = False
 
 
 def _callbacks(trainer: Trainer) -> list[Any]:

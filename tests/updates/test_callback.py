@@ -4,6 +4,7 @@ import copy
 import importlib
 import pickle
 import random
+import re
 from functools import partial
 from pathlib import Path
 
@@ -331,7 +332,9 @@ def test_any_sequence_resumes_bit_for_bit(ranks, seed, tmp_path):
 
 
 def resume_fixture(path, steps, folder):
-    trainer = make_trainer(callbacks=[le.UpdateCompression()], limit_val_batches=0, max_steps=steps)
+    trainer = make_trainer(
+        callbacks=[le.UpdateCompression()], limit_val_batches=0, max_steps=steps, max_epochs=2
+    )
     trainer.fit(Module(), Steps(20), ckpt_path=path)
     trainer.save_checkpoint(folder / "again.ckpt")
     return torch.load(folder / "again.ckpt")["callbacks"]["UpdateCompression"]["optimizers"][0]
@@ -405,7 +408,7 @@ class Zero(Module):
         return ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW)
 
 
-def refusal(case):
+def refuse(case, words):
     pieces, module = [le.UpdateCompression()], Zero() if case == "zero" else Module(norm=True)
     if case == "gradients":
         pieces.append(le.GradientCompression())
@@ -413,17 +416,20 @@ def refusal(case):
         pieces.append(type("Other", (le.UpdateCompression,), {})())
     elif case == "settings":
         pieces = [le.UpdateCompression(sync_every=4 + dist.get_rank())]
-    with pytest.raises(ValueError) as error:  # noqa: PT011
-        if case == "norm":  # which DDP itself takes only on a GPU
-            nn.SyncBatchNorm.convert_sync_batchnorm(module)
-            le.compress_updates(module, adamw(module.parameters()))
-        elif case.startswith("plain"):
-            model = nn.parallel.DistributedDataParallel(module)
-            calls = [le.compress_updates, le.compress_gradients][:: 1 if "updates" in case else -1]
-            _ = [call(model, adamw(model.parameters())) for call in calls]
-        else:
-            make_trainer(callbacks=pieces, limit_val_batches=0).fit(module, Steps(2))
-    return str(error.value)
+    if case == "norm":  # which DDP itself takes only on a GPU
+        nn.SyncBatchNorm.convert_sync_batchnorm(module)
+        call = partial(le.compress_updates, module, adamw(module.parameters()))
+    elif case.startswith("plain"):
+        model, optimizer = nn.parallel.DistributedDataParallel(module), adamw(module.parameters())
+        first, second = [le.compress_updates, le.compress_gradients][
+            :: 1 if "updates" in case else -1
+        ]
+        first(model, optimizer)
+        call = partial(second, model, optimizer)
+    else:
+        call = partial(make_trainer(callbacks=pieces, limit_val_batches=0).fit, module, Steps(2))
+    with pytest.raises(ValueError, match=re.escape(words)):
+        call()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -440,7 +446,7 @@ def refusal(case):
     ],
 )
 def test_what_cannot_work_is_refused_by_name(ranks, case, words):
-    assert all(words in message for message in ranks(2).run(refusal, case))
+    ranks(2).run(refuse, case, words)
 
 
 @pytest.mark.parametrize(

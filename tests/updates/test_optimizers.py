@@ -21,7 +21,6 @@ from tests.updates.models import (
     local_sgd,
     loss_of,
     network,
-    sgd,
     take_step,
 )
 
@@ -73,10 +72,10 @@ def recipe_for(build, ranks=2, **settings):
         (Signs, 1.5, {"betas": (0.5, 0.9)}),
         (optim.Muon, 1.5, {"momentum": 0.82}),
         (optim.Adagrad, 1.5, {}),
-        (partial(optim.RMSprop, momentum=0.91), 3, {"momentum": 0.82}),
+        (partial(optim.RMSprop, momentum=0.91), 1.5, {}),
         (optim.SGD, 1, {}),
-        (partial(optim.SGD, momentum=0.9), 5, {"momentum": 0.5}),
-        (partial(optim.SGD, momentum=0.9, dampening=0.9), 5, {"momentum": 0.5}),
+        (partial(optim.SGD, momentum=0.9), 1, {}),
+        (partial(optim.SGD, momentum=0.9, dampening=0.9), 1, {}),
         (optim.LBFGS, 1, {}),
     ],
 )
@@ -91,6 +90,7 @@ def test_the_outer_rate_follows_the_ranks_and_the_density():
     assert rates[0] > recipe_for(optim.AdamW, threshold=denser[0])[0] > 1
     assert recipe_for(optim.AdamW, threshold=denser[1])[0] == 1
     assert recipe_for(optim.AdamW, 8, threshold=0.01)[0] < 2
+    assert recipe_for(optim.SGD, 8)[0] < 2
 
 
 def test_nothing_changes_if_told_so_or_if_nothing_waits():
@@ -133,7 +133,9 @@ def test_an_optimizers_copy_of_the_weights_moves_with_them(ranks):
 def evaluate_schedule_free(order):
     model = network()
     optimizer = ScheduleFree(model.parameters())
-    handle, seen = le.compress_updates(model, optimizer, sync_every=3, overlap=False), []
+    # Each step is exchanged in full, or a last bit could decide what is sent.
+    settings, seen = PLAIN_AVERAGING | {"sync_every": 1}, []
+    handle = le.compress_updates(model, optimizer, **settings)
     calls = {"synchronize": handle.synchronize, "eval": optimizer.eval}
     for step in range(12):
         take_step(model, optimizer, step)
@@ -154,7 +156,10 @@ def test_schedule_free_ranks_evaluate_the_same_weights_and_train_on_undisturbed(
         assert_close(seen[0][-1], undisturbed)
 
 
-@pytest.mark.parametrize(("world_size", "build"), [(2, adamw), (3, adamw), (2, sgd), (2, Signs)])
+@pytest.mark.parametrize(
+    ("world_size", "build"),
+    [(2, adamw), (3, adamw), (2, partial(optim.SGD, lr=0.02, momentum=0.9)), (2, Signs)],
+)
 def test_the_defaults_learn(ranks, world_size, build):
     data = [
         torch.cat(parts) for parts in zip(*(batch(999, rank) for rank in range(9)), strict=True)

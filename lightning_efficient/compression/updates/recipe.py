@@ -35,7 +35,6 @@ _SPARSE, _SAFE_OUTER_LR = 0.06, 1.5
 _MUON_MOMENTUM = 0.82  # which needs a smooth gradient to orthogonalise
 _LION_BETAS = 0.5, 0.9
 _SCHEDULE_FREE_BETA = 0.7
-_SGD_MOMENTUM = 0.5
 
 
 def default_update_rule(world_size: int) -> ThresholdRule:
@@ -65,7 +64,7 @@ class Recipe:
         if is_dense:
             gain = 1.0
         elif self._adjusts and all(isinstance(group.get("lr"), Real | Tensor) for group in groups):
-            gain = self._tuned_gain(rule, optimizer)
+            gain = self._tuned_gain(rule, optimizer, groups)
         else:
             gain = min(_SAFE_OUTER_LR, *(self._stretch(optimizer, group) for group in groups))
         self.outer_lr = settings.outer_lr or gain * (1 - settings.outer_momentum)
@@ -83,14 +82,16 @@ class Recipe:
             bounds["betas"] = (_SCHEDULE_FREE_BETA,)
         elif _steps_by_sign(optimizer, group):
             bounds["betas"] = _LION_BETAS
-        elif isinstance(group.get("momentum"), Real):
-            bounds["momentum"] = _MUON_MOMENTUM if _normalizes(optimizer, group) else _SGD_MOMENTUM
-        sums = "momentum" in bounds and _momentum_lengthens_steps(optimizer, group)
-        return partial(_bounded, rate=rate, bounds=bounds, momentum_sums=sums)
+        elif isinstance(group.get("momentum"), Real) and _smooths_direction(optimizer, group):
+            bounds["momentum"] = _MUON_MOMENTUM
+        return partial(_bounded, rate=rate, bounds=bounds)
 
-    def _tuned_gain(self, rule: ThresholdRule, optimizer: Optimizer) -> float:
+    def _tuned_gain(
+        self, rule: ThresholdRule, optimizer: Optimizer, groups: Sequence[dict[str, Any]]
+    ) -> float:
         band = getattr(rule, "density_band", None)
-        if band is None:
+        # Nothing bounds the steps of SGD, so for it an overshoot would grow without end.
+        if band is None or not all(_normalizes(optimizer, group) for group in groups):
             return _SAFE_OUTER_LR
         gain: float = (2 if is_schedule_free(optimizer) else 3) * 1.63**self._doublings
         return max(min(gain, gain * math.sqrt(_SPARSE / band[1])), 1.0)
@@ -104,17 +105,13 @@ class Recipe:
         return 1.5 * 1.2**self._doublings if _normalizes(optimizer, group) else 1.0
 
 
-def _bounded(
-    group: Mapping[str, Any], rate: float, bounds: Mapping[str, Any], momentum_sums: bool
-) -> dict[str, Any]:
+def _bounded(group: Mapping[str, Any], rate: float, bounds: Mapping[str, Any]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if limits := bounds.get("betas"):
         betas = group["betas"]
         changes["betas"] = (*map(min, betas, limits), *betas[len(limits) :])
     if group.get("momentum") and "momentum" in bounds:
         changes["momentum"] = min(group["momentum"], bounds["momentum"])
-        if momentum_sums:  # so that a steady gradient still moves the weights as far
-            rate *= (1 - changes["momentum"]) / (1 - group["momentum"])
     if rate != 1 and group.get("lr") is not None:
         changes["lr"] = group["lr"] * rate
     return changes
@@ -133,10 +130,10 @@ def _steps_by_sign(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     return bool(step.abs().std() < 0.01 * step.abs().mean())
 
 
-def _momentum_lengthens_steps(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    """Whether momentum sums the gradients, as SGD's does, rather than averaging them."""
+def _smooths_direction(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether momentum leaves a step's length alone, as Muon's does. SGD's lengthens it."""
     low, high = (_last_step(optimizer, group | {"momentum": each}) for each in (0.1, 0.99))
-    return low is not None and high is not None and bool(high.norm() > 1.5 * low.norm())
+    return low is not None and high is not None and bool(0.8 < high.norm() / low.norm() < 1.25)
 
 
 def _last_step(
