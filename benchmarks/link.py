@@ -5,13 +5,11 @@ step. The default rule starts denser, so it is timed in its first steps and once
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import time
 from collections import defaultdict
 from itertools import cycle
 from statistics import fmean, median
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,9 +23,10 @@ from benchmarks.peers import ddp_settings, register_peer
 from benchmarks.report import write_plot, write_table
 from benchmarks.tasks import loss_and_logits
 from examples.language_model import Transformer, byte_tokens, split_passages, standard_library_text
-from lightning_efficient import CompressionState, threshold_hook
+from lightning_efficient import CompressionState, compress_updates, threshold_hook
 
 LIMIT, OURS, OURS_EARLY = "no communication", "ours", "ours, first steps"
+ALONE, UPDATES = "no DDP at all", "UpdateCompression"
 METHODS = [LIMIT, OURS, OURS_EARLY, "PowerSGD rank 4", "fp16", "dense"]
 LINKS = {"100 Mbit/s": 100, "1 Gbit/s": 1000, "unthrottled": None}
 CONTEXT, BATCH_SIZE = 128, 2
@@ -39,27 +38,32 @@ class Trainee:
     def __init__(self, method: str, data: list[torch.utils.data.Dataset]) -> None:
         torch.manual_seed(0)
         self.network = Transformer(width=512, depth=4, context=CONTEXT, heads=8)
-        self.ddp = DistributedDataParallel(self.network, **ddp_settings(method))
+        self.ddp: Any = self.network
+        if method != ALONE:
+            self.ddp = DistributedDataParallel(self.network, **ddp_settings(method))
         self.optimizer = torch.optim.AdamW(self.ddp.parameters(), lr=LEARNING_RATE, fused=True)
         self.scheduler = torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.03, 1, WARMUP_STEPS)
         self.state = None
         if method.startswith(OURS):
             self.state = CompressionState(self.ddp, optimizer=self.optimizer)
             self.ddp.register_comm_hook(self.state, threshold_hook)
+        elif method.startswith(UPDATES):
+            self.updates = compress_updates(self.ddp, self.optimizer, overlap=method == UPDATES)
         else:
             register_peer(self.ddp, method)
         self.batches = cycle(DataLoader(data[0], BATCH_SIZE, sampler=DistributedSampler(data[0])))
         self.held_out = next(iter(DataLoader(data[1], 16, sampler=DistributedSampler(data[1]))))
 
-    def step(self) -> float:
-        """Seconds until the slower rank has finished."""
-        batch = next(self.batches)
+    def step(self, count: int = 1) -> float:
+        """Seconds until the slower rank has finished so many steps."""
+        batches = [next(self.batches) for _ in range(count)]
         dist.barrier()
         start = time.perf_counter()
-        self.optimizer.zero_grad()
-        loss_and_logits(self.ddp, batch)[0].backward()
-        self.optimizer.step()
-        self.scheduler.step()
+        for batch in batches:
+            self.optimizer.zero_grad()
+            loss_and_logits(self.ddp, batch)[0].backward()
+            self.optimizer.step()
+            self.scheduler.step()
         seconds = torch.tensor(time.perf_counter() - start)
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
         return seconds.item()
@@ -168,24 +172,11 @@ def main() -> None:
     parser.add_argument("--settling-steps", type=int, default=300)
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.rank is not None:
-        os.environ["GLOO_SOCKET_IFNAME"] = namespaces.INTERFACE
-        join_group(arguments.rank, 2, namespaces.ADDRESSES[0], 29500)
-        measure(arguments)
-        leave_group()
-        return
-
-    command = [sys.executable, "-m", "benchmarks.link", *sys.argv[1:]]
-    with namespaces.linked_namespaces() as names:
-        ranks = [
-            subprocess.Popen(["ip", "netns", "exec", name, *command, f"--rank={rank}"])
-            for rank, name in enumerate(names)
-        ]
-        try:
-            sys.exit(ranks[0].wait() or ranks[1].wait())
-        finally:
-            for process in ranks:
-                process.kill()
+    if arguments.rank is None:
+        namespaces.run_in_both("benchmarks.link")
+    join_group(arguments.rank, 2, namespaces.ADDRESSES[0], 29500)
+    measure(arguments)
+    leave_group()
 
 
 if __name__ == "__main__":

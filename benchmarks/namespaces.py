@@ -1,15 +1,25 @@
-"""Two network namespaces joined by a veth pair that can be throttled."""
+"""Two network namespaces joined by a veth pair that can be throttled, and by a delayed path."""
 
+import fcntl
 import os
+import select
 import shutil
+import struct
 import subprocess
 import sys
+import threading
+import time
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 INTERFACE = "link0"
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
+ROUND_TRIP = 0.05  # seconds, of the delayed path
+
+_FAR_INTERFACE = "far0"
+_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
 @contextmanager
@@ -31,17 +41,43 @@ def linked_namespaces() -> Iterator[list[str]]:
             _run(f"ip -n {name} address add {address}/24 dev {INTERFACE}")
             _run(f"ip -n {name} link set {INTERFACE} up")
             _run(f"ip -n {name} link set lo up")
+        tunnels = [_open_tunnel(name) for name in names]
+        threading.Thread(target=_relay_late, args=tunnels, daemon=True).start()
         yield names
+
+
+def run_in_both(module: str) -> None:
+    """Run ``python -m module`` with this process's arguments and ``--rank`` in each, and exit."""
+    command = [sys.executable, "-m", module, *sys.argv[1:]]
+    with linked_namespaces() as names:
+        ranks = [
+            subprocess.Popen(
+                ["ip", "netns", "exec", name, *command, f"--rank={rank}"],
+                env=os.environ | {"GLOO_SOCKET_IFNAME": INTERFACE},
+            )
+            for rank, name in enumerate(names)
+        ]
+        try:
+            sys.exit(ranks[0].wait() or ranks[1].wait())
+        finally:
+            for process in ranks:
+                process.kill()
+
+
+def route(rank: int, *, delayed: bool) -> None:
+    """Choose the path by which the calling process's namespace reaches the other."""
+    _run(f"ip route replace {ADDRESSES[1 - rank]} dev {_FAR_INTERFACE if delayed else INTERFACE}")
 
 
 def throttle(megabits: int | None) -> None:
     """Limit what leaves the calling process's namespace; None lifts the limit."""
-    replace = f"tc qdisc replace dev {INTERFACE} root"
-    if megabits is None:
-        _run(f"{replace} pfifo limit 10000")
-    else:  # a burst of 1 ms, or of the one 64 kB packet that the kernel may build
-        burst = max(125 * megabits, 66_000)
-        _run(f"{replace} tbf rate {megabits}mbit burst {burst} limit 20m")
+    for interface, packet in ((INTERFACE, 66_000), (_FAR_INTERFACE, 3000)):
+        replace = f"tc qdisc replace dev {interface} root"
+        if megabits is None:
+            _run(f"{replace} pfifo limit 10000")
+        else:  # a burst of 1 ms, or of the largest packet that the kernel may build
+            burst = max(125 * megabits, packet)
+            _run(f"{replace} tbf rate {megabits}mbit burst {burst} limit 20m")
 
 
 def transmitted_bytes(interface: str = INTERFACE) -> int:
@@ -51,6 +87,28 @@ def transmitted_bytes(interface: str = INTERFACE) -> int:
         if name.strip() == interface:
             return int(counters.split()[8])
     raise LookupError(f"no interface {interface}")
+
+
+def _open_tunnel(namespace: str) -> int:
+    """An interface in the namespace whose packets this process reads and writes."""
+    tunnel, name = os.open("/dev/net/tun", os.O_RDWR), f"far{os.getpid()}"
+    fcntl.ioctl(tunnel, _TUNSETIFF, struct.pack("16sH", name.encode(), _TUN_WITHOUT_HEADER))
+    _run(f"ip link set {name} netns {namespace}")
+    _run(f"ip -n {namespace} link set {name} name {_FAR_INTERFACE} txqueuelen 10000 up")
+    return tunnel
+
+
+def _relay_late(*tunnels: int) -> None:
+    """Pass each packet on half a round trip later. Many kernels are built without netem."""
+    waiting: deque[tuple[float, int, bytes]] = deque()
+    with suppress(OSError):  # the namespaces are gone
+        while True:
+            pause = max(waiting[0][0] - time.monotonic(), 0) if waiting else None
+            for tunnel in select.select(tunnels, [], [], pause)[0]:
+                due, other = time.monotonic() + ROUND_TRIP / 2, tunnels[tunnel == tunnels[0]]
+                waiting.append((due, other, os.read(tunnel, 1 << 16)))
+            while waiting and waiting[0][0] <= time.monotonic():
+                os.write(*waiting.popleft()[1:])
 
 
 def _run(command: str) -> None:

@@ -119,9 +119,23 @@ def test_thresholds(build, typed, rule):
         assert rule in repr(each.trainer.callbacks[0])
 
 
+@pytest.mark.parametrize(("typed", "steps"), [("true", 2), ("false", 0), ("5", 5)])
+def test_update_compression(build, typed, steps):
+    rule = "{class_path: TargetDensityThreshold, init_args: {density: 5e-2}}"
+    settings = f"threshold: {rule}, sync_every: 16, outer_lr: 2, overlap: {typed}"
+    cli = build(with_piece("callbacks", "UpdateCompression", settings))
+    saved = yaml.safe_load(cli.parser.dump(cli.config))
+    again = build(yaml.safe_dump({"trainer": {"callbacks": saved["trainer"]["callbacks"]}}))
+    for each in (cli, again):
+        text = repr(each.trainer.callbacks[0])
+        assert "TargetDensityThreshold(0.05" in text
+        assert f"sync_every=16, outer_lr=2.0, outer_momentum=0.0, overlap={steps}," in text
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "settings", "message"),
     [
+        ("callbacks", "UpdateCompression", "sync_every: 0", "sync_every.*got 0"),
         ("callbacks", "ActivationCheckpointing", "memory_budget: half", "memory_budget.*half"),
         ("callbacks", "GradientAccumulator", "accumulation_steps: 0", "accumulation_steps.*got 0"),
         ("plugins", "LossScalingPrecision", "backoff_factor: 2", r"backoff_factor.*\(0, 1\)"),

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient import _private
@@ -378,3 +379,21 @@ def test_a_hidden_loss_reaches_no_output(keep_backward):
             self.seen.append((outputs, self.layer.bias.grad is not None))
 
     assert observe(Hidden())[0].seen == [({}, keep_backward)] * 5
+
+
+def hook_and_option():
+    model = nn.Linear(2, 2)
+    ddp = nn.parallel.DistributedDataParallel(model)
+    found = [_private.communication_hook(ddp), _private.option_past_reducer(ddp)]
+    ddp.register_comm_hook(None, allreduce_hook)
+    delayed = nn.parallel.DistributedDataParallel(
+        model,
+        delay_all_reduce_named_params=[("bias", model.bias)],
+        param_to_hook_all_reduce=model.weight,
+    )
+    return [*found, _private.communication_hook(ddp), _private.option_past_reducer(delayed)]
+
+
+def test_what_communicates_in_ddp(ranks):
+    expected = [None, None, "allreduce_hook", "`delay_all_reduce_named_params`"]
+    assert ranks(2).run(hook_and_option)[0] == expected

@@ -46,13 +46,17 @@ class SharedWeights:
         first_tiles = accumulate((-(-length // TILE) for length in lengths), initial=0)
         places = zip(self.parameters, starts, lengths, first_tiles, strict=False)
         members = [Member(name, self._residual, *place) for name, *place in places]
-        self.group = BucketGroup(Layout(members, rank, world_size), self._residual, None)
+        layout = Layout(members, rank, world_size)
+        self.group = BucketGroup(layout, self._residual, None)
+        # Tiles start at multiples of 32 positions, so a table spares a search for each entry.
+        words = torch.arange(0, layout.shards * layout.shard_length, 32, device=layout.device)
+        self._shifts = layout.offsets_of(words) - words
         self._aside: Literal["for use", "for loading"] | None = "for use"
 
     @property
     def nbytes(self) -> int:
-        """The size of both arrays."""
-        return 2 * self._shared.nbytes
+        """The memory that it holds."""
+        return 2 * self._shared.nbytes + self._shifts.nbytes
 
     @property
     def is_aside(self) -> bool:
@@ -73,7 +77,7 @@ class SharedWeights:
 
     def by_offset(self, entries: Entries) -> Entries:
         """Entries as the flat arrays index them."""
-        offsets = self.group.layout.offsets_of(entries.positions)
+        offsets = self._shifts.index_select(0, entries.positions >> 5).add_(entries.positions)
         return Entries(offsets, entries.values.to(self._shared.dtype))
 
     def put_aside(self) -> None:
