@@ -81,7 +81,7 @@ def first_ranks(value: Any, transport: Transport) -> Any:
         chunk.copy_(transport.broadcast(chunk.to(transport.device)))
     if transport.rank == 0:
         return value
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    return torch.load(io.BytesIO(data.data), map_location="cpu", weights_only=False)
 
 
 def _checksum(tensor: Tensor) -> Tensor:

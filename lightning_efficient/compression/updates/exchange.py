@@ -1,7 +1,7 @@
 """One exchange of weight changes, in one round or two, as ``compressor`` routes gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,27 +16,10 @@ from lightning_efficient.compression.calibration import (
 from lightning_efficient.compression.codec import Entries
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.kernels import Criterion
-from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.layout import to_device
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.rounds import Header, Part, Round
-from lightning_efficient.compression.updates.settings import UpdateSettings
 from lightning_efficient.compression.updates.weights import SharedWeights
-
-
-class Link(NamedTuple):
-    """What the exchanges of all optimizers have in common.
-
-    Attributes:
-        has_failed: Whether this rank has an error for all ranks to raise.
-        check: Raises, on all ranks alike, if their headers show that they cannot go on.
-    """
-
-    settings: UpdateSettings
-    transport: Transport
-    kernels: KernelChoice
-    has_failed: Callable[[], bool]
-    check: Callable[[Sequence[Header]], None]
 
 
 class Result(NamedTuple):
@@ -153,7 +136,7 @@ class UpdateExchange:
             for array, criterion in zip(self.arrays, criteria, strict=True)
         ]
         header = self._header._replace(
-            place=self._header.place + as_owner, has_failed=link.has_failed(), threshold=threshold
+            place=self._header.place + as_owner, has_failed=link.has_failed, threshold=threshold
         )
         before = link.transport.sent_bytes
         announced = Round(link.transport, header, parts, to_itself=as_owner)

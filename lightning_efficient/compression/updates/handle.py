@@ -4,38 +4,30 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
 from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
-from lightning_efficient._errors import LossScaleError
 from lightning_efficient._gradients import accelerator_of, gradient_values
 from lightning_efficient._hooks import WeakHook
 from lightning_efficient._patches import Patches
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.kernels import KernelName
-from lightning_efficient.compression.kernels.choice import KernelChoice
-from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.optimizers import as_optimizers
-from lightning_efficient.compression.override import Changes, StepOverride, innermost
+from lightning_efficient.compression.override import innermost
 from lightning_efficient.compression.parameters import reducible
-from lightning_efficient.compression.residuals import as_real
 from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.settings import Momentum, agree
+from lightning_efficient.compression.settings import Momentum
 from lightning_efficient.compression.traffic import Traffic, summarize
 from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates import agreement, isolation
 from lightning_efficient.compression.updates.exchange import Link
-from lightning_efficient.compression.updates.outer import OuterLoop
-from lightning_efficient.compression.updates.rounds import Header
-from lightning_efficient.compression.updates.saving import FORMAT_VERSION, OWNER, check_state
+from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
 from lightning_efficient.compression.updates.settings import (
     SYNC_EVERY,
     UpdateSettings,
@@ -104,13 +96,7 @@ class UpdateHandle:
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
         named = {key.replace("_orig_mod.", ""): p for key, p in self._module.named_parameters()}
         self._parameters = reducible(named, ddp)
-        self._optimizers: list[Optimizer] = []
-        self._loops: list[OuterLoop] = []
-        self._loops_of: dict[Optimizer, list[OuterLoop]] = {}
-        self._hooks: list[RemovableHandle] = []
-        self._patches, self._override = Patches(), StepOverride(self._changes)
-        self._failure: str | None = None
-        self._stepping: OuterLoop | None = None
+        self._patches = Patches()
         self._earlier_sent = self._earlier_dense = 0  # the bytes of the run that this one resumes
         self._is_shared, self._is_paused, self._is_open = True, False, False
         self._loaded: dict[str, Any] = {"version": FORMAT_VERSION}
@@ -119,27 +105,19 @@ class UpdateHandle:
         if group is None and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
         device = accelerator_of(self._parameters.values())
-        self._group, self._transport = group, Transport(None, device)
-        if group is None or group.size() == 1:
-            return
-        isolation.refuse_conflicts(model, optimizers)
-        self._side_group = isolation.take_side_group(group)
-        self._transport = transport = Transport(self._side_group, device)
-        dtypes = {(each.device, as_real(each).dtype) for each in self._parameters.values()}
-        cases = [
-            Case(place, torch.promote_types(dtype, torch.float32), False, settings.encoding,
-                 transport.world_size, False)
-            for place, dtype in dtypes
-        ]  # fmt: skip
-        kernels = KernelChoice(settings.kernels, cases)
-        sizes = [(each.numel(), each.requires_grad) for each in self._parameters.values()]
+        self._group = side_group = None
+        if group is not None and group.size() > 1:
+            isolation.refuse_conflicts(model, optimizers)
+            self._group, side_group = group, isolation.take_side_group(group)
+        self._side_group, self._transport = side_group, Transport(side_group, device)
         kinds = [type(inner).__name__ for each in optimizers for inner in innermost(each)]
-        agree(settings.describe(), (sizes, kinds), kernels, transport)
-        agreement.equalize(self._tensors(), transport, average=False)
-        self._link = Link(settings, transport, kernels, self._has_failed, self._check)
-        self._unclaimed: dict[Tensor, str] = {p: name for name, p in self._parameters.items()}
+        self._link = Link(settings, self._transport, self._parameters.values(), kinds)
+        self._loops = OuterLoops(self._link, self._parameters, self._on_step)
+        if self.is_idle:
+            return
+        agreement.equalize(self._tensors(), self._transport, average=False)
+        self._loops.watch(optimizers)
         self._is_open = True
-        self.watch(optimizers)
         if ddp is not None:
             isolation.silence(ddp, self._patches)
         if self._scaler is not None:
@@ -166,7 +144,7 @@ class UpdateHandle:
     @property
     def adjusted_settings(self) -> list[str]:
         """Those settings of the optimizers that ``momentum="auto"`` has replaced in a step."""
-        return self._override.adjusted
+        return self._loops.adjusted_settings
 
     @property
     def sent_bytes(self) -> int:
@@ -276,7 +254,9 @@ class UpdateHandle:
     def take_over(self, earlier: "UpdateHandle") -> None:
         """Continue from a closed handle of the same model, whose residual is this rank's own."""
         if len(earlier._loops) == len(self._loops) and self._loops:
-            loops = [loop.state_dict(1.0) | {"lead": {}} for loop in earlier._loops]
+            loops: list[dict[str, Any]] = [
+                loop.state_dict(1.0) | {"lead": {}} for loop in earlier._loops
+            ]
             self.load_state_dict(earlier.state_dict(synchronize=False) | {"optimizers": loops})
             self._is_shared = earlier._is_shared
 
@@ -292,9 +272,9 @@ class UpdateHandle:
         if not self._is_open:
             return
         self._is_open = False
-        if self._group is not None and self._is_paused:
+        if self._group and self._side_group and self._is_paused:
             isolation.return_side_group(self._group, self._side_group)
-        self._unwatch()
+        self._loops.unwatch()
         self._load_hook.remove()
         self._patches.restore()
         self._context.local_steps = None
@@ -305,42 +285,14 @@ class UpdateHandle:
 
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
         """Follow these optimizers, if a framework has replaced the earlier ones."""
-        if not self._is_open or list(optimizers) == self._optimizers:
-            return
-        self._unwatch()
-        self._optimizers = list(optimizers)
-        pairs = [(inner, outer) for outer in optimizers for inner in innermost(outer)]
-        for index, (inner, outer) in enumerate(pairs):
-            if not _private.takes_step_hooks(inner):
-                raise TypeError(
-                    f"{type(inner).__name__} takes no step hooks, so update compression cannot see "
-                    "its steps. Have its `__init__` call that of `torch.optim.Optimizer`."
-                )
-            if index < len(self._loops):
-                self._loops[index].follow(inner, outer)
-            else:
-                self._loops.append(OuterLoop(self._link, index, self._unclaimed, inner, outer))
-            loop = self._loops[index]
-            for each in {inner, outer}:
-                self._loops_of.setdefault(each, []).append(loop)
-            self._override.watch(inner)
-            self._hooks += [
-                inner.register_step_pre_hook(partial(self._before_step, loop)),
-                inner.register_step_post_hook(partial(self._after_step, loop)),
-            ]
+        if self._is_open:
+            self._loops.watch(optimizers)
 
     def counting_step(
         self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
         """Call ``step``, and count a step of the optimizer even if it never gets that far."""
-        loops = self._loops_of.get(_private.wrapped_optimizer(optimizer)[0], [])
-        counts = [loop.steps for loop in loops]
-        result = step(optimizer, *args, **kwargs)
-        for loop, count in zip(loops, counts, strict=True):
-            if loop.steps == count:
-                self._before_step(loop)
-                self._after_step(loop)
-        return result
+        return self._loops.counting_step(step, optimizer, *args, **kwargs)
 
     def count_skip(self, optimizer: Optimizer) -> None:
         """Count a step that this rank has skipped, so that all ranks exchange on the same step."""
@@ -348,34 +300,15 @@ class UpdateHandle:
 
     def fail_together(self, reason: str) -> None:
         """Raise ``LossScaleError`` on all ranks at the next exchange, when they can be told."""
-        self._failure = self._failure or reason
+        self._link.fail(reason)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    @torch.no_grad()
-    def _before_step(self, loop: OuterLoop, *_: object) -> None:
-        self._stepping, self._is_shared, self._is_paused = loop, False, False
-        loop.before_step()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    @torch.no_grad()
-    def _after_step(self, loop: OuterLoop, *_: object) -> None:
-        if self._stepping is loop:  # once, though a subclass's step may run its base class's hooks
-            self._stepping = None
-            loop.after_step()
-
-    def _changes(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:
-        return self._loops_of[optimizer][0].recipe.changes(optimizer, group)
+    def _on_step(self) -> None:
+        self._is_shared = self._is_paused = False
 
     def _on_load(self) -> None:
         for loop in self._loops:
             for array in loop.arrays:
                 array.expect_loading()
-
-    def _unwatch(self) -> None:
-        self._override.remove()
-        self._loops_of.clear()
-        while self._hooks:
-            self._hooks.pop().remove()
 
     def _tensors(self) -> dict[str, Tensor]:
         return agreement.saved_tensors(self._module, self._ignored)
@@ -386,8 +319,8 @@ class UpdateHandle:
             own = [tensor for loop in self._loops for tensor in loop.own_tensors()]
             agreement.adopt_mean(own, transport)
         scale = None if scaler is None else scaler.get_scale()
-        stateful = [] if self._is_shared else [*self._optimizers, *adopted]
-        for each in [*stateful, *filter(None, [scaler])]:
+        stateful: list[Any] = [] if self._is_shared else [*self._loops.optimizers, *adopted]
+        for each in stateful if scaler is None else [*stateful, scaler]:
             state = agreement.first_ranks(each.state_dict(), transport)
             if transport.rank:
                 each.load_state_dict(state)
@@ -397,31 +330,8 @@ class UpdateHandle:
             _private.multiply_all(gradients, scaler.get_scale() / scale)
         self._is_shared = True
 
-    def _has_failed(self) -> bool:
-        return self._failure is not None
-
-    def _check(self, headers: Sequence[Header]) -> None:
-        if failed := [rank for rank, header in enumerate(headers) if header.has_failed]:
-            reasons, self._failure = self._transport.gather_json(self._failure), None
-            raise LossScaleError(f"On rank {failed[0]}: {reasons[failed[0]]}")
-        if len({header.place for header in headers}) > 1:
-            raise RuntimeError(
-                "The ranks have reached different exchanges of update compression. With several "
-                "optimizers, all ranks must step each equally often, and all must thaw the same "
-                "parameters on the same step. Give a GradScaler of your own as `scaler=`."
-            )
-        if broken := [rank for rank, header in enumerate(headers) if not header.is_finite]:
-            raise FloatingPointError(
-                f"The weights of rank {broken[0]} are no longer finite, and were not exchanged. "
-                "LossScalingPrecision or LossScaler skips the steps that cause this, in bf16 too. "
-                "If the loss was rising, lower the learning rate or `outer_lr`."
-            )
-
     def _footprint(self) -> Footprint:
         held = sum(loop.nbytes for loop in self._loops)
         sizes = (array.group.residual.nbytes for loop in self._loops for array in loop.arrays)
         # The tensor operators select with five bytes an entry, and the other kernels with less.
         return Footprint(lasting=held, existing=held, in_step=max(sizes, default=0) * 5 // 4)
-
-    def __repr__(self) -> str:
-        return f"<{OWNER} on {self._transport.world_size} ranks: {self.summary()}>"

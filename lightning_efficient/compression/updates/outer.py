@@ -13,8 +13,9 @@ from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.residuals import as_real
 from lightning_efficient.compression.rules import TargetDensityThreshold
 from lightning_efficient.compression.traffic import Traffic
-from lightning_efficient.compression.updates.exchange import Link, UpdateExchange, add_entries
+from lightning_efficient.compression.updates.exchange import UpdateExchange, add_entries
 from lightning_efficient.compression.updates.followers import Followers
+from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.recipe import Recipe, default_update_rule
 from lightning_efficient.compression.updates.rounds import Header
 from lightning_efficient.compression.updates.weights import SharedWeights
@@ -62,6 +63,7 @@ class OuterLoop:
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
+        held: tuple[Any, ...]
         held = *self.arrays, *self._velocities.values(), *self._followers.leads.values()
         return sum(each.nbytes for each in held)
 
@@ -120,7 +122,7 @@ class OuterLoop:
     def own_tensors(self) -> list[Tensor]:
         """All of its state that differs between ranks, after ``pause``."""
         leads = self._followers.leads
-        return [*(array.group.residual for array in self.arrays), *map(leads.get, sorted(leads))]  # type: ignore[list-item]
+        return [array.group.residual for array in self.arrays] + [leads[k] for k in sorted(leads)]
 
     def state_dict(self, share: float) -> dict[str, Any]:
         """Its state, with this ``share`` of the residual standing for the ranks' mean."""
