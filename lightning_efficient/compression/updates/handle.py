@@ -26,13 +26,14 @@ from lightning_efficient.compression.settings import Momentum
 from lightning_efficient.compression.traffic import Traffic, summarize
 from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates import agreement, isolation
-from lightning_efficient.compression.updates.exchange import Link
+from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
 from lightning_efficient.compression.updates.settings import (
     SYNC_EVERY,
     UpdateSettings,
     check_update_settings,
 )
+from lightning_efficient.compression.updates.stepping import OuterLoops
 
 _NAME = "Update compression"
 

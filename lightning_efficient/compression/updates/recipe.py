@@ -24,7 +24,7 @@ from lightning_efficient.compression.rules import (
 from lightning_efficient.compression.updates.settings import UpdateSettings
 
 # With more than two ranks an entry waits twice, at its sender and at its owner, so more are sent.
-_DENSITY_OF_TWO, _DENSITY_OF_MORE = 0.024, 0.05
+_DENSITY_OF_TWO, _DENSITY_OF_MORE = 0.026, 0.05
 _MOST_TUNED_RANKS = 8  # more ranks get the same rates
 
 # When the ranks agree, an outer rate above 2 overshoots by more than the error that it corrects.
