@@ -19,6 +19,7 @@ class Workload:
     budgets: tuple[str, ...]
     chain: str | None
     """The attribute that holds all blocks as one ``nn.Sequential``, if the model has one."""
+    budgets_with_splitting: tuple[str, ...] = ("50%", "25%")
 
 
 class Transformer(nn.Module):
@@ -104,7 +105,7 @@ def resnet(large: bool = False) -> Workload:
         model = ResNet(width=64).to(memory_format=torch.channels_last)
         images = torch.randn(384, 3, 64, 64).contiguous(memory_format=torch.channels_last)
     batch = images, torch.randint(10, (len(images),))
-    return Workload(model, batch, ("75%", "60%", "45%"), "blocks")
+    return Workload(model, batch, ("75%", "60%", "45%"), "blocks", ())  # batch norm rules that out
 
 
 WORKLOADS = {make.__name__: make for make in (transformer, llama, resnet)}

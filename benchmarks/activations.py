@@ -29,12 +29,18 @@ from torch.utils.checkpoint import (
 from benchmarks.activation_models import WORKLOADS, Workload
 from benchmarks.activation_referee import count_flops, peak_bytes
 from benchmarks.report import write_plot, write_table
+from lightning_efficient._context import context_of
+from lightning_efficient.accumulation.parts import AutomaticSplitter
 from lightning_efficient.activations import checkpoint_modules
 from lightning_efficient.activations.blocks import choose_blocks
+from lightning_efficient.activations.budget import parse_budget
+from lightning_efficient.activations.handle import CheckpointHandle
 from lightning_efficient.activations.plan import Plan
+from lightning_efficient.activations.surroundings import Loop
 
 COMPILER_BUDGETS = (0.45, 0.2)
 OURS, EAGER, COMPILED = "lightning_efficient", "eager peers", "torch.compile (aot_eager)"
+JOINT = "lightning_efficient, with splitting"
 
 _aten = torch.ops.aten
 _MATMULS = [
@@ -67,8 +73,26 @@ def twin(model: nn.Module) -> nn.Module:
 
 def planned(workload: Workload, budget: str) -> Entry:
     model = twin(workload.model)
-    handle = checkpoint_modules(model, memory_budget=budget, step=lambda: model(*workload.batch))
+    handle = checkpoint_modules(
+        model, memory_budget=budget, step=lambda: model(*workload.batch), accumulates=False
+    )
     return Entry(f"memory_budget={budget}", OURS, model, handle.plan)
+
+
+def split_and_planned(workload: Workload, budget: str) -> Entry:
+    """What the two callbacks do for each batch, without a Trainer's own time."""
+    model = twin(workload.model)
+    handle = CheckpointHandle(model, None, parse_budget(budget), verify=True)
+    splitter = AutomaticSplitter(model, lambda: list(model.parameters()), None, None)
+    context_of(model).splitter = splitter
+
+    def loss(*batch: Tensor) -> Tensor:
+        handle.plan_for(lambda part: model(*part), batch, loop=Loop("before forward"))
+        return splitter.run(lambda _, part: model(*part), batch, 1).output
+
+    loss(*workload.batch).backward()
+    name = f"memory_budget={budget}, micro_batch_size=auto ({handle.plan.micro_batch_size})"
+    return Entry(name, JOINT, loss, handle.plan)
 
 
 def with_torch_checkpoint(workload: Workload, every: int = 1, **options: Any) -> nn.Module:
@@ -100,8 +124,12 @@ def compiled(workload: Workload, budget: float) -> Callable[..., Tensor]:
     return function
 
 
-def entries(workload: Workload, compiler: bool) -> Iterator[Entry]:
+def entries(workload: Workload, compiler: bool, only_splitting: bool) -> Iterator[Entry]:
     yield Entry("no checkpointing", EAGER, workload.model)
+    for budget in workload.budgets_with_splitting:
+        yield split_and_planned(workload, budget)
+    if only_splitting:
+        return
     for every in (1, 2, 3):
         name = "every block" if every == 1 else f"one block in {every}"
         yield Entry(name, EAGER, with_torch_checkpoint(workload, every))
@@ -116,13 +144,10 @@ def entries(workload: Workload, compiler: bool) -> Iterator[Entry]:
     checkpoint_modules(model := twin(workload.model))
     yield Entry("no budget", OURS, model)
     for budget in workload.budgets:
-        try:
-            yield planned(workload, budget)
-        except ValueError as error:
-            print(f"memory_budget={budget}: {error}")
+        yield planned(workload, budget)
 
 
-def compare(workload: Workload, device: str, repeats: int, compiler: bool) -> list[Entry]:
+def compare(workload: Workload, device: str, repeats: int, compared: list[Entry]) -> list[Entry]:
     def step(entry: Entry, samples: int | None = None) -> Callable[[], None]:
         def run() -> None:
             entry.model(*(tensor[:samples] for tensor in workload.batch)).backward()
@@ -132,9 +157,11 @@ def compare(workload: Workload, device: str, repeats: int, compiler: bool) -> li
         workload.model.zero_grad()
         return run
 
-    compared = list(entries(workload, compiler))
+    samples = len(workload.batch[0])
     for entry in compared:
-        if entry.family != COMPILED:
+        if entry.family == JOINT:  # a single sample would get a plan of its own
+            entry.flops = count_flops(step(entry)) // samples
+        elif entry.family != COMPILED:
             entry.flops = count_flops(step(entry, samples=1))  # only their ratios are shown
         for _ in range(2 if entry.family == OURS else 0):  # ours verifies its first three steps
             step(entry, samples=1)()
@@ -176,13 +203,14 @@ def plot(name: str, results: dict[str, list[Entry]]) -> None:
     panels = figure.subplots(1, len(results), squeeze=False)[0]
     for axes, (model, compared) in zip(panels, results.items(), strict=True):
         baseline = compared[0]
-        for family, style in ((OURS, "o-"), (EAGER, "s"), (COMPILED, "^")):
+        for family, style in ((OURS, "o-"), (JOINT, "D-"), (EAGER, "s"), (COMPILED, "^")):
             members = sorted((e for e in compared if e.family == family), key=lambda e: e.peak)
             points = [(e.peak / baseline.peak, relative_time(e, baseline)) for e in members]
             if points:
                 axes.plot(*zip(*points, strict=True), style, label=family)
             for entry, point in zip(members, points, strict=True):
-                label = entry.name.rpartition("=")[2].replace("checkpoint_sequential, ", "")
+                name = entry.name.partition(", micro_batch_size")[0]
+                label = name.rpartition("=")[2].replace("checkpoint_sequential, ", "")
                 offset = (4, -10) if family == OURS else (4, 4)
                 axes.annotate(label, point, xytext=offset, textcoords="offset points", fontsize=7)
         axes.set(title=model, xlabel="Relative peak memory", ylabel="Relative step time")
@@ -197,6 +225,7 @@ def main() -> None:
     parser.add_argument("--model", choices=WORKLOADS, action="append", help="default: all")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--only-splitting", action="store_true", help="leave out all other rows")
     options = parser.parse_args()
     torch.set_num_threads(1)
 
@@ -212,7 +241,8 @@ def main() -> None:
                 tensor.bfloat16() if tensor.is_floating_point() else tensor
                 for tensor in workload.batch
             )
-        results[name] = compare(workload, options.device, options.repeats, not options.no_compile)
+        compared = list(entries(workload, not options.no_compile, options.only_splitting))
+        results[name] = compare(workload, options.device, options.repeats, compared)
         tabulate(f"activations_{name}_{options.device}", results[name])
     plot(f"activations_{options.device}", results)
 

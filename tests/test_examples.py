@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from examples import demo, finetune, gan, muon
+from examples import demo, finetune, gan, muon, out_of_memory
 from examples.language_model import Lines, line_loss, standard_library_text
 from tests.commands import python
 from tests.trainers import make_trainer
@@ -118,12 +118,24 @@ def test_gan(run_main):
     assert abs(x - 2) + abs(y + 1) < 1.5  # an untrained generator is 3 away
 
 
-def test_finetune(run_main, tmp_path):
+@pytest.fixture
+def tiny_gpt(tmp_path):
     words = Tokenizer(models.WordLevel({"<end>": 0, "the": 1, "a": 2, "?": 3}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path)
     shape = {"n_embd": 16, "n_layer": 3, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     GPT2LMHeadModel(GPT2Config(vocab_size=4, **shape)).save_pretrained(tmp_path)
-    output = run_main(finetune, "--model", tmp_path, "--steps", 2)
+    return tmp_path
+
+
+def test_one_line_makes_it_fit(run_main, tiny_gpt):
+    output = run_main(out_of_memory, "--model", tiny_gpt, "--device-memory", "4MiB", "--steps", 2)
+    before, after = numbers(r"(?s)Without the line: (\S+) MiB.*With it: +(\S+) MiB", output)
+    assert before > 4 >= after
+    assert numbers(r"differ by (\S+)", output)[0] < 1e-5
+
+
+def test_finetune(run_main, tiny_gpt):
+    output = run_main(finetune, "--model", tiny_gpt, "--steps", 2)
     assert numbers(r"Measured peak .* (\d+)%", output)[0] <= 80
     assert 0.5 < numbers(r"last window: (\S+)", output)[0] < 2

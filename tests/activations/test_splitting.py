@@ -99,6 +99,19 @@ def test_a_rehearsal_that_runs_out_of_memory_is_followed_by_smaller_parts():
     assert plan.micro_batch_size == 16
 
 
+def test_a_real_step_that_runs_out_of_memory_lowers_later_plans():
+    class FailsOnce(Task):
+        def loss(self, batch):
+            if self.trainer.fit_loop.batch_idx == 1 and len(batch) > 16:
+                raise torch.OutOfMemoryError("No room.")
+            return super().loss(batch)
+
+    task, batches = FailsOnce(), random_batches(64, 64, 64)
+    fit(plain := Task(copy.deepcopy(task.net)), batches)
+    assert plan_for(task, batches, "1GB").micro_batch_size == 16
+    torch.testing.assert_close(task.state_dict(), plain.state_dict())
+
+
 def test_a_step_that_cannot_take_one_sample_is_not_given_one():
     class Squeezing(Task):
         def loss(self, batch):
