@@ -88,7 +88,7 @@ def split_and_planned(workload: Workload, budget: str) -> Entry:
 
     def loss(*batch: Tensor) -> Tensor:
         handle.plan_for(lambda part: model(*part), batch, loop=Loop("before forward"))
-        return splitter.run(lambda _, part: model(*part), batch, 1).output
+        return splitter.run(batch, 1, lambda _, part: model(*part)).output
 
     loss(*workload.batch).backward()
     name = f"memory_budget={budget}, micro_batch_size=auto ({handle.plan.micro_batch_size})"

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lightning_efficient as le
-from benchmarks.activation_models import Transformer
+from benchmarks.activation_models import Transformer, Workload
 from benchmarks.activation_referee import peak_bytes
 from lightning_efficient.activations import operators
 from tests.activations.models import WIDTH, Block, Stack, Task, fit, random_batches
@@ -150,3 +150,11 @@ def train_on_uneven_ranks():
 def test_each_rank_chooses_its_own_size(ranks):
     whole, split = ranks(2).run(train_on_uneven_ranks)
     assert whole == 16 > split
+
+
+def test_the_benchmarks_rows_keep_their_budgets():
+    benchmark = pytest.importorskip("benchmarks.activations")  # it needs matplotlib
+    workload = Workload(Transformer(2, 16, 16), (torch.randint(16, (8, 64)),), (), None, ("30%",))
+    rows = list(benchmark.entries(workload, compiler=False, only_splitting=True))
+    plain, split = benchmark.compare(workload, "cpu", 1, rows)
+    assert split.peak <= 0.31 * plain.peak
