@@ -108,7 +108,7 @@ def runs_out_of_memory(part):
     return len(part["labels"]) > MOST_ROWS and part["fails"] in phases
 
 
-def draw_scenario(seed):
+def draw_scenario(seed, splits=True):
     """Even seeds have all four pieces, and odd ones go through the other subsets."""
     draw = random.Random(seed)
     pieces = SUBSETS[1 + seed // 2 % (len(SUBSETS) - 1)] if seed % 2 else PIECES
@@ -153,9 +153,8 @@ def draw_scenario(seed):
         saves=set(draw.sample(batches, 2)),
         legs=[(last, draw.choice([1, 2, 2, 3])) for last in lasts],
     )
-    return (
-        with_parts_and_gaps(scenario, draw) if accumulates and seed not in RARE_SEEDS else scenario
-    )
+    has_parts = splits and accumulates and seed not in RARE_SEEDS
+    return with_parts_and_gaps(scenario, draw) if has_parts else scenario
 
 
 def with_parts_and_gaps(scenario, draw):

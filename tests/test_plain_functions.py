@@ -117,7 +117,7 @@ def train_and_check(seed, way, members):
     """Each group trains on its own, saves half-way, and resumes with all objects made anew."""
     groups = [dist.new_group(ranks) for ranks in members]
     group = next((each for each in groups if dist.get_rank(each) >= 0), dist.group.WORLD)
-    scenario = draw_scenario(seed)
+    scenario = draw_scenario(seed, splits=False)  # only the callback splits batches
     scenario = dataclasses.replace(scenario, legs=[(scenario.legs[-1][0], group.size())])
     ddp = {
         "process_group": group,

@@ -139,6 +139,8 @@ def run_scenario(scenario, ranks, folder):
     return applied, torch.load(path, weights_only=True), counts
 
 
+# Parts of 20 rows can be too small for recomputation to save anything.
+@pytest.mark.filterwarnings("ignore:`memory_budget` allows")
 def test_a_scenario(seed, ranks, tmp_path):
     scenario = draw_scenario(seed)
     applied, checkpoint, counts = run_scenario(scenario, ranks, tmp_path)

@@ -45,7 +45,11 @@ class Ledger:
         if ddp is not None:
             size = _private.reduced_size(ddp)[1]
             footprints["DDP's buckets"] = Footprint(lasting=size, existing=size)
-        self._loop, self._footprints = loop, footprints | context_of(module).footprints()
+        declared = context_of(module).footprints()
+        if isinstance(self._budget, Budget) and self._budget.is_share:
+            # Compression's first calibrations can outweigh a small model, whatever it recomputes.
+            declared = {name: each._replace(in_step=0) for name, each in declared.items()}
+        self._loop, self._footprints = loop, footprints | declared
         if isinstance(self._budget, AutoBudget) and self._capacity is None:
             total, ranks = self._budget.total, loop.local_ranks
             self._capacity = Capacity(module, device, self._footprints, total, ranks)
