@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
 
@@ -48,6 +49,7 @@ def finished_runs() -> list[Run]:
 
 
 def run_all(wanted: list[Run], fashion_mnist: Path) -> None:
+    torch.set_flush_denormal(True)  # saturated attention can otherwise slow a step tenfold
     loaded: dict[str, tasks.Task] = {}
     for run in wanted:
         name = run["task"]
