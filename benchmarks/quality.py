@@ -25,6 +25,7 @@ ADAM_METHODS = [
     "dense",
     "ours",
     "ours 0.006 from 0.036",
+    "updates",
     "fp16",
     "PowerSGD rank 1",
     "PowerSGD rank 4",
@@ -34,12 +35,14 @@ METHODS = {
     "llama": ADAM_METHODS,
     "words": ADAM_METHODS,
     **{name: ["dense", "ours"] for name in tasks.OTHER_ADAMS},
-    **{name: ["dense", "updates 500x"] for name in tasks.OTHER_OPTIMIZERS},
+    **{name: ["dense", "updates 0.06"] for name in tasks.OTHER_OPTIMIZERS},
     "large": ["dense", "updates"],
     "distilgpt2": ["dense", "updates"],
-    "cnn": ["dense", "ours", "ours 0.003", "fp16", "PowerSGD rank 1"],
+    "cnn": ["dense", "ours", "ours 0.003", "updates 0.011", "fp16", "PowerSGD rank 1"],
 }
 MAIN_TASKS = ["gpt", "llama", "words", "cnn"]
+MARKERS = {"ours": "o", "updates": "*", "PowerSGD": "s", "fp16": "^", "dense": "D"}
+LABELS = {"ours": "GradientCompression", "updates": "UpdateCompression"}
 
 Run = dict[str, Any]
 
@@ -64,11 +67,14 @@ def run_all(wanted: list[Run], fashion_mnist: Path) -> None:
 
 
 def summarize(runs: list[Run]) -> list[Run]:
-    """Means over seeds. Each run is compared with the dense run of its own seed."""
-    dense = {(r["task"], r["ranks"], r["seed"]): r for r in runs if r["method"] == "dense"}
+    """Means over seeds. Each run is compared with a dense run of its own seed.
+
+    Dense DDP takes the same steps on any number of ranks, since they share one batch between them.
+    """
+    dense = {(r["task"], r["seed"]): r for r in runs if r["method"] == "dense"}
     groups = defaultdict(list)
     for run in runs:
-        if reference := dense.get((run["task"], run["ranks"], run["seed"])):
+        if reference := dense.get((run["task"], run["seed"])):
             groups[run["task"], run["ranks"], run["method"]].append((run, reference))
     return [
         {
@@ -79,6 +85,7 @@ def summarize(runs: list[Run]) -> list[Run]:
             **{key: fmean(run[key] for run, _ in pairs) for key in ("loss", "accuracy")},
             "byte_ratio": 1 / fmean(1 / run["byte_ratio"] for run, _ in pairs),
             "loss_gap": fmean(run["loss"] / base["loss"] - 1 for run, base in pairs),
+            "loss_gaps": sorted(run["loss"] / base["loss"] - 1 for run, base in pairs),
             "accuracy_gap": fmean(run["accuracy"] - base["accuracy"] for run, base in pairs),
         }
         for (task, ranks, method), pairs in sorted(groups.items())
@@ -90,7 +97,7 @@ def plot(rows: list[Run]) -> Figure:
     figure = Figure(figsize=(3.3 * len(names), 3.3), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         by_accuracy = name == "cnn"
-        for family, marker in [("ours", "o"), ("PowerSGD", "s"), ("fp16", "^"), ("dense", "D")]:
+        for family, marker in MARKERS.items():
             points = sorted(
                 (
                     row["byte_ratio"],
@@ -99,19 +106,21 @@ def plot(rows: list[Run]) -> Figure:
                 for row in rows
                 if (row["task"], row["ranks"]) == (name, 2) and row["method"].startswith(family)
             )
-            label = "GradientCompression" if family == "ours" else family
+            label = LABELS.get(family, family)
             axes.plot([x for x, _ in points], [y for _, y in points], marker=marker, label=label)
         axes.axhline(0.5 if by_accuracy else 1, color="grey", linestyle=":")
         loss = "accuracy lost, points" if by_accuracy else "loss above dense, %"
         axes.set(title=name, xscale="log", xlabel="times fewer bytes", ylabel=loss)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="*", choices=list(METHODS), default=MAIN_TASKS)
-    parser.add_argument("--methods", nargs="+", help="such as dense, ours, 'ours 0.01', fp16")
+    parser.add_argument(
+        "--methods", nargs="+", help="such as dense, ours, 'updates 0.06', 'DiLoCo 500', fp16"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--fashion-mnist", type=Path, default=tasks.FASHION_MNIST)
@@ -148,7 +157,7 @@ def main() -> None:
             *(row[key] for key in ("task", "ranks", "method", "seeds")),
             f"{row['byte_ratio']:.0f}x",
             f"{row['loss']:.3f}",
-            f"{row['loss_gap']:+.1%}",
+            f"{row['loss_gap']:+.1%} ({row['loss_gaps'][0]:+.1%} to {row['loss_gaps'][-1]:+.1%})",
             f"{row['accuracy']:.2%}",
         )
         for row in rows
