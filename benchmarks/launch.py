@@ -23,6 +23,7 @@ def join_group(rank: int, world_size: int, address: str, port: int) -> None:
         WORLD_SIZE=str(world_size),
         LOCAL_WORLD_SIZE=str(world_size),
         TORCHELASTIC_RUN_ID="benchmark",
+        OMP_NUM_THREADS="1",  # or a Trainer on one rank takes all cores
     )
     quieten()
     dist.init_process_group("gloo", rank=rank, world_size=world_size)

@@ -44,7 +44,7 @@ REASONS: dict[str, str] = {
     "on_run_end": "The weights must be equal before the first callback's `on_train_end`.",
     "on_train_epoch_start": "No hook runs just before StochasticWeightAveraging reads the weights.",
     "on_train_batch_end": "No hook runs just before and after WeightAveraging reads the weights.",
-    "on_train_epoch_end": "The same, for an average that is updated once an epoch.",
+    "on_train_epoch_end": "The same, for ModelPruning and for an average that is updated by epoch.",
 }
 """Every attribute that is patched, and why no public hook can do the same."""
 

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from operator import attrgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -334,3 +335,9 @@ def option_past_reducer(ddp: nn.Module) -> str | None:
     if ddp._delay_all_reduce_params:
         return "`delay_all_reduce_named_params`"
     return "`optimize_ddp='python_reducer'`" if ddp._use_python_reducer else None
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """How long a group's collectives may take. A new group would get torch's default instead."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)

@@ -1,6 +1,7 @@
 """Each private name still exists, and still means what the package takes it to mean."""
 
 import signal
+from datetime import timedelta
 
 import lightning as L
 import pytest
@@ -397,3 +398,12 @@ def hook_and_option():
 def test_what_communicates_in_ddp(ranks):
     expected = [None, None, "allreduce_hook", "`delay_all_reduce_named_params`"]
     assert ranks(2).run(hook_and_option)[0] == expected
+
+
+def timeout_of_a_new_group():
+    group = torch.distributed.new_group(timeout=timedelta(hours=5))
+    return _private.timeout_of(group)
+
+
+def test_timeout_of(ranks):
+    assert ranks(2).run(timeout_of_a_new_group) == [timedelta(hours=5)] * 2

@@ -115,6 +115,8 @@ class UpdateCompression(Callback):
         for callback in _callbacks(trainer):
             if is_instance(callback, callbacks.StochasticWeightAveraging):
                 wrap(callback, "on_train_epoch_start", self._synchronized)
+            elif is_instance(callback, callbacks.ModelPruning):
+                wrap(callback, "on_train_epoch_end", self._synchronized)
             elif _averages_weights(callback):
                 wrap(callback, "on_train_batch_end", self._showing_shared)
                 wrap(callback, "on_train_epoch_end", self._showing_shared)

@@ -401,6 +401,37 @@ def test_a_second_fit_continues_the_first(ranks):
     assert "sync_every=2" in text
 
 
+def fit_again(change):
+    """With a rate of zero, so that only an old residual could move the weights."""
+    callback, module = le.UpdateCompression(sync_every=2), Module()
+    make_trainer(callbacks=[callback], limit_val_batches=0).fit(module, Steps(5))
+    if change == "frozen":
+        module.network[0].requires_grad_(False)
+    elif change == "reloaded":
+        module.network[0].load_state_dict(network()[0].state_dict())
+    else:
+        module.network[0] = network()[0]
+    before, module.build = copy.deepcopy(module.network), partial(torch.optim.SGD, lr=0)
+    make_trainer(callbacks=[callback], limit_val_batches=0).fit(module, Steps(5))
+    return [torch.equal(flat(before[index]), flat(module.network[index])) for index in (0, 3)]
+
+
+@pytest.mark.parametrize("change", ["frozen", "reloaded", "replaced"])
+def test_a_second_fit_leaves_no_residual_on_a_layer_that_has_changed(ranks, change):
+    assert ranks(2).run(fit_again, change) == [[True, False]] * 2
+
+
+def prune():
+    pruning = callbacks.ModelPruning("l1_unstructured", amount=0.3, make_pruning_permanent=False)
+    pieces, module = [pruning, le.UpdateCompression()], Module()
+    make_trainer(callbacks=pieces, limit_val_batches=0, max_epochs=2).fit(module, Steps(5))
+    return module.network[0].weight_mask.unique().tolist()
+
+
+def test_all_ranks_prune_the_same_weights(ranks):
+    assert ranks(2).run(prune) == [[0, 1]] * 2
+
+
 class Zero(Module):
     def configure_optimizers(self):
         from torch.distributed.optim import ZeroRedundancyOptimizer

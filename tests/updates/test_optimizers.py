@@ -156,6 +156,30 @@ def test_schedule_free_ranks_evaluate_the_same_weights_and_train_on_undisturbed(
         assert_close(seen[0][-1], undisturbed)
 
 
+def find_copies(build):
+    model = torch.nn.Sequential(network(), torch.nn.LayerNorm(3))
+    torch.nn.init.zeros_(model[0][0].weight)
+    optimizer = build(model.parameters())
+    handle = le.compress_updates(model, optimizer)
+    handle.count_skip(optimizer)
+    take_step(model, optimizer, 0)
+    return handle.state_dict()["optimizers"][0]["followers"]
+
+
+@pytest.mark.parametrize(
+    ("build", "keys"),
+    [
+        (partial(ScheduleFree, lr=0), ["z"]),
+        (Master, ["master"]),
+        (optim.ASGD, ["ax"]),
+        (partial(optim.Adagrad, initial_accumulator_value=1), []),
+        (adamw, []),
+    ],
+)
+def test_copies_are_told_from_moments_after_a_skip_and_beside_constant_weights(ranks, build, keys):
+    assert ranks(2).run(find_copies, build) == [keys, keys]
+
+
 @pytest.mark.parametrize(
     ("world_size", "build"),
     [(2, adamw), (3, adamw), (2, partial(optim.SGD, lr=0.02, momentum=0.9)), (2, Signs)],

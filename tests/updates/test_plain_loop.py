@@ -229,8 +229,10 @@ def uneven():
     model, optimizer, handle = start(sync_every=2)
     for step in range(3 + 4 * dist.get_rank()):
         take_step(model, optimizer, step)
-    handle.synchronize()
-    return flat(model)
+    handle.state_dict()
+    if dist.get_rank():
+        take_step(model, optimizer, 0)
+    return flat(model) if handle.state_dict() else None
 
 
 def test_ranks_may_take_different_numbers_of_steps(ranks):
@@ -346,6 +348,50 @@ def roll_back(changed):
 def test_loaded_weights_are_no_update(ranks):
     assert_all_equal([flat(network()), *ranks(2).run(roll_back, True)])
     assert_all_equal(ranks(2).run(roll_back, None) + ranks(2).run(roll_back, False))
+
+
+def load_one_layer(steps):
+    model, optimizer, handle = start(sync_every=4)
+    for step in range(steps):
+        take_step(model, optimizer, step)
+    model.module[0].load_state_dict(network()[0].state_dict())
+    handle.synchronize()
+    return model.module
+
+
+@pytest.mark.parametrize(("world_size", "steps"), [(2, 4), (2, 7), (3, 4), (3, 5)])
+def test_nothing_lands_on_a_layer_that_was_loaded(ranks, world_size, steps):
+    models = ranks(world_size).run(load_one_layer, steps)
+    assert_all_equal([flat(network()[0]), *(flat(model[0]) for model in models)])
+    assert not torch.equal(flat(models[0][3]), flat(network()[3]))
+
+
+def step_with_two_owners():
+    model = network()
+    optimizers = [adamw(model.parameters()), sgd(model[0].parameters())]
+    handle = le.compress_updates(model, optimizers, sync_every=2)
+    for step in range(5):
+        for optimizer in reversed(optimizers):
+            take_step(model, optimizer, step)
+    with handle.shared_weights():
+        return flat(model)
+
+
+def test_a_weight_may_belong_to_two_optimizers(ranks):
+    assert_all_equal(ranks(2).run(step_with_two_owners))
+
+
+def save_alone():
+    model, optimizer, handle = start()
+    take_step(model, optimizer, 0)
+    with handle.shared_weights():
+        (state,) = handle.state_dict(synchronize=False)["optimizers"]
+    return state["residual"]["3.bias"], (network()[3].bias - model.module[3].bias).detach()
+
+
+def test_a_rank_that_saves_alone_keeps_its_own_share(ranks):
+    saved, own = ranks(2).run(save_alone)[0]
+    assert_close(saved, own / 2)
 
 
 def thaw(model, optimizer, step, rank=None):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_efficient.compression.residuals import as_real
 from lightning_efficient.compression.updates.recipe import is_schedule_free
 
 
@@ -34,25 +35,30 @@ class Followers:
             return []
         return [entry for key, entry in self._entries(parameter) if key in self.keys]
 
-    def recognise(self, parameters: Mapping[str, Tensor]) -> None:
-        """Take for a copy whatever lies close to the weights. Moments never do."""
-        stepped = [each for each in parameters.values() if any(self._entries(each))]
-        # One of some size, but not so large that looking at it would cost much.
-        if sample := sorted(stepped, key=lambda each: abs(each.numel() - 10_000))[:1]:
-            weight = sample[0].detach()
-            for key, entry in self._entries(sample[0]):
-                if key not in self.keys and (entry - weight).norm() < 0.25 * weight.norm():
-                    self.keys.append(key)
+    def recognise(self, parameters: Mapping[str, Tensor]) -> bool:
+        """Take for a copy whatever lies close to the weights. Returns whether it could tell.
+
+        The largest weight that varies decides. A bias or a gain may be as constant as a new moment.
+        """
+        for parameter in sorted(parameters.values(), key=Tensor.numel, reverse=True):
+            if entries := list(self._entries(parameter)):
+                weight = _sample(parameter)
+                if (spread := (weight - weight.mean()).norm()) > 0:
+                    close = (
+                        k for k, each in entries if (_sample(each) - weight).norm() < spread / 4
+                    )
+                    self.keys = list(dict.fromkeys([*self.keys, *close]))
+                    return True
+        return False
 
     def level(self, parameters: Mapping[str, Tensor]) -> None:
         """Make the weights for evaluation equal to those for training."""
         for name, parameter in parameters.items() if self._schedule_free else ():
             if name not in self.leads:
-                with torch.inference_mode(False):
-                    self.leads[name] = torch.zeros_like(parameter.detach())
-            for copy in self(parameter)[:1]:
-                self.leads[name] += copy - parameter.detach()
-                copy.copy_(parameter.detach())
+                self.leads[name] = torch.zeros_like(parameter.detach())
+                for copy in self(parameter)[:1]:
+                    torch.sub(copy, parameter.detach(), out=self.leads[name])
+                    copy.copy_(parameter.detach())
 
     def restore_leads(self, parameters: Mapping[str, Tensor]) -> None:
         """Undo ``level``."""
@@ -82,6 +88,10 @@ class Followers:
             for key, entry in state.items():
                 if isinstance(entry, Tensor) and _is_alike(entry, parameter):
                     yield key, entry
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return as_real(tensor).flatten()[: 1 << 14].float()
 
 
 def _is_alike(entry: Tensor, parameter: Tensor) -> bool:

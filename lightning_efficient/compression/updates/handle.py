@@ -1,5 +1,6 @@
 """``compress_updates``, and the handle that joins outer loops to a model and its optimizers."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -123,7 +124,12 @@ class UpdateHandle:
             isolation.silence(ddp, self._patches)
         if self._scaler is not None:
             self._patches.wrap(self._scaler, "step", self.counting_step)
-        self._load_hook = self._module.register_load_state_dict_pre_hook(WeakHook(self._on_load))
+        self._load_hooks = [  # on each module, since any of them may be loaded alone
+            module.register_load_state_dict_pre_hook(WeakHook(self._on_load))
+            for module in self._module.modules()
+            if [*module.parameters(recurse=False)]
+            and not isinstance(module, torch.jit.ScriptModule)
+        ]
         self._context.local_steps = self
         self._context.declare_memory(_NAME, self._footprint)
 
@@ -187,7 +193,9 @@ class UpdateHandle:
         if self._is_open:
             with torch.inference_mode(False), torch.no_grad():
                 for loop in self._loops:
+                    before = loop.exchanges
                     loop.pause()
+                    self._is_shared &= loop.exchanges == before  # another rank may have stepped
                 for tensors in (self._tensors(), *map(agreement.saved_tensors, copies)):
                     agreement.equalize(tensors, self._transport, average=True)
             self._is_paused = True
@@ -253,13 +261,12 @@ class UpdateHandle:
         self._is_shared = True
 
     def take_over(self, earlier: "UpdateHandle") -> None:
-        """Continue from a closed handle of the same model, whose residual is this rank's own."""
-        if len(earlier._loops) == len(self._loops) and self._loops:
-            loops: list[dict[str, Any]] = [
-                loop.state_dict(1.0) | {"lead": {}} for loop in earlier._loops
-            ]
-            self.load_state_dict(earlier.state_dict(synchronize=False) | {"optimizers": loops})
-            self._is_shared = earlier._is_shared
+        """Continue from a closed handle, for the weights that are still trained and unchanged."""
+        for old, new in itertools.product(earlier._loops, self._loops):
+            for theirs, ours in itertools.product(old.arrays, new.arrays):
+                ours.inherit(theirs, old.recipe.outer_lr / new.recipe.outer_lr)
+        self._earlier_sent, self._earlier_dense = earlier.sent_bytes, earlier.dense_bytes
+        self._is_shared = earlier._is_shared
 
     def all_ranks_call(self) -> bool:
         """Whether every rank calls this within a few seconds. It never hangs on the others."""
@@ -276,11 +283,12 @@ class UpdateHandle:
         if self._group and self._side_group and self._is_paused:
             isolation.return_side_group(self._group, self._side_group)
         self._loops.unwatch()
-        self._load_hook.remove()
+        for hook in self._load_hooks:
+            hook.remove()
         self._patches.restore()
         self._context.local_steps = None
         self._context.declare_memory(_NAME, None)
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             for loop in self._loops:
                 loop.put_aside()
 

@@ -40,7 +40,9 @@ def take_side_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     if side is None:
         ranks, is_part = dist.get_process_group_ranks(group), group.size() < dist.get_world_size()
         backend = dist.get_backend(group) if is_part else None
-        side = dist.new_group(ranks, backend=backend, use_local_synchronization=is_part)
+        side = dist.new_group(
+            ranks, _private.timeout_of(group), backend, use_local_synchronization=is_part
+        )
     return side
 
 

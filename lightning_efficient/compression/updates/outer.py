@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.residuals import as_real
 from lightning_efficient.compression.rules import TargetDensityThreshold
@@ -56,7 +57,7 @@ class OuterLoop:
         self._velocities: dict[SharedWeights, Tensor] = {}
         self._exchange: UpdateExchange | None = None
         self.steps = self.dense_bytes = self._exchanges = self._unsent_steps = 0
-        self._dense_bytes_a_step = 0
+        self._dense_bytes_a_step, self._knows_state = 0, False
         self.last_step: Traffic | None = None
         self._claim_parameters()
 
@@ -67,17 +68,33 @@ class OuterLoop:
         held = *self.arrays, *self._velocities.values(), *self._followers.leads.values()
         return sum(each.nbytes for each in held)
 
+    @property
+    def exchanges(self) -> int:
+        """How many there have been. That is the same on all ranks, unlike ``steps``."""
+        return self._exchanges
+
+    def has_aside(self, optimizer: Optimizer) -> bool:
+        """Whether another optimizer is about to step weights that this loop has put aside."""
+        aside = {
+            each for array in self.arrays if array.is_aside for each in array.parameters.values()
+        }
+        return bool(aside) and not aside.isdisjoint(optimized_parameters(optimizer))
+
     def follow(self, *optimizers: Optimizer) -> None:
         """Go on with optimizers that have replaced the earlier ones."""
         earlier, self._followers = self._followers, Followers(optimizers)
         self._followers.keys, self._followers.leads = earlier.keys, earlier.leads
-        self.optimizer = optimizers[0]
+        self.optimizer, self._knows_state = optimizers[0], False
         for array in self.arrays:
             array.followers = self._followers
 
     def before_step(self) -> None:
         """Return to the rank's own weights, and take on parameters that have been thawed."""
         self._claim_parameters()
+        self.take_up()
+
+    def take_up(self) -> None:
+        """Return to the rank's own weights."""
         for array in self.arrays:
             array.take_up()
         self._followers.restore_leads(self._parameters)
@@ -87,8 +104,8 @@ class OuterLoop:
         settings = self._link.settings
         self.steps, self._unsent_steps = self.steps + 1, self._unsent_steps + 1
         self.dense_bytes += self._dense_bytes_a_step
-        if self.steps == 1:  # before a copy can drift from the weights
-            self._followers.recognise(self._parameters)
+        if not self._knows_state and self._exchanges < 2:  # before a copy can drift far
+            self._knows_state = self._followers.recognise(self._parameters)
         if self._exchange is not None and self._unsent_steps >= settings.overlap:
             self._land()
         elif self._exchange is not None and 2 * self._unsent_steps >= settings.overlap:
@@ -211,6 +228,8 @@ class OuterLoop:
             calibrates=calibrates,
         )
         if exchange.steps:
+            for array in self.arrays:
+                array.forget_replaced()
             exchange.start()
             self._exchange, self._exchanges, self._unsent_steps = exchange, self._exchanges + 1, 0
         return exchange.headers
@@ -226,13 +245,14 @@ class OuterLoop:
             if not is_measured or ranks > 2:  # where an owner has added its receipts
                 array.measure()
             with array.editing() as (shared, residual):
-                for entries in result.removed:
+                total = list(map(array.without_replaced, result.total))
+                for entries in map(array.without_replaced, result.removed):
                     add_entries(residual, entries, -1)
-                for entries in result.total:
+                for entries in total:
                     add_entries(shared, entries, -outer_lr / ranks)
                 if (velocity := self._velocities.get(array)) is not None:  # Nesterov's, as in SGD
                     velocity.mul_(momentum)
-                    for entries in result.total:
+                    for entries in total:
                         add_entries(velocity, entries, 1 / ranks)
                     shared.sub_(velocity, alpha=outer_lr * momentum)
         sent = -(-exchange.sent_bytes // exchange.steps)

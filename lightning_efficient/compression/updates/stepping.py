@@ -103,6 +103,9 @@ class OuterLoops:
     def _before_step(self, loop: OuterLoop, *_: object) -> None:
         self._stepping = loop
         self._on_step()
+        for other in self._loops:
+            if other is not loop and other.has_aside(loop.optimizer):
+                other.take_up()
         loop.before_step()
 
     @torch.no_grad()

@@ -32,7 +32,7 @@ class SharedWeights:
         self, parameters: Mapping[str, Tensor], followers: Followers, rank: int, world_size: int
     ) -> None:
         self.parameters, self.followers = dict(parameters), followers
-        weights = self._weights()
+        weights = list(map(as_real, parameters.values()))
         lengths = [each.numel() for each in weights]
         dtype = torch.promote_types(weights[0].dtype, torch.float32)
         with torch.inference_mode(False):  # which a validation pass would hand down
@@ -52,6 +52,8 @@ class SharedWeights:
         words = torch.arange(0, layout.shards * layout.shard_length, 32, device=layout.device)
         self._shifts = layout.offsets_of(words) - words
         self._aside: Literal["for use", "for loading"] | None = "for use"
+        self._replaced: set[int] = set()
+        self._hidden: list[Tensor] | None = None  # the rank's own weights, while others are shown
 
     @property
     def nbytes(self) -> int:
@@ -97,26 +99,53 @@ class SharedWeights:
 
     def take_up(self) -> None:
         """Go on training, from shared weights that are whatever the parameters were set to."""
-        if self._aside is not None:
-            for shared, weight, residual in self._each():
-                if self._aside == "for use" or not torch.equal(shared - weight, residual):
-                    shared.copy_(weight)
-            self._aside = None
-            self._write_parameters()
+        if self._aside is None:
+            return
+        for index, (shared, weight, residual) in enumerate(self._each()):
+            if self._aside == "for use":
+                shared.copy_(weight)
+            elif not torch.equal(shared - weight, residual):
+                shared.copy_(weight)
+                residual.zero_()
+                self._replaced.add(index)
+        self._aside = None
+        self._write_parameters()
+
+    def without_replaced(self, entries: Entries) -> Entries:
+        """Zero the entries, by offset, of parameters that were loaded while those travelled."""
+        if not self._replaced:
+            return entries
+        lengths = self.group.layout.device_lengths
+        is_kept = lengths.new_tensor([index not in self._replaced for index in range(len(lengths))])
+        owners = torch.bucketize(entries.positions, lengths.cumsum(0), right=True)
+        return Entries(entries.positions, entries.values * is_kept[owners])
+
+    def forget_replaced(self) -> None:
+        """Note that a new exchange has been selected from the parameters as they are."""
+        self._replaced.clear()
+
+    def inherit(self, earlier: "SharedWeights", factor: float) -> None:
+        """Take ``factor`` times a finished run's residual, where weights are as it left them."""
+        theirs = zip(earlier._shared_views, earlier._residual_views, strict=True)
+        left = dict(zip(earlier.parameters.values(), theirs, strict=True))
+        for parameter, (_, weight, own) in zip(self.parameters.values(), self._each(), strict=True):
+            if parameter in left and torch.equal(left[parameter][0].to(weight), weight):
+                own.copy_(left[parameter][1]).mul_(factor)
 
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
         """Point the parameters at the shared weights, to be read. Nothing is written or rounded."""
-        if self._aside is not None:
+        if self._aside is not None or self._hidden is not None:
             yield
             return
-        own = [parameter.data for parameter in self.parameters.values()]
+        own = self._hidden = [parameter.data for parameter in self.parameters.values()]
         try:
             for parameter, shared in zip(self.parameters.values(), self._shared_views, strict=True):
                 shown = torch.view_as_complex(shared) if parameter.is_complex() else shared
                 parameter.data = shown.to(parameter.dtype)
             yield
         finally:
+            self._hidden = None
             for parameter, data in zip(self.parameters.values(), own, strict=True):
                 parameter.data = data
 
@@ -145,7 +174,7 @@ class SharedWeights:
             follower.add_(weight)
 
     def _weights(self) -> list[Tensor]:
-        return list(map(as_real, self.parameters.values()))
+        return list(map(as_real, self._hidden or self.parameters.values()))
 
     def _each(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         return zip(self._shared_views, self._weights(), self._residual_views, strict=True)
