@@ -82,7 +82,7 @@ class Recipe:
             bounds["betas"] = (_SCHEDULE_FREE_BETA,)
         elif _steps_by_sign(optimizer, group):
             bounds["betas"] = _LION_BETAS
-        elif isinstance(group.get("momentum"), Real) and _smooths_direction(optimizer, group):
+        elif _smooths_direction(optimizer, group):
             bounds["momentum"] = _MUON_MOMENTUM
         return partial(_bounded, rate=rate, bounds=bounds)
 
@@ -93,7 +93,11 @@ class Recipe:
         # Nothing bounds the steps of SGD, so for it an overshoot would grow without end.
         if band is None or not all(_normalizes(optimizer, group) for group in groups):
             return _SAFE_OUTER_LR
-        gain: float = (2 if is_schedule_free(optimizer) else 3) * 1.63**self._doublings
+        # These two keep much of their momentum, which overshoots as well.
+        is_heavy = is_schedule_free(optimizer) or any(
+            _smooths_direction(optimizer, g) for g in groups
+        )
+        gain: float = (2 if is_heavy else 3) * 1.63**self._doublings
         return max(min(gain, gain * math.sqrt(_SPARSE / band[1])), 1.0)
 
     def _stretch(self, optimizer: Optimizer, group: dict[str, Any]) -> float:
@@ -132,6 +136,8 @@ def _steps_by_sign(optimizer: Optimizer, group: dict[str, Any]) -> bool:
 
 def _smooths_direction(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Whether momentum leaves a step's length alone, as Muon's does. SGD's lengthens it."""
+    if not isinstance(group.get("momentum"), Real):
+        return False
     low, high = (_last_step(optimizer, group | {"momentum": each}) for each in (0.1, 0.99))
     return low is not None and high is not None and bool(0.8 < high.norm() / low.norm() < 1.25)
 
