@@ -74,7 +74,7 @@ class Ledger:
         """A plan without choices, which holds the budget for a batch with this peak."""
         plan = Plan({}, unwrapped_peak=unwrapped_peak)
         if isinstance(self._budget, Budget):
-            largest = max(unwrapped_peak, self._largest_unwrapped)
+            largest = max(unwrapped_peak, self._largest_unwrapped + self._at_start())
             return replace(plan, budget=self._budget.in_bytes(largest))
         if self._capacity is None:
             return plan
@@ -84,6 +84,7 @@ class Ledger:
 
     def note_rehearsed(self, unwrapped_peak: int) -> bool:
         """A share is of the largest batch so far. Returns whether the budget has just grown."""
+        unwrapped_peak -= self._at_start()  # which must not raise the share for good
         has_grown = unwrapped_peak > self._largest_unwrapped
         self._largest_unwrapped = max(unwrapped_peak, self._largest_unwrapped)
         return has_grown and isinstance(self._budget, Budget) and self._budget.is_share
@@ -96,3 +97,6 @@ class Ledger:
             is_named = self._budget.total is not None
             return plan.budget + plan.outside_step.get(MARGIN, 0) if is_named else None
         return None if self._budget is None or self._budget.is_share else plan.budget
+
+    def _at_start(self) -> int:
+        return sum(each.at_start for each in self._footprints.values())
