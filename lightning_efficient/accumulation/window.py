@@ -1,7 +1,7 @@
 """One window's gradients, whose divisor is known only at its end."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -70,7 +70,7 @@ class Window:
         self._micro_batches += 1
         self._weight += weight
         self._is_open, self._shared_by = True, 0
-        loss = loss.detach().reshape(())
+        loss = loss.detach().reshape(()) if loss.ndim or loss.requires_grad else loss
         self._losses.append((loss if weight else torch.zeros_like(loss), weight))  # 0 x NaN is NaN
         # A new guess costs a pass over the gradients, so make one only if the old is far too low.
         if length and weight * length > 2 * self._divisor:
@@ -97,9 +97,13 @@ class Window:
         self._is_closed = True
         self._set_divisor(self._total_weight / self._context.world_size)  # as DDP divides
 
-    @contextmanager
-    def weighing(self, loss: Tensor, weight: float, divided_by: int = 1) -> Iterator[None]:
+    def weighing(
+        self, loss: Tensor, weight: float, divided_by: int = 1
+    ) -> AbstractContextManager[object]:
         """Weigh the backward pass inside. Hooks do it, and so others see the loss as it was."""
+        factor = divided_by * (weight / self._divisor if weight and self._normalize else 1)
+        if factor == weight == 1:
+            return nullcontext()
         with ExitStack() as hooks:
             if weight == 0 or (weight != 1 and not self._normalize):
                 # Applied to fp32 gradients: the loss may be NaN, or the weight beyond fp16's range.
@@ -107,10 +111,9 @@ class Window:
                 for parameter in self._parameters():
                     if parameter.requires_grad:
                         hooks.enter_context(parameter.register_hook(partial(_times, weight)))
-            factor = divided_by * (weight / self._divisor if weight and self._normalize else 1)
             if factor != 1:
                 hooks.enter_context(loss.register_hook(partial(_times, factor)))
-            yield
+            return hooks.pop_all()
 
     def mean_loss(self, device: torch.device) -> Tensor:
         """The closed window's loss over all ranks, which must all ask. Zero if it has no weight."""
@@ -126,20 +129,11 @@ class Window:
         if self._micro_batches and self._set_aside is None:
             self._set_aside = self._copy_gradients()
 
-    @torch.no_grad()
     def bring_back(self) -> None:
         """Replace all gradients with those that were set aside or loaded, if there are any."""
-        if self._set_aside is None:
-            return
-        scale = self._context.gradient_scale()
-        for name, parameter in self._module.named_parameters():
-            if (gradient := self._set_aside.get(name)) is None:
-                parameter.grad = None
-            elif gradient.is_sparse:
-                parameter.grad = gradient.to(parameter) * scale
-            else:  # in the parameter's memory order, as DDP and fused optimizers expect
-                parameter.grad = torch.empty_like(parameter).copy_(gradient).mul_(scale)
-        self._set_aside = None
+        if self._set_aside is not None:
+            self._write_gradients(self._set_aside)
+            self._set_aside = None
 
     def share(self, device: torch.device) -> None:
         """Give every rank the ranks' mean, which leaves the window's result as it was.
@@ -199,6 +193,17 @@ class Window:
         scale = self._context.gradient_scale()
         named = self._module.named_parameters()
         return {name: each.grad.detach() / scale for name, each in named if each.grad is not None}
+
+    @torch.no_grad()
+    def _write_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        scale = self._context.gradient_scale()
+        for name, parameter in self._module.named_parameters():
+            if (gradient := gradients.get(name)) is None:
+                parameter.grad = None
+            elif gradient.is_sparse:
+                parameter.grad = gradient.to(parameter) * scale
+            else:  # in the parameter's memory order, as DDP and fused optimizers expect
+                parameter.grad = torch.empty_like(parameter).copy_(gradient).mul_(scale)
 
     def _sum(self) -> float:
         return float(sum(float(loss) * weight for loss, weight in self._losses))

@@ -120,12 +120,11 @@ class GradientAccumulator(Callback):
     ) -> None:
         """Make sure that the last window is applied if a loader ends before its length."""
         loaders = _private.training_loaders(trainer)
-        # A resumable loader would save its place one batch too far on.
-        resumable = any(hasattr(loader, "state_dict") for loader in loaders)
         if (
             trainer.accumulate_grad_batches > 1
-            and not resumable
             and any(map(_may_end_early, loaders))
+            # A resumable loader would save its place one batch too far on.
+            and not any(hasattr(loader, "state_dict") for loader in loaders)
         ):
             _private.distrust_length(trainer)
 

@@ -3,13 +3,13 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -64,8 +64,12 @@ class WindowDriver:
             self._context.declare_memory("Gradients of a split batch", self._footprint)
         self._loss, self._weight = torch.zeros(()), 1.0  # of the latest micro-batch
         self._is_left_out = self._is_empty = False  # the latest batch; its window, on all ranks
+        self._is_last = False  # whether the latest batch ends its window
         self._in_backward = self._has_stepped = self._has_peers = self._is_closed = False
+        self._model: nn.Module | None = None  # the strategy's, when it was last looked at
+        self._ddp: DistributedDataParallel | None = None
         self._patches, self._held_schedulers = Patches(), Patches()
+        self._step_patch, self._without_reduction = Patches(), ExitStack()
         self._patches.wrap(trainer.strategy, "training_step", self._training_step)
         self._patches.wrap(trainer.strategy, "backward", self._backward)
         self._patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
@@ -101,6 +105,7 @@ class WindowDriver:
         if self._splitter is not None and self._context.splitter is self._splitter:
             self._context.splitter = None
             self._context.declare_memory("Gradients of a split batch", None)
+        self._model = self._ddp = None  # or DDP's buckets and hooks would outlive the run
         self._is_closed = True
 
     def save_window(self) -> dict[str, Any] | None:
@@ -163,7 +168,13 @@ class WindowDriver:
         return list(dict.fromkeys([*self._module.parameters(), *self._parameters()]))
 
     def _reducing_ddp(self) -> DistributedDataParallel | None:
-        return None if self._context.group is None else unwrap(self._module).ddp
+        return None if self._context.group is None else self._ddp
+
+    def _look_at_strategy(self) -> None:
+        """This waits for a step, because the learning-rate finder calls no hook before its own."""
+        self._model, self._ddp = self._trainer.strategy.model, unwrap(self._module).ddp
+        with (context := step_context(self._trainer)).together():
+            self._has_peers = context.world_size > 1  # a save may come once DDP is gone
 
     def _footprint(self) -> Footprint:
         """From a window's second batch on, the parts' gradients lie beside the window's."""
@@ -178,43 +189,35 @@ class WindowDriver:
         is_first = self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0
         if is_first:
             self.set_aside()  # Lightning clears the gradients on this batch
-        if not self._window.is_open:
-            step_context(self._trainer)  # the learning-rate finder calls no later hook
+        if self._model is not self._trainer.strategy.model:
+            self._look_at_strategy()
         if is_first and self._splitter is not None:
             self._trainer.optimizers[0].zero_grad()  # early, because the parts need that memory
         elif not (is_first or self._window.is_open):  # the loader yielded None for the first
             self._trainer.optimizers[0].zero_grad()
-        with self._context.together():
-            self._has_peers = self._context.world_size > 1  # a save may come once DDP is gone
+        self._is_last = _private.ends_window(self._trainer)
 
-        with ExitStack() as until_return:
-            patches = Patches()
-            until_return.callback(patches.restore)
-            inner = partial(self._module_step, patches, until_return)
-            patches.wrap(self._module, "training_step", inner)
+        self._step_patch.wrap(self._module, "training_step", self._module_step)
+        try:
             output = original(*args, **kwargs)
+        finally:
+            self._step_patch.restore()
+            if self._is_empty:
+                self._without_reduction.close()
         if self._is_left_out:
-            is_refused = output is None and unwrap(self._module).ddp is not None
+            is_refused = output is None and self._ddp is not None
             return torch.zeros(()) if is_refused else output  # until `_result`
         if (loss := loss_in(output)) is None:
             return output
         self._loss = loss.detach()
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
-    def _module_step(
-        self,
-        patches: Patches,
-        until_return: ExitStack,
-        step: Callable[..., Any],
-        batch: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _module_step(self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs inside DDP's forward pass, whose result decides what DDP waits for."""
-        patches.restore()
+        self._step_patch.restore()
         output, self._weight = self._weigh(lambda part: step(part, *args, **kwargs), batch)
         self._is_left_out, self._is_empty = output is None, False
-        ddp = self._reducing_ddp()
+        ddp = self._reducing_ddp() if self._is_left_out else None
         if self._is_left_out:
             if ddp is not None and ddp.static_graph:
                 raise ValueError(
@@ -225,14 +228,14 @@ class WindowDriver:
                 return None  # Lightning refuses that: only DDP's reduction can be stood in for
             self._window.leave_out()
             self._context.dropped_batch = True
-        if not _private.ends_window(self._trainer):
+        if not self._is_last:
             return output
         coming = None if self._is_left_out else self._weight
         self._is_empty = not self._window.count_ranks(self._device, coming)
-        if ddp is None or not self._is_left_out:
+        if ddp is None:
             return output
         if self._is_empty:
-            until_return.enter_context(ddp.no_sync())
+            self._without_reduction.enter_context(ddp.no_sync())
             return None
         return loss_without_gradients(ddp, self._device)
 
@@ -251,7 +254,7 @@ class WindowDriver:
         return result
 
     def _backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any) -> Tensor:
-        length, is_last = self._trainer.accumulate_grad_batches, _private.ends_window(self._trainer)
+        length, is_last = self._trainer.accumulate_grad_batches, self._is_last
         self._window.bring_back()
         self._in_backward = True
         if not self._is_left_out:
@@ -262,9 +265,9 @@ class WindowDriver:
                 ddp = self._reducing_ddp()
                 if ddp is not None and ddp.find_unused_parameters:
                     self._splitter.cover_abandoned()
-        with ExitStack() as stack:
-            if not self._is_left_out:  # Lightning has divided the loss by the length
-                stack.enter_context(self._window.weighing(loss, self._weight, divided_by=length))
+        # Lightning has divided the loss by the length.
+        weighing = partial(self._window.weighing, loss, self._weight, divided_by=length)
+        with nullcontext() if self._is_left_out else weighing():
             result = original(loss, *args)
         self._in_backward = False
         return result
