@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from lightning_efficient import _private
@@ -91,6 +92,25 @@ def divisions_in_graph(loss: Tensor) -> list[Division]:
         elif name.startswith("MeanBackward"):
             divisions.append(Division(saved("self_sym_numel"), is_mean=True))
     return [each for each in divisions if each.divisor is not None]
+
+
+def means_in_losses(loss: Tensor) -> list[Division]:
+    """Those that losses such as ``mse_loss`` take inside their kernel."""
+    inputs = (
+        _private.saved_by(node, "self")
+        for node in scalar_nodes(loss)
+        if not node.name().startswith("NllLoss") and _private.saved_by(node, "reduction") == _MEAN
+    )
+    return [Division(each.numel(), is_mean=True) for each in inputs if each is not None]
+
+
+def may_hide_divisions(loss: Tensor) -> bool:
+    """Whether one of those operators is compiled or fused, or a cross-entropy is recomputed."""
+    return any(
+        isinstance(node, BackwardCFunction)
+        or (node.name().startswith("NllLoss") and _private.saved_by(node, "total_weight") is None)
+        for node in scalar_nodes(loss)
+    )
 
 
 def number(divisor: Tensor | float) -> float:

@@ -59,6 +59,7 @@ class GradientSum:
         if (guess := divisor * self._expected_parts) > 2 * self._guess:
             _private.multiply_all(gradient_values(self._parameters), self._guess / guess)
             self._guess = guess
+        torch.clear_autocast_cache()  # autocast is still open, and would keep its cast weights
         with (
             _private.without_gradient_hooks(self._parameters),  # they will see the whole
             torch.autocast(accelerator_of(self._parameters).type, enabled=False),

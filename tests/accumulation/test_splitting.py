@@ -4,6 +4,7 @@ import importlib
 import random
 from collections import namedtuple
 from dataclasses import dataclass
+from functools import partial
 
 import lightning as L
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient import GradientAccumulator
 from lightning_efficient.accumulation.splitting import split_batch
@@ -131,6 +133,8 @@ class Tagger:
         logits = self.head(hidden).transpose(1, 2)
         if self.loss == "by hand":
             return F.cross_entropy(logits, labels, reduction="none").sum() / (labels >= 0).sum()
+        if callable(self.loss):
+            return self.loss(logits, labels)
         return F.cross_entropy(logits, labels, reduction=self.loss)
 
     def on_before_optimizer_step(self, optimizer):
@@ -201,6 +205,51 @@ def test_any_weight_gives_the_gradient_of_whole_batches(loss, weight, normalize)
 def test_a_loss_that_is_no_mean_over_samples_warns_without_a_weight(loss, fault):
     with pytest.warns(UserWarning, match=f"{fault}.*`weight="):
         fit(tagger(loss=loss), tagged([9, 9]), GradientAccumulator(micro_batch_size=4))
+
+
+def entropy(logits, labels):
+    return F.cross_entropy(logits, labels)
+
+
+HIDDEN = {
+    "compiled": lambda: torch.compile(entropy, backend="aot_eager", dynamic=True, fullgraph=True),
+    "recomputed": lambda: partial(checkpoint, entropy, use_reentrant=False),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler's own
+@pytest.mark.parametrize("hide", HIDDEN.values(), ids=HIDDEN)
+def test_padding_counts_in_a_cross_entropy_that_the_graph_hides(hide):
+    whole, parts = tagger(), tagger(loss=hide())
+    fit(whole, tagged([8, 8]))
+    fit(parts, tagged([8, 8]), GradientAccumulator(micro_batch_size=4))
+    torch.testing.assert_close(parts.gradients, whole.gradients, rtol=1e-11, atol=1e-13)
+
+
+class Kernel(torch.autograd.Function):
+    """A third party's loss, which shows no divisor."""
+
+    @staticmethod
+    def forward(ctx, logits, labels):
+        ctx.save_for_backward(logits)
+        return logits.square().sum()
+
+    @staticmethod
+    def backward(ctx, incoming):
+        return 2 * incoming * ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize(
+    ("loss", "fault"),
+    [
+        (lambda x, y: F.mse_loss(x[:, 0][y >= 0], y[y >= 0].double()), "other than the samples"),
+        (lambda x, y: entropy(x, y) + x.square().mean(), "different numbers of items"),
+        (Kernel.apply, "does not show how many"),
+    ],
+)
+def test_a_loss_that_no_count_of_samples_suits_warns_in_equal_parts_too(loss, fault):
+    with pytest.warns(UserWarning, match=fault):
+        fit(tagger(loss=loss), tagged([8, 8]), GradientAccumulator(micro_batch_size=4))
 
 
 def test_batch_norm_warns_only_if_it_sees_parts():
