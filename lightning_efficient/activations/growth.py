@@ -97,5 +97,6 @@ def grown(trace: Trace, growth: Growth) -> Trace:
         trace,
         allocations=list(map(allocation, trace.allocations)),
         calls=list(map(call, trace.calls)),
+        outputs=set(map(allocation, trace.outputs)),
         work=[seconds * linear for seconds in trace.work],
     )

@@ -80,9 +80,7 @@ class CheckpointHandle:
         planning = self._planning
         return planning is not None and planning.times_planned > 0 and not planning.reads_gradients
 
-    def plan_for(
-        self, step: Callable[..., Tensor | None], *batch: Any, loop: Loop | None = None
-    ) -> bool:
+    def plan_for(self, step: Callable[..., Any], *batch: Any, loop: Loop | None = None) -> bool:
         """Follow a plan that fits ``step(*batch)``, and return whether it had to be rehearsed.
 
         A step that returns no loss with gradients tells nothing: every block then recomputes.

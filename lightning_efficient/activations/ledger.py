@@ -62,13 +62,13 @@ class Ledger:
     def surroundings(self, parts: int = 1) -> Surroundings:
         """Of the passes of a batch that is split into this many parts."""
         cleared = self._loop.cleared if parts == 1 else None
-        return Surroundings(cleared or "never", self._footprints)
+        return Surroundings(cleared or "never", self._footprints, parts)
 
     def certain_surroundings(self, parts: int) -> Surroundings:
         """Without what is only allowed for to be safe, or only at the start."""
         lasting = {name: each._replace(at_start=0) for name, each in self._footprints.items()}
         cleared = self.surroundings(parts).cleared if self._loop.cleared else "before forward"
-        return Surroundings(cleared, lasting)
+        return Surroundings(cleared, lasting, parts)
 
     def blank_plan(self, unwrapped_peak: int, batch: Any) -> Plan:
         """A plan without choices, which holds the budget for a batch with this peak."""

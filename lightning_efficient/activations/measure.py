@@ -136,6 +136,9 @@ class _Tracker(Observer):
     def note_gradient_read(self) -> None:
         self.trace.reads_gradients = True
 
+    def note_output(self, tensor: Tensor) -> None:
+        self.trace.outputs.update(filter(None, [self.find(tensor)]))
+
     def start_backward(self) -> None:
         self.trace.backward_start = self.trace.ticks
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient import _private
 from lightning_efficient._patches import Patches
+from lightning_efficient._structures import leaves
 from lightning_efficient.activations.operators import name_of
 from lightning_efficient.activations.snapshot import Snapshot
 from lightning_efficient.activations.tensors import is_plain, tensors_in
@@ -28,6 +29,9 @@ class Observer(_private.DispatchMode):
     def note_gradient_read(self) -> None:
         """The forward pass has looked at a parameter's ``.grad``."""
 
+    def note_output(self, tensor: Tensor) -> None:
+        """The step has returned this beside its loss."""
+
     def start_backward(self) -> None:
         """The forward pass has ended."""
 
@@ -37,14 +41,15 @@ class Observer(_private.DispatchMode):
 
 def probe_step(
     model: nn.Module,
-    step: Callable[..., Tensor | None],
+    step: Callable[..., Any],
     mode: Observer,
     batch: Sequence[Any] = (),
     others: Sequence[Any] = (),
 ) -> None:
     """Compute ``step(*batch)`` and its gradients inside ``mode``, as if it had never happened.
 
-    ``others`` are further objects that the step may change.
+    The step returns its loss, or a mapping with it, which lives through the backward pass as it
+    does in Lightning. ``others`` are further objects that the step may change.
     """
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with (
@@ -58,9 +63,13 @@ def probe_step(
         mode,
     ):
         with _watching_gradients(mode):
-            loss = step(*own_batch)
+            output = step(*own_batch)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
         if not (isinstance(loss, Tensor) and loss.requires_grad and trainable):
             return
+        for leaf in leaves(output):
+            if isinstance(leaf, Tensor) and leaf is not loss:
+                mode.note_output(leaf)
         with ExitStack() as hooks:
             for parameter in trainable:
                 drop = functools.partial(_drop_gradient, mode, parameter)

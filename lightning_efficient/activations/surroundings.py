@@ -13,6 +13,7 @@ Cleared: TypeAlias = Literal["before forward", "before backward", "never"]
 """When earlier gradients are freed: as in most loops, as in Lightning's, or as inside a window."""
 
 GRADIENTS = "the parameters' gradients"
+_OUTPUTS = "what `training_step` returns beside its loss"
 
 
 class Loop(NamedTuple):
@@ -34,10 +35,11 @@ class Loop(NamedTuple):
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The gradients in ``.grad``, and the temporaries of the optimizer and the other pieces."""
+    """The gradients in ``.grad``, the outputs of a batch's parts, and the pieces' temporaries."""
 
     cleared: Cleared = "before forward"
     footprints: Mapping[str, Footprint] = field(default_factory=dict)
+    parts: int = 1
 
     def spans(self, trace: Trace) -> list[tuple[str, Span]]:
         """That memory on the step's timeline, each span with what it is."""
@@ -47,6 +49,10 @@ class Surroundings:
         for size, tick in trace.gradients.values():
             spans.append((GRADIENTS, (size, 0, min(tick, earlier_end[self.cleared]))))
             spans.append((GRADIENTS, (size, tick, NEVER)))
+        if outputs := sum(allocation.size for allocation in trace.outputs):
+            joined = self.parts * outputs if self.parts > 1 else 0
+            spans.append((_OUTPUTS, ((self.parts - 1) * outputs, 0, NEVER)))
+            spans.append((_OUTPUTS, (outputs + joined, step, NEVER)))
         for name, footprint in self.footprints.items():
             what = f"temporaries ({name})"
             spans.append((what, (footprint.at_start, 0, NEVER)))

@@ -116,6 +116,8 @@ class Trace:
     backward_start: int = 0
     gradients: dict[int, Gradient] = field(default_factory=dict)
     """By the id of the parameter. Their allocations end where ``.grad`` would take them over."""
+    outputs: set[Allocation] = field(default_factory=set)
+    """What the step returns beside its loss."""
     absences: dict[str, Absence] = field(default_factory=dict)
     work: list[float] = field(default_factory=list)
     """The seconds of each kernel, beyond its launch."""

@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_efficient._arguments import check_flag
@@ -140,7 +140,7 @@ class ActivationCheckpointing(Callback):
             has_started=bool(trainer.global_step or batch_idx),
             local_ranks=trainer.num_devices,
         )
-        if handle.plan_for(functools.partial(_loss, trainer, batch_idx), batch, loop=loop):
+        if handle.plan_for(functools.partial(_run_step, trainer, batch_idx), batch, loop=loop):
             reporting.report_text(trainer, "activations/plan", str(handle.plan))
         self.plan = handle.plan if handle.times_planned else None
 
@@ -182,9 +182,8 @@ def _when_gradients_can_go(trainer: Trainer) -> Cleared:
     return "before backward" if is_watched else "before forward"
 
 
-def _loss(trainer: Trainer, batch_idx: int, batch: Any) -> Tensor | None:
+def _run_step(trainer: Trainer, batch_idx: int, batch: Any) -> Any:
     """Run the step past the strategy, so that no hook of Lightning or of a plugin sees it."""
     arguments = _private.step_arguments(trainer, batch, batch_idx)
     with trainer.precision_plugin.forward_context():
-        output = trainer.lightning_module.training_step(*arguments)
-    return output.get("loss") if isinstance(output, Mapping) else output
+        return trainer.lightning_module.training_step(*arguments)

@@ -51,6 +51,19 @@ def test_a_share_of_the_unsplit_peak_holds_from_the_first_rehearsal(share, windo
     torch.testing.assert_close(task.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(("size", "share"), [(None, 70), ("auto", 50)])
+def test_outputs_beside_the_loss_count(size, share):
+    class Returning(Task):
+        def training_step(self, batch, batch_idx):
+            hidden = self.net(batch)
+            return {"loss": hidden.square().mean(), "logits": hidden.detach().repeat(1, 8)}
+
+    plan, peak = train(Returning(Stack(depth=8)), random_batches(2048, 2048), f"{share}%", size)
+    batch_copies = 2 * random_batches(2048)[0].nbytes  # a rehearsal's
+    assert plan.predicted_peak <= plan.budget
+    assert 0.7 * plan.budget < peak <= 1.02 * plan.budget + batch_copies
+
+
 def test_a_batch_that_fits_is_neither_split_nor_recomputed():
     plan = plan_for(*language_model(), "1GB")
     assert (plan.micro_batch_size, plan.checkpointed_modules) == (16, [])
