@@ -224,7 +224,7 @@ class WindowDriver:
                     "`training_step` returned None, but with `static_graph=True` DDP needs the "
                     "same backward pass on every batch. Remove `static_graph=True`."
                 )
-            if ddp is None and self._has_peers:
+            if self._ddp is None and self._has_peers:
                 return None  # Lightning refuses that: only DDP's reduction can be stood in for
             self._window.leave_out()
             self._context.dropped_batch = True

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from lightning_efficient import GradientAccumulator, LossScalingPrecision
+from lightning_efficient import GradientAccumulator, LossScalingPrecision, UpdateCompression
 from lightning_efficient.trainer.namespaces import Callback
 from tests.accumulation.regression import (
     Regression,
@@ -24,6 +24,7 @@ from tests.accumulation.regression import (
 from tests.accumulation.test_exactness import CountReductions
 from tests.stack import SaveAfterBatch
 from tests.trainers import NAMESPACES
+from tests.updates.models import PLAIN_AVERAGING
 
 pytestmark = pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 
@@ -172,3 +173,16 @@ def skip_with_a_static_graph():
 
 def test_a_static_graph_cannot_skip(ranks):
     ranks(2).run(skip_with_a_static_graph)
+
+
+def with_local_steps(data, gaps):
+    averaging = UpdateCompression(sync_every=2, **PLAIN_AVERAGING)
+    fit(model := Regression(gaps), data, GradientAccumulator(3), averaging)
+    return model.net.state_dict()
+
+
+def test_a_windows_last_batch_is_left_out_under_update_compression(ranks):
+    data, gaps = make_batches([4] * 12), (2, 3, 4, 5, 7, 8)
+    expected = train_by_big_batches(kept_windows([data], [gaps], 3))[0].state_dict()
+    for weights in ranks(2).run(with_local_steps, data, gaps):
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-6)
