@@ -74,6 +74,7 @@ class _PartLogs:
             value, version = value.detach().clone(), version_of(value)
         elif not isinstance(value, Number):
             value = _private.step_value(value)
+            value = value.detach() if isinstance(value, Tensor) else None
         self._calls[name, self._repeats[name]].append(_Call(self._part, value, version, arguments))
         self._repeats[name] += 1
 

@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
@@ -391,6 +392,21 @@ def test_hooks_outputs_and_logs_see_one_batch(length):
     (events, history), (true_events, true_history) = observe(3), observe(None)
     torch.testing.assert_close(events, true_events)
     torch.testing.assert_close(history, true_history, rtol=1e-5, atol=1e-6)
+
+
+def test_a_logged_metric_does_not_keep_every_parts_graph():
+    class Measuring(Observed):
+        def training_step(self, batch, batch_idx):
+            self.note(sum(each() is not None for each in saved))
+            guesses = self.net(batch[:, :3])[:, 0].exp()  # its backward node holds the result
+            saved.append(weakref.ref(guesses.untyped_storage()))
+            self.error(guesses, batch[:, 3])
+            self.log("error", self.error)
+            return sample_losses(self.net, batch).mean()
+
+    saved, model = [], Measuring()
+    fit(model, make_batches([8]), GradientAccumulator(micro_batch_size=2))
+    assert model.events[:4] == [[0], [1], [1], [1]]  # the metric itself holds the latest
 
 
 class Picky(Regression):
