@@ -51,7 +51,7 @@ def loss_in(output: Any) -> Tensor | None:
 
     In half precision, the factors that follow would round, or overflow with the loss scale.
     """
-    if type(output) is Tensor and output.dtype is torch.float32:
+    if isinstance(output, Tensor) and output.dtype is torch.float32:
         return output
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if not isinstance(loss, Tensor):

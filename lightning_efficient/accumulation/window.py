@@ -30,8 +30,13 @@ class Window:
     ) -> None:
         self._module, self._context = unwrap(model).module, context_of(model)
         self._parameters, self._normalize = parameters, normalize
+        self.clear()
+
+    def clear(self) -> None:
+        """Start a new window. The gradients are the caller's to free."""
         self._micro_batches, self._is_open = 0, False
         self._weight = self._divisor = 0.0
+        self._ranks = 1  # as `count_ranks` found them
         self._total_weight, self._is_closed = 0.0, False
         self._losses: list[tuple[Tensor, float]] = []  # each with its weight
         self._shared_by = 0  # this many ranks hold their mean, until the next micro-batch
@@ -86,7 +91,8 @@ class Window:
         ``coming`` is the weight of a last one that has yet to be added.
         """
         totals = [self._weight + (coming or 0), self._micro_batches + (coming is not None)]
-        if self._context.world_size > 1:
+        self._ranks = self._context.world_size
+        if self._ranks > 1:
             own = torch.tensor(totals, dtype=torch.float64, device=device)
             totals = self._context.sum_over_ranks(own).tolist()
         self._total_weight = totals[0]
@@ -95,7 +101,7 @@ class Window:
     def close(self) -> None:
         """Make the divisor exact: after ``count_ranks``, and before the pass that DDP reduces."""
         self._is_closed = True
-        self._set_divisor(self._total_weight / self._context.world_size)  # as DDP divides
+        self._set_divisor(self._total_weight / self._ranks)  # as DDP divides
 
     def weighing(
         self, loss: Tensor, weight: float, divided_by: int = 1

@@ -131,9 +131,9 @@ class GradientAccumulator(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Protect a window that missed its step, since validation is about to clear gradients."""
-        if self._run is not None and _private.ends_window(trainer):
-            self._run.set_aside()
+        """Protect a window that missed its step."""
+        if self._run is not None:
+            self._run.end_batch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Share an open window while all ranks are here, so that one alone can save it later."""

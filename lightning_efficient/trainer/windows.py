@@ -49,8 +49,7 @@ class WindowDriver:
     ) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._device, self._context = trainer.strategy.root_device, context_of(self._module)
-        self._new_window = partial(Window, self._module, self._parameters, normalize)
-        self._window = self._new_window()
+        self._window = Window(self._module, self._parameters, normalize)
         self._loaded: Mapping[str, Any] | None = None  # until the number of ranks is known
         self._weigher = Weigher(weight)
         self._splitter: BatchSplitter | None = None
@@ -64,12 +63,13 @@ class WindowDriver:
             self._context.declare_memory("Gradients of a split batch", self._footprint)
         self._loss, self._weight = torch.zeros(()), 1.0  # of the latest micro-batch
         self._is_left_out = self._is_empty = False  # the latest batch; its window, on all ranks
-        self._is_last = False  # whether the latest batch ends its window
+        self._is_last: bool | None = None  # whether this batch ends its window, once it has run
+        self._needs_batch = weight is not None or micro_batch_size is not None
         self._in_backward = self._has_stepped = self._has_peers = self._is_closed = False
         self._model: nn.Module | None = None  # the strategy's, when it was last looked at
         self._ddp: DistributedDataParallel | None = None
         self._patches, self._held_schedulers = Patches(), Patches()
-        self._step_patch, self._without_reduction = Patches(), ExitStack()
+        self._without_reduction = ExitStack()  # open until DDP's forward pass has returned
         self._patches.wrap(trainer.strategy, "training_step", self._training_step)
         self._patches.wrap(trainer.strategy, "backward", self._backward)
         self._patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
@@ -87,8 +87,14 @@ class WindowDriver:
         """Keep an open window's gradients safe from ``zero_grad``."""
         self._resume()
         if self._window.is_closed:  # its `optimizer_step` skipped the strategy
-            self._window = self._new_window()
+            self._window.clear()
         self._window.set_aside()
+
+    def end_batch(self) -> None:
+        """Protect a window that missed its step, since validation is about to clear gradients."""
+        is_last, self._is_last = self._is_last, None
+        if is_last or (is_last is None and _private.ends_window(self._trainer)):
+            self.set_aside()
 
     def finish(self) -> int:
         """Make the open window ready for any later save, and return its micro-batches."""
@@ -130,7 +136,8 @@ class WindowDriver:
 
     def load_window(self, state: Mapping[str, Any] | None) -> None:
         """Replace the window with a saved one, or with none."""
-        self._window, self._loaded = self._new_window(), state
+        self._window.clear()
+        self._loaded = state
 
     def save_size(self) -> int | None:
         """The size that "auto" has come down to on any rank, if it has."""
@@ -197,24 +204,36 @@ class WindowDriver:
             self._trainer.optimizers[0].zero_grad()
         self._is_last = _private.ends_window(self._trainer)
 
-        self._step_patch.wrap(self._module, "training_step", self._module_step)
-        try:
-            output = original(*args, **kwargs)
-        finally:
-            self._step_patch.restore()
-            if self._is_empty:
-                self._without_reduction.close()
+        if self._ddp is None and not self._needs_batch:  # which spares each batch a patch
+            output = self._module_step(original, *args, **kwargs)
+        else:
+            output = self._through_module(original, *args, **kwargs)
         if self._is_left_out:
             is_refused = output is None and self._ddp is not None
             return torch.zeros(()) if is_refused else output  # until `_result`
         if (loss := loss_in(output)) is None:
             return output
         self._loss = loss.detach()
-        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+        return loss if isinstance(output, Tensor) else {**output, "loss": loss}
+
+    def _through_module(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call the strategy's step, with ``_module_step`` around that of the module."""
+        patches = Patches()
+
+        def inside(*args: Any, **kwargs: Any) -> Any:
+            patches.restore()
+            return self._module_step(*args, **kwargs)
+
+        patches.wrap(self._module, "training_step", inside)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            patches.restore()
+            if self._is_empty:
+                self._without_reduction.close()
 
     def _module_step(self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """Runs inside DDP's forward pass, whose result decides what DDP waits for."""
-        self._step_patch.restore()
+        """Under DDP this runs inside its forward pass, whose result decides what DDP waits for."""
         output, self._weight = self._weigh(lambda part: step(part, *args, **kwargs), batch)
         self._is_left_out, self._is_empty = output is None, False
         ddp = self._reducing_ddp() if self._is_left_out else None
@@ -307,7 +326,7 @@ class WindowDriver:
             scaler = getattr(self._trainer.precision_plugin, "scaler", None)
             if scaler is not None and unscales_in_step(optimizer):
                 scaler.unscale_(optimizer)  # or `on_before_optimizer_step` would see the scale
-        self._window = self._new_window()
+        self._window.clear()
         return loss
 
     def _report(self) -> None:
