@@ -323,7 +323,8 @@ class UpdateHandle:
         return agreement.saved_tensors(self._module, self._ignored)
 
     def _share(self, adopted: Sequence[Any]) -> None:
-        transport, scaler = self._transport, self._scaler or self._context.scaler
+        transport = self._transport
+        scaler: Any = self._scaler or self._context.scaler
         if not self._is_shared:  # averaging a second time would round
             own = [tensor for loop in self._loops for tensor in loop.own_tensors()]
             agreement.adopt_mean(own, transport)
