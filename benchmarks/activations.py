@@ -209,8 +209,8 @@ def plot(name: str, results: dict[str, list[Entry]]) -> None:
             if points:
                 axes.plot(*zip(*points, strict=True), style, label=family)
             for entry, point in zip(members, points, strict=True):
-                name = entry.name.partition(", micro_batch_size")[0]
-                label = name.rpartition("=")[2].replace("checkpoint_sequential, ", "")
+                policy = entry.name.partition(", micro_batch_size")[0]
+                label = policy.rpartition("=")[2].replace("checkpoint_sequential, ", "")
                 offset = (4, -10) if family == OURS else (4, 4)
                 axes.annotate(label, point, xytext=offset, textcoords="offset points", fontsize=7)
         axes.set(title=model, xlabel="Relative peak memory", ylabel="Relative step time")
