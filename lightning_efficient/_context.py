@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
+from lightning_efficient._sharding import Sharding, find_sharding
 
 
 class Scaler(Protocol):
@@ -82,6 +83,7 @@ class StepContext:
             loss was not finite. No gradient then shows what it did to the buffers.
         planned_part_size: The most samples in a part of the coming batch, if a memory budget has
             chosen that for an automatic ``splitter``. It may differ between ranks and batches.
+        sharding: How FSDP2 has spread the model, as ``look_for_sharding`` last found it.
     """
 
     __slots__ = ("__dict__", "_model")  # keeps the model out of the shared attributes
@@ -89,6 +91,7 @@ class StepContext:
     overflow_sources: Sequence[str] = ()
     dropped_batch: bool = False
     planned_part_size: int | None = None
+    sharding: Sharding | None = None
     _splitter: weakref.ref[Splitter] | None = None
     _footprints: Mapping[str, weakref.WeakMethod[Callable[[], Footprint]]] = {}
     _local_steps: weakref.ref[LocalSteps] | None = None
@@ -103,7 +106,9 @@ class StepContext:
     def group(self) -> dist.ProcessGroup | None:
         """The ranks that average their gradients, or None if each takes its steps alone."""
         if self.local_steps is not None and not self._is_together:
-            return None
+            return None if self.sharding is None else self.sharding.shard_group
+        if self.sharding is not None:
+            return dist.group.WORLD
         ddp = unwrap(self._model).ddp
         return self._group_without_ddp if ddp is None else ddp.process_group
 
@@ -111,6 +116,11 @@ class StepContext:
     def group(self, group: dist.ProcessGroup | None) -> None:
         """Name the ranks where no DDP wrapper shows them, as under a custom strategy."""
         self._group_without_ddp = group
+
+    def look_for_sharding(self, piece: str) -> Sharding | None:
+        """Each piece calls this as it starts. It refuses, in ``piece``'s name, what cannot work."""
+        self.sharding = find_sharding(unwrap(self._model).module, piece)
+        return self.sharding
 
     @property
     def world_size(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
+from lightning_efficient._private_fsdp import local
 
 
 def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -22,11 +23,13 @@ def is_torchs_own(optimizer: Optimizer) -> bool:
 
 
 def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """A real, dense view of each gradient that exists. Writing to it changes the gradient."""
+    """A real, dense view of each gradient that exists, or of this rank's shard of it."""
     values = []
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
             continue
+        if type(gradient) is not Tensor:
+            gradient = local(gradient)
         if gradient.is_sparse:
             parameter.grad = gradient.coalesce()
             gradient = parameter.grad.values()

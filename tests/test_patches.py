@@ -93,7 +93,7 @@ def test_every_reason_is_for_a_patch_in_use():
     patched = set()
     for path in ROOT.glob("lightning_efficient/**/*.py"):
         source = path.read_text()
-        if "_patches import" in source or path.name == "_private.py":
+        if "_patches import" in source or path.name.startswith("_private"):
             nodes = ast.walk(ast.parse(source))
             patched |= {node.value for node in nodes if isinstance(node, ast.Constant)}
     assert set(REASONS) - patched == set()

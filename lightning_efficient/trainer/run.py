@@ -1,5 +1,7 @@
 """What every piece asks of a Trainer's run, and the set-ups that they all refuse."""
 
+from typing import Any
+
 import torch.distributed as dist
 from lightning.pytorch import Trainer, strategies
 from lightning.pytorch.strategies.xla import XLAStrategy
@@ -7,15 +9,11 @@ from torch.amp import GradScaler
 
 from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient._private import stock_scaler
+from lightning_efficient._sharding import USE_FSDP2, refuse_tensor_parallelism
 from lightning_efficient.trainer import _private
 from lightning_efficient.trainer.namespaces import is_instance
 
-_MANAGE_GRADIENTS = (
-    strategies.DeepSpeedStrategy,
-    strategies.FSDPStrategy,
-    strategies.ModelParallelStrategy,
-    XLAStrategy,
-)
+_MANAGE_GRADIENTS = strategies.DeepSpeedStrategy, strategies.FSDPStrategy, XLAStrategy
 
 
 def step_context(trainer: Trainer) -> StepContext:
@@ -37,13 +35,27 @@ def all_ranks_are_saving(trainer: Trainer) -> bool:
     return not (trainer.interrupted or _private.in_requeue_handler())
 
 
-def refuse_sharding(trainer: Trainer, piece: str) -> None:
-    """Refuse strategies that own the gradients, and so their scaling and their reduction."""
-    if is_instance(trainer.strategy, *_MANAGE_GRADIENTS):
+def refuse_strategy(trainer: Trainer, piece: str) -> None:
+    """Refuse strategies that own the gradients, or that give several ranks the same batch."""
+    strategy: Any = trainer.strategy
+    if is_instance(strategy, *_MANAGE_GRADIENTS):
         raise ValueError(
-            f"{piece} does not support {type(trainer.strategy).__name__}, which manages gradients "
-            f"itself. Use `strategy='ddp'` or a single device, or remove {piece}."
+            f"{piece} does not support {type(strategy).__name__}, which manages gradients itself. "
+            f"Use `strategy='ddp'` or a single device, or remove {piece}. {USE_FSDP2}"
         )
+    is_model_parallel = is_instance(strategy, strategies.ModelParallelStrategy)
+    if is_model_parallel and (size := strategy.device_mesh["tensor_parallel"].size()) > 1:
+        refuse_tensor_parallelism(piece, f"the strategy's `tensor_parallel_size` is {size}")
+
+
+def refuse_sharding(trainer: Trainer, piece: str) -> None:
+    """For a piece that needs whole parameters."""
+    if is_instance(trainer.strategy, strategies.ModelParallelStrategy):
+        raise ValueError(
+            f"{piece} does not support ModelParallelStrategy, which manages gradients itself. "
+            f"Use `strategy='ddp'` or a single device, or remove {piece}."
+        )
+    refuse_strategy(trainer, piece)
 
 
 def refuse_duplicate(trainer: Trainer, callback: object) -> None:

@@ -1,0 +1,121 @@
+"""A model with uneven and empty shards, tied and frozen weights, and the meshes to shard it on."""
+
+import functools
+import importlib
+import math
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from tests.trainers import NAMESPACES, make_trainer
+
+SHARDS, HYBRID = (2,), (2, 2)
+on_meshes = pytest.mark.parametrize("shape", [SHARDS, HYBRID], ids=["2", "2x2"])
+VOCABULARY, WIDTH, LENGTH = 11, 7, 5
+
+
+def run(ranks, shape, function, *args, **kwargs):
+    """Call ``function(shape, ...)`` on as many ranks as the mesh has."""
+    return ranks(math.prod(shape)).run(function, shape, *args, **kwargs)
+
+
+@functools.cache
+def mesh_of(shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+
+
+class Block(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
+        self.gate = nn.Linear(WIDTH, 1)  # one row, so that the other shards are empty
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(x))) * self.gate(x).sigmoid()
+
+
+class Network(nn.Module):
+    def __init__(self, depth=3, hidden=13):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.ModuleList(Block(hidden) for _ in range(depth))
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+        self.head.weight = self.embedding.weight
+        self.blocks[1].up.weight.requires_grad_(False)
+
+    def forward(self, batch):
+        x = self.embedding(batch["inputs"])
+        for block in self.blocks:
+            x = block(x)
+        return F.cross_entropy(self.head(x).float().flatten(0, 1), batch["labels"].flatten())
+
+
+def shard(network, shape, **options):
+    """Each block by itself, and the rest together. A shape of None leaves the model whole."""
+    for each in (*network.blocks, network) if shape else ():
+        fully_shard(each, mesh=mesh_of(shape), **options)
+    return network
+
+
+def batch_of(index, rank, samples=None):
+    """Batches differ in size and in padding, between ranks too."""
+    generator = torch.Generator().manual_seed(100 * index + rank)
+    size = samples or 2 + (index + 2 * rank) % 4, LENGTH
+    inputs, labels = (torch.randint(VOCABULARY, size, generator=generator) for _ in range(2))
+    labels[:, 1:][torch.rand(size, generator=generator)[:, 1:] < 0.3] = -100
+    return {"inputs": inputs, "labels": labels}
+
+
+def joined(batches):
+    return {key: torch.cat([each[key] for each in batches]) for key in batches[0]}
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def weights_of(model):
+    """All weights as one vector. Every rank of a sharded model must ask."""
+    return torch.cat([whole(each).flatten() for each in model.state_dict().values()])
+
+
+def gradients_of(model):
+    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+
+
+class ShardedHooks:
+    def __init__(self, shape, optimizer=torch.optim.SGD, lr=0.1, **options):
+        super().__init__()
+        self.network, self.shape, self.options = Network(), shape, options
+        self.make_optimizer = functools.partial(optimizer, lr=lr)
+
+    def configure_model(self):
+        if not isinstance(self.network.embedding.weight, DTensor):
+            shard(self.network, self.shape, **self.options)
+
+    def training_step(self, batch, batch_idx):
+        return self.network(batch)
+
+    def configure_optimizers(self):
+        return self.make_optimizer([each for each in self.parameters() if each.requires_grad])
+
+
+class Sharded(ShardedHooks, L.LightningModule):
+    pass
+
+
+def sharded_trainer(*, distributed_checkpoint=True, namespace=NAMESPACES[0], **settings):
+    strategy = importlib.import_module(namespace).strategies.ModelParallelStrategy(
+        data_parallel_size=dist.get_world_size(),
+        tensor_parallel_size=1,
+        save_distributed_checkpoint=distributed_checkpoint,
+    )
+    return make_trainer(namespace=namespace, strategy=strategy, **settings)
