@@ -4,15 +4,18 @@ Their modules are slow to import, so this looks for them only if they are loaded
 ``tests/sharded/test_private.py`` fails when one of the names moves.
 """
 
+import copy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 MESH_INFO = "mesh_info"
-"""The attribute of a parameter group whose class decides whether it all-reduces."""
+"""The attribute of a parameter group that names the ranks over which it all-reduces."""
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -39,9 +42,9 @@ def units(module: nn.Module) -> list[Any]:
 
 def parameter_groups(module: nn.Module) -> list[Any]:
     """What FSDP2 gathers and reduces in one collective. Its settings have setters only."""
-    states = (unit._get_fsdp_state() for unit in units(module))
     groups = (
-        getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] for state in states
+        getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for state in states(module)
     )
     return list(dict.fromkeys(group for several in groups for group in several if group))
 
@@ -74,13 +77,51 @@ def held_gradients(module: nn.Module) -> list[Tensor]:
     return [each for each in held if each is not None]
 
 
+class _Alone(dist.ProcessGroup):
+    """A group of one rank that reduces nothing. A real one's average is unreliable under NCCL."""
+
+    def allreduce(self, *_: Any) -> None:  # type: ignore[override]
+        """Leave the tensors as they are."""
+
+
 def mesh_info_without_replicas(group: Any) -> Any:
     """A value for ``MESH_INFO``. FSDP2's public hook runs after the all-reduce, not instead."""
-    common = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_common"]
-    info = common.FSDPMeshInfo(group.mesh_info.mesh, shard_mesh_dim=group.mesh_info.shard_mesh_dim)
-    if separate := getattr(group.mesh_info, "reduce_scatter_process_group", None):
-        info.reduce_scatter_process_group = separate
+    info = copy.copy(group.mesh_info)
+    info.replicate_process_group = _Alone(0, 1)  # type: ignore[call-arg]
     return info
+
+
+def has_separate_replicas(module: nn.Module) -> bool:
+    """Whether something has taken the all-reduce between replicas away."""
+    infos = (group.mesh_info for group in parameter_groups(module))
+    return any(isinstance(getattr(i, "replicate_process_group", None), _Alone) for i in infos)
+
+
+END_OF_BACKWARD = "_root_post_backward_final_callback"
+"""The method of one of ``states`` that reduces what is left, at the end of a backward pass."""
+
+
+def states(module: nn.Module) -> list[Any]:
+    """What FSDP2 keeps for each call of ``fully_shard``."""
+    return list(dict.fromkeys(unit._get_fsdp_state() for unit in units(module)))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run this after the callbacks that a backward pass has queued so far, or now outside one."""
+    if torch._C._current_graph_task_id() < 0:
+        callback()
+    else:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def reduces_over_replicas(group: Any) -> bool:
+    """Whether ``set_requires_gradient_sync`` and ``set_requires_all_reduce`` are both on."""
+    return bool(group.reduce_grads and group.all_reduce_grads)
+
+
+def wait_for_reduction(group: Any) -> None:
+    """Make ``.grad`` safe to read on this stream, even after ``set_is_last_backward(False)``."""
+    group._wait_for_post_backward()
 
 
 def unsupported_option(module: nn.Module) -> str | None:

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+from lightning_efficient._private_fsdp import has_separate_replicas
 from lightning_efficient._sharding import find_sharding, named_parameters, separate_replicas
 from tests.sharded.models import (
     HYBRID,
@@ -58,6 +59,29 @@ def gradients_of_a_replica(shape):
 
 def test_separate_replicas_average_inside_their_shard_group_only(ranks):
     run(ranks, HYBRID, gradients_of_a_replica)
+
+
+def accumulate_in_a_replica(shape):
+    plain, first = Network(), dist.get_rank() // 2 * 2
+    for index in range(2):
+        (sum(plain(batch_of(index, first + each)) for each in range(2)) / 2).backward()
+    # FSDP2 divides float16 by the size of its groups, where it asks the backend for an average.
+    for dtype, tolerance in [(None, 1e-5), (torch.float16, 5e-3)]:
+        network = shard(Network(), shape, mp_policy=MixedPrecisionPolicy(reduce_dtype=dtype))
+        with separate_replicas(network):
+            assert has_separate_replicas(network)
+            for index in range(2):
+                assert all(each.grad is None for each in network.parameters())
+                network.set_requires_all_reduce(index == 1)
+                network(batch_of(index, dist.get_rank())).backward()
+        assert not has_separate_replicas(network)
+        torch.testing.assert_close(
+            gradients_of(network), gradients_of(plain), rtol=tolerance, atol=tolerance
+        )
+
+
+def test_separate_replicas_hold_a_gradient_back_as_others_do(ranks):
+    run(ranks, HYBRID, accumulate_in_a_replica)
 
 
 def refusals(shape):
