@@ -16,6 +16,8 @@ REASONS: dict[str, str] = {
     # Precision
     "frequency": "No hook of a plugin can keep a step scheduler from stepping after a skip.",
     "found_inf": "A fused optimizer takes the flag that skips its step only as an attribute.",
+    "optimizer_state": "No hook surrounds the step by which torch makes an optimizer's state.",
+    "load_checkpoint": "A strategy that shards has loaded the optimizers before any hook runs.",
     #
     # Accumulation
     "accumulate_grad_batches": "Lightning takes the length of a window from nowhere else.",

@@ -68,6 +68,11 @@ def sharded_by_gathered(module: nn.Module) -> dict[Tensor, Tensor]:
     }
 
 
+def gathered_dtypes(module: nn.Module) -> dict[Tensor, Any]:
+    """The ``param_dtype`` of each sharded parameter's ``MixedPrecisionPolicy``, or None."""
+    return {each.sharded_param: each.mp_policy.param_dtype for each in _records(module)}
+
+
 def held_gradients(module: nn.Module) -> list[Tensor]:
     """What FSDP2 keeps out of ``.grad`` while a reduction is put off. It bears the loss scale."""
     held = [group._partial_reduce_output for group in parameter_groups(module)]

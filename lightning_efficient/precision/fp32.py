@@ -8,14 +8,16 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_efficient._private_fsdp import gathered_dtypes
 from lightning_efficient._selectors import Selector, select_modules
+from lightning_efficient._sharding import named_parameters
 
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 def refuse_reduced_weights(model: nn.Module) -> None:
     """Small updates vanish in half-precision weights, and their gradients cannot be unscaled."""
-    for name, parameter in model.named_parameters():
+    for name, parameter in named_parameters(model).items():
         if parameter.requires_grad and parameter.dtype not in (torch.float32, torch.complex64):
             raise ValueError(
                 f"Loss scaling updates fp32 master weights, but the trainable parameter "
@@ -26,7 +28,14 @@ def refuse_reduced_weights(model: nn.Module) -> None:
 def keep_in_fp32(model: nn.Module, selectors: Sequence[Selector]) -> list[RemovableHandle]:
     """Run the selected modules outside autocast until the handles are removed."""
     handles = []
-    for name, module in select_modules("fp32_modules", model, selectors).items():
+    selected = select_modules("fp32_modules", model, selectors)
+    gathered_as = gathered_dtypes(model) if selected else {}
+    for name, module in selected.items():
+        if any(gathered_as.get(parameter) in _HALVES for parameter in module.parameters()):
+            raise ValueError(
+                f"`fp32_modules` selects {name!r}, whose weights FSDP2 gathers in half precision. "
+                "Call `fully_shard` on that module first, with no `mp_policy`, or leave it out."
+            )
         if any(parameter.dtype in _HALVES for parameter in module.parameters()):
             raise ValueError(
                 f"`fp32_modules` selects {name!r}, whose weights are in half precision. Call "

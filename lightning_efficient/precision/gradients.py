@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_efficient import _private
+from lightning_efficient import _private, _private_fsdp, _sharding
 from lightning_efficient._context import context_of, unwrap
 from lightning_efficient._gradients import accelerator_of, gradient_values, optimized_parameters
 from lightning_efficient.precision.accounting import Verdict
@@ -25,7 +26,8 @@ class ScaledGradients:
         self._are_unscaled = True
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._all_optimizers: Callable[[], Sequence[Optimizer]] | None = None
-        self._parameters: list[Tensor] = list(self._module.parameters())
+        self._is_sharded = context_of(model).look_for_sharding("LossScaler") is not None
+        self._parameters = self._module_parameters()
         self._found: dict[int, Tensor] = {}  # by optimizer: 1 if unscaling met a non-finite value
         self._losses: list[Tensor] = []  # of the backward passes that the next check answers for
         self._losses_are_checked = False
@@ -40,6 +42,11 @@ class ScaledGradients:
         """Where the model computes."""
         return accelerator_of(self._parameters)
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether this rank holds only a shard of each gradient."""
+        return self._is_sharded
+
     def restrict_to(self, optimizers: Callable[[], Sequence[Optimizer]] | None) -> None:
         """Leave alone the parameters that none of these optimizers holds."""
         self._all_optimizers = optimizers
@@ -47,6 +54,8 @@ class ScaledGradients:
     def index(self, optimizer: Optimizer) -> int:
         """A number for the optimizer, in order of first appearance."""
         if (reference := weakref.ref(optimizer)) not in self._optimizers:
+            # A model may be sharded at any time before its optimizer is made.
+            self._is_sharded = context_of(self._model).look_for_sharding("LossScaler") is not None
             if self._are_unscaled and self._all_optimizers is None:
                 # Parameters outside the model were unknown until now, and so are still scaled.
                 known = set(self._parameters)
@@ -65,6 +74,10 @@ class ScaledGradients:
         """Bring earlier gradients to the ``scale`` of those about to be added to them."""
         if scale != self._scale:
             _private.multiply_all(gradient_values(self._parameters), scale / self._scale)
+        if self._is_sharded and scale != self._scale_of_backward:
+            # What FSDP2 has yet to reduce is out of everybody's sight, and so is never unscaled.
+            held = _private_fsdp.held_gradients(self._module)
+            _private.multiply_all(held, scale / self._scale_of_backward)
         self._scale = self._scale_of_backward = scale
         self._are_unscaled = False
         self._found.clear()
@@ -121,7 +134,12 @@ class ScaledGradients:
             return {self.index(each): optimized_parameters(each) for each in self._all_optimizers()}
         living = {index: each() for index, each in enumerate(self._optimizers)}
         groups = {index: optimized_parameters(each) for index, each in living.items() if each}
-        return groups | {-1: list(self._module.parameters())} if with_rest else groups
+        return groups | {-1: self._module_parameters()} if with_rest else groups
+
+    def _module_parameters(self) -> list[Tensor]:
+        if self._is_sharded:
+            return list(_sharding.named_parameters(self._module).values())
+        return list(self._module.parameters())
 
     def _unscale_and_check(self, parameters: Sequence[Tensor], inverse_scale: float) -> Tensor:
         groups = defaultdict(list)
@@ -176,25 +194,30 @@ class Check:
         if self._copied is not None:
             self._copied.synchronize()
         overflows, bad_losses, loss_sum = self._figures.tolist()
+        culprits = self._culprits() if overflows else ()
         return Verdict(
             has_gradients=bool(self._parameters or overflows),
             overflowed=overflows > 0,
             loss_was_finite=bad_losses == 0,
             last_loss=loss_sum / self._world_size if self._has_loss else None,
-            parameters=(self._context.overflow_sources or self._culprits()) if overflows else (),
+            parameters=culprits,
         )
 
-    def _culprits(self) -> list[str]:
-        if not self._parameters:
-            return []
+    def _culprits(self) -> Sequence[str]:
+        sources, sharding = self._context.overflow_sources, self._context.sharding
+        if not self._parameters or (sources and sharding is None):
+            return sources
         if self._magnitudes is None:
             self._magnitudes = _magnitudes(self._parameters, self._device)
-        names = {id(each): name for name, each in unwrap(self._model).module.named_parameters()}
-        flags = self._magnitudes.isfinite().tolist()
-        return [
+        flags = (~self._magnitudes.isfinite()).float()
+        if sharding is not None:  # any one shard may hold the overflow
+            dist.all_reduce(flags, group=sharding.shard_group)
+        named = _sharding.named_parameters(unwrap(self._model).module)
+        names = {id(each): name for name, each in named.items()}
+        return sources or [
             names.get(id(parameter), "(outside the module)")
-            for parameter, is_finite in zip(self._parameters, flags, strict=True)
-            if not is_finite
+            for parameter, has_overflowed in zip(self._parameters, flags.tolist(), strict=True)
+            if has_overflowed
         ]
 
 

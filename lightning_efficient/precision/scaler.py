@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from lightning_efficient._arguments import check_choice, check_integer
 from lightning_efficient._closures import single_use
 from lightning_efficient._context import context_of, unwrap
-from lightning_efficient._gradients import refuse_sharded
 from lightning_efficient._selectors import Selectors, check_selectors
 from lightning_efficient.precision import stepping
 from lightning_efficient.precision.accounting import (
@@ -51,8 +50,8 @@ class LossScaler(Counted):
     """``GradScaler``'s methods, for steps that are skipped without a trace, and counted.
 
     Args:
-        model: A plain, DDP or Fabric module, or a LightningModule. It should hold all that is
-            trained: other parameters are known only from their optimizer's first step.
+        model: A plain, DDP, FSDP2 or Fabric module, or a LightningModule. It should hold all that
+            is trained: other parameters are known only from their optimizer's first step.
         precision: "16-mixed", or "bf16-mixed" for the same guard and counts with no scaling.
         init_scale: The first loss scale, and the only one if ``dynamic`` is False.
         growth_factor: Multiplies the scale after ``growth_interval`` clean steps in a row.
@@ -89,12 +88,12 @@ class LossScaler(Counted):
         if precision == "bf16-mixed":
             self._rule = replace(self._rule, init_scale=1, min_scale=1, max_scale=1, dynamic=False)
         self._max_skips = check_integer("max_consecutive_skips", max_consecutive_skips, 0)
-        refuse_sharded(module, "LossScaler")
+        self._gradients = ScaledGradients(model)
         refuse_reduced_weights(module)
         self._handles = keep_in_fp32(module, check_selectors("fp32_modules", fp32_modules))
 
         self._scale, self._counts = self._rule.start(), NO_STEPS
-        self._gradients, self._buffers = ScaledGradients(model), BufferSnapshot(module)
+        self._buffers = BufferSnapshot(module)
         self._is_managed = self._is_watched = False
         self._ever_stepped: set[int] = set()
         # The window, up to `update`.
@@ -301,7 +300,10 @@ class LossScaler(Counted):
         if index not in self._checks:
             is_queued = self._gradients.device.type not in _SYNCHRONOUS_DEVICES
             deferred = (
-                is_queued and stepping.skips_on_device(optimizer) and self._buffers.is_small()
+                is_queued
+                and not self._gradients.is_sharded  # naming the culprits is then a collective
+                and stepping.skips_on_device(optimizer)
+                and self._buffers.is_small()
             )
             self._checks[index] = self._gradients.check(
                 optimizer, again=self._is_watched, deferred=deferred

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lightning_efficient import _private
 from lightning_efficient._gradients import is_torchs_own, optimized_parameters
 from lightning_efficient._patches import Patches
+from lightning_efficient._private_fsdp import is_creating_optimizer_state
 from lightning_efficient.precision.gradients import ScaledGradients
 
 _GUARDED: weakref.WeakSet[ScaledGradients] = weakref.WeakSet()
@@ -95,6 +96,8 @@ def _refuse_unchecked_step(optimizer: Optimizer, *_: object) -> None:
         return
     for gradients in list(_GUARDED):
         if not gradients.guarded().isdisjoint(optimized_parameters(optimizer)):
+            if is_creating_optimizer_state():  # on zeros of its own
+                return
             raise RuntimeError(
                 f"{type(optimizer).__name__}.step() was called directly, so loss scaling could not "
                 "skip an overflow. Call `scaler.step(optimizer)` or, under LossScalingPrecision, "

@@ -21,7 +21,8 @@ from lightning_efficient.precision.fp32 import keep_in_fp32
 from lightning_efficient.precision.scaler import DTYPES, LossScaler
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Charts, Precision, is_instance, is_overridden
-from lightning_efficient.trainer.run import refuse_sharding, step_context
+from lightning_efficient.trainer.run import refuse_strategy, step_context
+from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
 
 class LossScalingPrecision(Precision, Counted):
@@ -82,7 +83,7 @@ class LossScalingPrecision(Precision, Counted):
         self._scaler = self._make_scaler(nn.Module())
         self._fp32_modules = check_selectors("fp32_modules", fp32_modules)
         self._fp32_hooks: list[RemovableHandle] = []
-        self._held_schedulers = Patches()
+        self._held_schedulers, self._strategy_patches = Patches(), Patches()
         self._trainer: Trainer | None = None
         self._device_type = "cpu"
         self._in_training_step = self._has_stepped = False
@@ -104,11 +105,12 @@ class LossScalingPrecision(Precision, Counted):
         self._disconnect()
         module = next(each for each in model.modules() if is_instance(each, LightningModule))
         self._trainer = trainer = module.trainer
-        refuse_sharding(trainer, "LossScalingPrecision")
+        refuse_strategy(trainer, "LossScalingPrecision")
         self._device_type = trainer.strategy.root_device.type
         self._fp32_hooks = keep_in_fp32(module, self._fp32_modules)
         if trainer.state.fn == "fit":
-            step_context(trainer)  # finds the ranks of a strategy that has no DDP wrapper
+            step_context(trainer).look_for_sharding("LossScalingPrecision")
+            keep_unstepped_optimizers(trainer, self._strategy_patches)
             self._move_scaler_to(module)
             readers = [module, *trainer.callbacks]  # type: ignore[attr-defined]
             watched = any(is_overridden("on_after_backward", reader) for reader in readers)
@@ -205,6 +207,7 @@ class LossScalingPrecision(Precision, Counted):
 
     def _disconnect(self) -> None:
         self._scaler.close()
+        self._strategy_patches.restore()
         self._held_schedulers.restore()
         while self._fp32_hooks:
             self._fp32_hooks.pop().remove()

@@ -17,6 +17,9 @@ def look_at_parameters(shape):
     assert fsdp.units(network) == [network, *network.blocks]
     assert (len(fsdp.parameter_groups(network)), fsdp.parameter_groups(plain)) == (4, [])
     assert fsdp.sharded_parameters(network) == sharded
+    assert fsdp.gathered_dtypes(network) == dict.fromkeys(sharded)
+    halved = shard(Network(), shape, mp_policy=MixedPrecisionPolicy(torch.float16))
+    assert set(fsdp.gathered_dtypes(halved).values()) == {torch.float16}
     loss = network(batch_of(0, 0))
     assert fsdp.sharded_by_gathered(network)[network.embedding.weight] is weight
     loss.backward()
