@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 
 from torch import nn
 
+from lightning_efficient.activations.blocks import own_class
 from lightning_efficient.activations.trace import Absence, BlockCall, Gradient, Trace
 
 
@@ -22,7 +23,7 @@ def note_absences(trace: Trace, blocks: Mapping[str, nn.Module]) -> None:
     }
     families: defaultdict[tuple[str, type], list[str]] = defaultdict(list)
     for name, block in blocks.items():
-        families[name.rpartition(".")[0], type(block)].append(name)
+        families[name.rpartition(".")[0], own_class(block)].append(name)
 
     for family in families.values():
         shapes = {name: _shapes(blocks[name]) for name in family}

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from lightning_efficient._selectors import Selector, Selectors, check_selectors, select_modules
+from lightning_efficient.activations._private_fsdp import class_before_sharding
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -50,8 +51,15 @@ def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def _repeated(modules: list[nn.Module], qualifies: Callable[[nn.Module], bool]) -> set[nn.Module]:
     qualified = [module for module in modules if qualifies(module)]
-    counts = Counter(map(parametrize.type_before_parametrizations, qualified))
-    return {m for m in qualified if counts[parametrize.type_before_parametrizations(m)] > 1}
+    counts = Counter(map(own_class, qualified))
+    return {m for m in qualified if counts[own_class(m)] > 1}
+
+
+def own_class(module: nn.Module) -> type:
+    """The class that a module had before it was sharded or parametrized."""
+    if (kind := class_before_sharding(module)) is type(module):
+        return parametrize.type_before_parametrizations(module)
+    return kind.__bases__[0] if parametrize.is_parametrized(module) else kind
 
 
 def _outermost(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
@@ -70,7 +78,7 @@ def _is_stage(module: nn.Module, blocks: set[nn.Module]) -> bool:
         count > 1
         for container in (module, *module.children())
         if isinstance(container, _CONTAINERS)
-        for count in Counter(type(m) for m in container.children() if m in blocks).values()
+        for count in Counter(own_class(m) for m in container.children() if m in blocks).values()
     )
 
 

@@ -24,8 +24,10 @@ from lightning_efficient.activations.plan import Plan
 from lightning_efficient.activations.planning import Planning
 from lightning_efficient.activations.sandbox import Observer, probe_step
 from lightning_efficient.activations.surroundings import Cleared, Loop
+from lightning_efficient.activations.units import refuse_other_sharding
 from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
 
+_PIECE = "Activation checkpointing"
 _SETTLING_STEPS = 3
 
 
@@ -44,6 +46,7 @@ class CheckpointHandle:
         verify: bool,
     ) -> None:
         self._model, self._verify = unwrap(model).module, verify
+        refuse_other_sharding(self._model, _PIECE)
         try:
             blocks = choose_blocks(self._model, selectors)
         except ValueError:
@@ -117,6 +120,8 @@ class CheckpointHandle:
 
     def check_can_plan(self) -> None:
         """Refuse a model whose first step cannot be undone."""
+        if context_of(self._model).look_for_sharding(_PIECE):
+            raise ValueError(f"{_PIECE} cannot rehearse a sharded model. Give no budget.")
         if any(map(is_lazy, self._model.parameters())):
             raise ValueError(
                 "Activation checkpointing cannot plan for lazy modules that are not initialized. "

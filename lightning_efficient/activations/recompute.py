@@ -6,7 +6,7 @@ takes more host time than all of this.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_efficient import _private
 from lightning_efficient._generators import Autocast
+from lightning_efficient.activations._private_fsdp import as_in_backward, parameter_tables
 from lightning_efficient.activations.history import History
 from lightning_efficient.activations.selective import KeptResults
 from lightning_efficient.activations.snapshot import Snapshot
-from lightning_efficient.activations.tensors import is_plain
+from lightning_efficient.activations.tensors import is_freed, is_plain
 from lightning_efficient.activations.verify import Fingerprint, fingerprints, largest_difference
 
 _ADVICE = (
@@ -74,6 +75,7 @@ class Recomputation:
         history: What its earlier calls have shown. This call adds to it.
         kept: The results that are not computed again.
         on_verified: Turns verification on, and is called once the second run has matched.
+        units: The sharded modules inside the block. FSDP2 alone decides which weights they show.
     """
 
     def __init__(
@@ -84,8 +86,9 @@ class Recomputation:
         history: History,
         kept: KeptResults | None,
         on_verified: Callable[[], None] | None,
+        units: Sequence[nn.Module] = (),
     ) -> None:
-        self._name, self._module, self._forward = name, module, forward
+        self._name, self._module, self._forward, self._units = name, module, forward, units
         self._history, self._kept, self._on_verified = history, kept, on_verified
         self._saved: list[Any] = []  # of the latest run, with None for each that backward has read
         self._versions: list[int] = []
@@ -100,7 +103,8 @@ class Recomputation:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the forward pass."""
         self._keywords = tuple(kwargs)
-        self._snapshot = Snapshot([self._module], (*args, *kwargs.values()), self._history)
+        arguments, tables = (*args, *kwargs.values()), parameter_tables(self._units)
+        self._snapshot = Snapshot([self._module], arguments, self._history, leave_alone=tables)
         self._autocast = Autocast(self._snapshot.devices)
         try:
             # Its tensors stay until it ends: no more memory than the recomputation will need.
@@ -179,9 +183,16 @@ class Recomputation:
                 f"forward and the backward pass, so `{self._name}` cannot be recomputed. Step the "
                 "optimizer after the last backward pass that uses this forward pass."
             )
+        if self._is_watchful and not self._units and any(map(is_freed, self._snapshot.weights)):
+            raise RuntimeError(
+                f"`{self._name}` cannot be recomputed, because its weights are not in memory "
+                "during its backward pass. Remove `set_unshard_in_backward(False)`, or leave the "
+                "block out of `modules`."
+            )
         collector = _Collector(len(self._saved))
         try:
-            self._recompute(collector)
+            with as_in_backward(self._units):
+                self._recompute(collector)
             self._compare(collector.saved)
             self._saved, self._versions = collector.saved, collector.versions
         finally:

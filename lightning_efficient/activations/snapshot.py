@@ -27,7 +27,7 @@ from lightning_efficient._structures import (
     rebuilt,
 )
 from lightning_efficient.activations.history import Containers, History, Place, Walk, refill
-from lightning_efficient.activations.tensors import HeldTensor, checksum, is_plain
+from lightning_efficient.activations.tensors import HeldTensor, checksum, is_freed, is_plain
 
 # Up to this many elements, a copy is cheaper than finding out whether one is needed.
 _SMALL = 2**14
@@ -65,17 +65,22 @@ class Snapshot:
         arguments: What it is called with.
         history: Tells which tensors to copy. None copies the arguments and small tensors, for
             callers who guard the rest in another way.
+        leave_alone: Containers that are neither looked into nor rewound.
     """
 
     def __init__(
-        self, owners: Sequence[Any], arguments: Sequence[Any], history: History | None
+        self,
+        owners: Sequence[Any],
+        arguments: Sequence[Any],
+        history: History | None,
+        leave_alone: Sequence[Any] = (),
     ) -> None:
         self.tensors: list[HeldTensor] = []
         """The tensors whose values are recorded."""
         self.weights: list[Tensor] = []
         """The parameters that are referred to, on the assumption that they stay as they are."""
         self._history, self._root = history, owners[0]
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {id(each): each for each in leave_alone}
         self._records: list[_Record] = []
         self._plain: list[Any] = []  # containers that hold no tensor to replace
         self._accessors: list[Accessor] = []
@@ -111,7 +116,7 @@ class Snapshot:
         for place, held, original, version, before in self._watched:
             # A write through `.data` shows only in the checksum.
             if _private.version(original) != version or (
-                before is not None and not before.equal(checksum(original))
+                before is not None and not (is_freed(original) or before.equal(checksum(original)))
             ):
                 written.add(place)
                 if self._history and self._history.may_have_missed(original, version):

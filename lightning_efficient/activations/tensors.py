@@ -20,6 +20,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Sharding and offloading free a plain tensor's storage and keep its shape."""
+    return is_plain(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors among an operator's arguments or results, which nest in sequences only.
 

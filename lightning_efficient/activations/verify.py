@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_efficient.activations.tensors import is_plain
+from lightning_efficient.activations.tensors import is_freed, is_plain
 
 _SAMPLES = 256
 # Kernels that add in an arbitrary order differ by some units in the last place, and may tip a few
@@ -36,7 +36,7 @@ def fingerprints(saved: Sequence[Tensor], leave_out: Container[int]) -> dict[int
 
 def _fingerprint(tensor: Tensor) -> Fingerprint | None:
     """None for a tensor without entries, or whose entries cannot simply be read."""
-    if not (is_plain(tensor) and tensor.numel()):
+    if not (is_plain(tensor) and tensor.numel()) or is_freed(tensor):
         return None
     requires_grad, tensor = tensor.requires_grad, torch.atleast_1d(tensor.detach())
     if tensor.is_complex():

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -15,9 +15,11 @@ from lightning_efficient._generators import accessor_of
 from lightning_efficient._lazy import lazy_names
 from lightning_efficient._patches import Patches
 from lightning_efficient._structures import leaves
+from lightning_efficient.activations._private_fsdp import units_among
 from lightning_efficient.activations.history import History
 from lightning_efficient.activations.recompute import Recomputation, nesting
 from lightning_efficient.activations.selective import KeptResults, OperatorKey
+from lightning_efficient.activations.units import gathered_together
 
 if not TYPE_CHECKING:  # their released import path
     __getattr__ = lazy_names(
@@ -50,6 +52,9 @@ class CheckpointedForward:
         has_own_checkpoint: Whether the model was seen to use torch's checkpoint on it too.
     """
 
+    _submodules: Sequence[nn.Module] | None = None  # older pickles lack these two
+    _units: Sequence[nn.Module] = ()
+
     def __init__(self, name: str, module: nn.Module) -> None:
         self.is_excluded = self.has_own_checkpoint = False
         self._name, self._module = name, module
@@ -62,6 +67,7 @@ class CheckpointedForward:
         self._lazy = _is_lazy(module)
         self._stateless = _is_stateless(module)
         self._recurrent: list[nn.RNNBase] | None = None
+        self._find_units()
         self.choose(RECOMPUTE)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -69,6 +75,7 @@ class CheckpointedForward:
         if "_module" not in state:
             module = state["module"]  # it may still be empty, so it cannot be looked into
             vars(self).update(vars(CheckpointedForward(type(module).__name__, nn.Module())))
+            self._submodules = None
             state = {"_module": module, "_shadowed": state["shadowed"], "_users": [True]} | {
                 name: state[name] for name in ("choice", "_kept_operators", "_lazy", "_stateless")
             }
@@ -115,6 +122,10 @@ class CheckpointedForward:
         return bound
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self._find_units()
+        if self._units and self._users and torch.is_grad_enabled():
+            return self._call_around_units(args, kwargs)
         if self.choice is KEEP:
             return self._forward(*args, **kwargs)
         if not torch.is_grad_enabled():
@@ -134,8 +145,23 @@ class CheckpointedForward:
             return self._shadowed(*args, **kwargs)
         return type(self._module).forward(self._module, *args, **kwargs)
 
+    def _find_units(self) -> None:
+        """For each call, because the block's modules may be sharded after it was wrapped."""
+        if self._submodules is None:
+            self._submodules = list(self._module.modules())[1:]
+        self._units = units_among(self._submodules)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call_around_units(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.choice is KEEP:
+            return gathered_together(self._units, lambda: self._forward(*args, **kwargs))
+        return gathered_together(self._units, lambda: self._checkpoint(args, kwargs))
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _checkpoint_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._find_units()
+        if self._units:
+            return self._call_around_units(args, kwargs)
         return self._checkpoint(args, kwargs)
 
     @_private.hidden_from_compiler
@@ -154,7 +180,7 @@ class CheckpointedForward:
             kept = KeptResults(self._kept_operators, verify=self._is_new_choice)
         written = self._history.written_count
         call = (self._recomputation or functools.partial(Recomputation, self._name))(
-            self._module, self._forward, self._history, kept, self._verification()
+            self._module, self._forward, self._history, kept, self._verification(), self._units
         )
         output = call.run(args, kwargs)
         self._is_new_choice = False

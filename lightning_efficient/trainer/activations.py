@@ -18,7 +18,7 @@ from lightning_efficient.activations.plan import Plan
 from lightning_efficient.activations.surroundings import Cleared, Loop
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
-from lightning_efficient.trainer.run import refuse_duplicate, refuse_sharding
+from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
 
 
 class ActivationCheckpointing(Callback):
@@ -77,7 +77,7 @@ class ActivationCheckpointing(Callback):
         """Refuse what cannot work, and wrap the blocks if they exist yet."""
         if stage != "fit":
             return
-        refuse_sharding(trainer, type(self).__name__)
+        refuse_strategy(trainer, type(self).__name__)
         refuse_duplicate(trainer, self)
         if self._rehearses:
             _check_step_can_be_rehearsed(pl_module)

@@ -1,0 +1,168 @@
+"""Recomputation under FSDP2: the gradients of one process, and no collective more than without."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+from lightning_efficient import ActivationCheckpointing, _private, checkpoint_modules
+from tests.activations.models import CHOICES, assert_identical
+from tests.sharded.models import (
+    SHARDS,
+    Network,
+    Sharded,
+    batch_of,
+    gradients_of,
+    mesh_of,
+    on_meshes,
+    run,
+    sharded_trainer,
+    weights_of,
+)
+from tests.trainers import loader
+
+LAYOUTS = {
+    "blocks": lambda network: [*network.blocks],
+    "one block": lambda network: [network.blocks[1]],
+    "around the blocks": lambda network: [],
+    "inside the blocks": lambda network: [m for b in network.blocks for m in b.children()],
+    "both": lambda network: [m for b in network.blocks for m in (b.up, b.gate, b)],
+}
+BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+OPTIONS = {}, {"reshard_after_forward": False}, {"mp_policy": BF16}
+
+
+def shard_as(layout, network, shape, **options):
+    # Units that are single layers return views, of which FSDP2 warns.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    for each in (*LAYOUTS[layout](network), network):
+        fully_shard(each, mesh=mesh_of(shape), **options)
+    return network
+
+
+def collectives(network):
+    """How many have reached the backend of each of the mesh's groups."""
+    mesh = next(network.blocks.parameters()).device_mesh
+    return torch.tensor([_private.collectives_so_far(group) for group in mesh.get_all_groups()])
+
+
+def accumulate(network, passes=2):
+    for index in range(passes):
+        network(batch_of(index, dist.get_rank())).backward()
+
+
+def gradients_of_one_process(passes=2):
+    network, ranks = Network(), dist.get_world_size()
+    for index in range(passes):
+        sum(network(batch_of(index, rank)) / ranks for rank in range(ranks)).backward()
+    return gradients_of(network)
+
+
+def outcome(network, step=accumulate):
+    before = collectives(network)
+    step(network)
+    counts = collectives(network) - before
+    assert counts.all()
+    return gradients_of(network), counts
+
+
+def count_runs(network):
+    """A block's gate is its last layer, so it runs twice only if the whole block does."""
+    runs = []
+    for block in network.blocks:
+        block.gate.register_forward_pre_hook(lambda *_, append=runs.append: append(None))
+    return runs
+
+
+def recompute(shape, layout):
+    for index, options in enumerate(OPTIONS if shape == SHARDS else OPTIONS[:1]):
+        expected = outcome(shard_as(layout, Network(), shape, **options))
+        if not options:
+            torch.testing.assert_close(expected[0], gradients_of_one_process())
+        network = Network()
+        runs = count_runs(network)
+        if index == 1:
+            checkpoint_modules(network)
+        shard_as(layout, network, shape, **options)
+        if index != 1:
+            checkpoint_modules(network)
+        assert_identical(outcome(network), expected)
+        assert len(runs) == 2 * 2 * 3
+
+
+@on_meshes
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gradients_and_collectives_are_those_without_recomputation(ranks, shape, layout):
+    run(ranks, shape, recompute, layout)
+
+
+def two_passes_then_backward(network):
+    sum(network(batch_of(index, dist.get_rank())) for index in range(2)).backward()
+
+
+def hold_weights_and_gradients(network):
+    for index, is_last in enumerate([False, False, True]):
+        network.set_reshard_after_backward(is_last)
+        network.set_requires_gradient_sync(is_last)
+        network(batch_of(index, dist.get_rank())).backward()
+
+
+def prefetch_explicitly(network):
+    units = [m for m in network.blocks.modules() if hasattr(m, "unshard")]
+    for unit, following in itertools.pairwise(units):
+        unit.set_modules_to_forward_prefetch([following])
+    accumulate(network)
+
+
+def choose_differently(shape, layout):
+    choices = [None, *CHOICES.values()]
+    steps = accumulate, two_passes_then_backward, hold_weights_and_gradients, prefetch_explicitly
+    for step in steps:
+        expected = outcome(shard_as(layout, Network(), shape), step)
+        network = shard_as(layout, Network(), shape)
+        for index, forward in enumerate(checkpoint_modules(network).forwards.values()):
+            forward.choose(choices[(index + dist.get_rank()) % 3])
+        assert_identical(outcome(network, step), expected)
+
+
+@pytest.mark.parametrize("layout", ["blocks", "inside the blocks", "both"])
+def test_ranks_that_recompute_different_blocks_stay_in_step(ranks, layout):
+    run(ranks, SHARDS, choose_differently, layout)
+
+
+def fit(shape, *callbacks):
+    model, trainer = Sharded(shape), sharded_trainer(callbacks=list(callbacks))
+    trainer.fit(model, loader([batch_of(index, dist.get_rank()) for index in range(4)]))
+    return weights_of(model)
+
+
+def fit_with_callback(shape):
+    callback = ActivationCheckpointing()
+    assert_identical(fit(shape, callback), fit(shape))
+    return callback.plan.checkpointed_modules
+
+
+@on_meshes
+def test_the_callback_finds_the_blocks_of_configure_model(ranks, shape):
+    assert run(ranks, shape, fit_with_callback)[0] == [f"network.blocks.{i}" for i in range(3)]
+
+
+def refuse(shape):
+    network = Network(hidden=12)
+    parallelize_module(network.blocks[0].up, mesh_of(shape), ColwiseParallel())
+    with pytest.raises(ValueError, match=r"tensor parallelism: 'blocks\.0\.up\.weight'"):
+        checkpoint_modules(network)
+
+    network = shard_as("blocks", Network(), shape)
+    network.blocks[2].set_unshard_in_backward(False)
+    checkpoint_modules(network)
+    with pytest.raises(RuntimeError, match=r"`blocks\.2` .* `set_unshard_in_backward\(False\)`"):
+        accumulate(network)
+
+
+def test_refusals(ranks):
+    run(ranks, SHARDS, refuse)
