@@ -55,9 +55,9 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
 
 
-def local_sgd(ranks, steps, every, build=adamw, step=take_step, outer=None):
+def local_sgd(ranks, steps, every, build=adamw, step=take_step, outer=None, make=network):
     """All ranks in one process. ``outer`` builds torch's optimizer for the mean update."""
-    shared = network()
+    shared = make()
     models = [copy.deepcopy(shared) for _ in range(ranks)]
     optimizers = [build(model.parameters()) for model in models]
     outer = (outer or (lambda weights: torch.optim.SGD(weights, lr=1)))(shared.parameters())
