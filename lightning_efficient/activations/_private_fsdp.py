@@ -1,6 +1,6 @@
 """The private names of FSDP2 that only recomputation and rehearsals use, each with its reason.
 
-``tests/sharded/test_activations.py`` fails when one of them moves.
+``test_activations.py`` and ``test_budget.py`` in ``tests/sharded`` fail when one of them moves.
 """
 
 import sys
@@ -8,7 +8,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from lightning_efficient.activations.history import Containers
+
+START_GATHER, END_GATHER = "unshard", "wait_for_unshard"
+END_FORWARD, REDUCE = "post_forward", "post_backward"
+"""The methods of a parameter group that allocate memory, or communicate."""
+
+# What FSDP2's objects hold between two steps. They lack some of these names in some releases.
+_BETWEEN_STEPS: dict[str, Any] = {
+    **dict.fromkeys(("reduce_grads", "all_reduce_grads", "reshard_after_backward"), True),
+    "is_last_backward": True,
+    "post_backward_final_callback_queued": False,
+    **dict.fromkeys(("iter_forward_root", "all_gather_state", "_all_gather_result")),
+    **dict.fromkeys(("reduce_scatter_state", "_all_reduce_state", "_partial_reduce_output")),
+    "unsharded_accumulated_grad": None,
+}
+_EMPTY_BETWEEN_STEPS = (
+    *("all_gather_outputs", "_unsharded_inner_tensors", "reduce_scatter_states"),
+    *("post_forward_order", "_post_forward_indices", "_modules_to_run_forward"),
+)
 
 
 def units_among(modules: Sequence[nn.Module]) -> list[Any]:
@@ -56,6 +77,57 @@ def as_in_backward(units: Sequence[Any]) -> Iterator[None]:
     finally:
         for state, phase in before:
             state._training_state = phase
+
+
+def groups_of(units: Sequence[Any]) -> list[Any]:
+    """What FSDP2 gathers and reduces in one collective."""
+    return list(dict.fromkeys(group for unit in units for group in _groups(unit)))
+
+
+def weights_of(group: Any) -> list[tuple[Tensor, Tensor | None]]:
+    """Each sharded parameter, and the stand-in that autograd sees, once that has been gathered."""
+    return [(p.sharded_param, getattr(p, "_unsharded_param", None)) for p in group.fsdp_params]
+
+
+@contextmanager
+def set_aside(units: Sequence[Any]) -> Iterator[None]:
+    """Give the units a state as before their first gather, and afterwards the one that they had.
+
+    Weights that are gathered stay so: freeing them would cost this rank alone a collective.
+    Methods that others have patched are set aside too.
+    """
+    states, groups = [unit._get_fsdp_state() for unit in units], groups_of(units)
+    records = [each for group in groups for each in group.fsdp_params]
+    shared = (each for state in states for each in (state._state_ctx, state._comm_ctx))
+    owners = dict.fromkeys([*states, *shared, *groups, *(g.comm_ctx for g in groups), *records])
+    tables = [vars(owner) for owner in owners]
+    parts = [part for table in tables for part in table.values() if type(part) in (list, set, dict)]
+    before = Containers([*tables, *parts, *parameter_tables(units)])
+    for owner in owners:
+        _start_afresh(owner)
+    try:
+        for group in groups:
+            group._to_sharded()
+        yield
+    finally:
+        for device in {group.device for group in groups if group.device.type != "cpu"}:
+            torch.get_device_module(device).synchronize(device)  # FSDP2's streams may be at work
+        for each in records:
+            each.free_unsharded_param()
+        before.restore()
+
+
+def _start_afresh(owner: Any) -> None:
+    table = vars(owner)
+    for name, value in list(table.items()):
+        if name in _BETWEEN_STEPS:
+            table[name] = _BETWEEN_STEPS[name]
+        elif name in _EMPTY_BETWEEN_STEPS:
+            value.clear()
+        elif name == "_training_state":
+            table[name] = type(value).IDLE
+        elif name == "_unsharded_param" or callable(getattr(type(owner), name, None)):
+            del table[name]
 
 
 def _groups(unit: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 
 from torch import nn
 
+from lightning_efficient._private_fsdp import local
 from lightning_efficient.activations.blocks import own_class
 from lightning_efficient.activations.trace import Absence, BlockCall, Gradient, Trace
 
@@ -43,7 +44,9 @@ def note_absences(trace: Trace, blocks: Mapping[str, nn.Module]) -> None:
             trace.absences[name] = Absence(sibling, start, backward, is_last)
             for parameter in blocks[name].parameters():
                 if parameter.requires_grad:
-                    trace.gradients.setdefault(id(parameter), Gradient(parameter.nbytes, backward))
+                    trace.gradients.setdefault(
+                        id(parameter), Gradient(local(parameter).nbytes, backward)
+                    )
     trace.calls = [call for call in trace.calls if call.name not in trace.absences]
 
 

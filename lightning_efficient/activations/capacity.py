@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_efficient import _private_fsdp as fsdp
 from lightning_efficient._context import Footprint
+from lightning_efficient._sharding import named_parameters
 from lightning_efficient.activations.optimizers import bytes_on
+from lightning_efficient.activations.tensors import is_freed, is_plain
 
 MARGIN = "Margin"
 # For what no tensor shows. An accelerator's cache of blocks fragments, and its libraries grow.
@@ -42,8 +45,10 @@ class Capacity:
         local_ranks: int | None,
     ) -> None:
         self._model, self._device = model, device
-        gradients = bytes_on(device, [[parameter.grad for parameter in model.parameters()]])
-        known = self._weights() + gradients + sum(each.existing for each in footprints.values())
+        gradients = [parameter.grad for parameter in named_parameters(model).values()]
+        gathered = [each for each in fsdp.sharded_by_gathered(model) if not is_freed(each)]
+        of_step = bytes_on(device, [gradients, gathered, fsdp.held_gradients(model)])
+        known = self._weights() + of_step + sum(each.existing for each in footprints.values())
         self._others: dict[str, int] = {}
         if device.type == "cpu":
             self.total = total or known + available_on_host() // (local_ranks or _local_ranks())
@@ -66,7 +71,12 @@ class Capacity:
         return {name: size for name, size in parts.items() if size}
 
     def _weights(self) -> int:
-        return bytes_on(self._device, [self._model.parameters(), self._model.buffers()])
+        parameters = named_parameters(self._model).values()
+        shards = (fsdp.local(each) for each in parameters if fsdp.is_dtensor(each))
+        padding = sum(
+            each.untyped_storage().nbytes() - each.nbytes for each in shards if is_plain(each)
+        )
+        return bytes_on(self._device, [parameters, self._model.buffers()]) + padding
 
     def _ask_driver(self, backend: Any) -> int:
         if self._device.type == "mps":

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,17 +13,19 @@ from torch.optim import Optimizer
 
 from lightning_efficient import _private
 from lightning_efficient._arguments import check_flag
-from lightning_efficient._context import Splitter, context_of, unwrap
+from lightning_efficient._context import Splitter, StepContext, context_of, unwrap
 from lightning_efficient._gradients import accelerator_of
 from lightning_efficient._selectors import Selector, Selectors
+from lightning_efficient._sharding import named_parameters
 from lightning_efficient._structures import leaves
 from lightning_efficient.activations.blocks import check_modules, choose_blocks
 from lightning_efficient.activations.budget import AutoBudget, Budget, check_budget
 from lightning_efficient.activations.ledger import Ledger
+from lightning_efficient.activations.observer import Observer
 from lightning_efficient.activations.parts import Batch
 from lightning_efficient.activations.plan import Plan
 from lightning_efficient.activations.planning import Planning
-from lightning_efficient.activations.sandbox import Observer, probe_step
+from lightning_efficient.activations.sandbox import probe_step
 from lightning_efficient.activations.surroundings import Cleared, Loop
 from lightning_efficient.activations.units import refuse_other_sharding
 from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
@@ -64,7 +67,7 @@ class CheckpointHandle:
         self._blocks, self._ledger = blocks, Ledger(model, budget)
         self._planning: Planning | None = None
         self._plan: Plan | None = None
-        self._parameters: list[nn.Parameter] = []
+        self._parameters: list[Tensor] = []
         self._conditions: Hashable = None
 
     @property
@@ -88,7 +91,7 @@ class CheckpointHandle:
 
         A step that returns no loss with gradients tells nothing: every block then recomputes.
         """
-        context = context_of(self._model)
+        context, is_first = context_of(self._model), self._planning is None
         planning = self._planning_under(loop or Loop(), context.splitter)
 
         def rehearse(mode: Observer, arguments: tuple[Any, ...]) -> None:
@@ -96,7 +99,9 @@ class CheckpointHandle:
             probe_step(self._model, step, mode, arguments, [context.scaler, *_held(step)])
 
         before, parts = planning.times_planned, Batch(batch, context.splitter, self._model)
-        self._plan = planning.plan_for(rehearse, parts)
+        is_joint = is_first and context.sharding is not None
+        with _failing_together(context, self._parameters) if is_joint else nullcontext():
+            self._plan = planning.plan_for(rehearse, parts)
         if self._plan is not None:
             self._plan.apply(self.forwards)
             if parts.is_open_to_choice:
@@ -104,7 +109,7 @@ class CheckpointHandle:
         return planning.times_planned > before
 
     def _planning_under(self, loop: Loop, splitter: Splitter | None) -> Planning:
-        self._parameters = self._parameters or list(self._model.parameters())
+        self._parameters = self._parameters or list(named_parameters(self._model).values())
         trained = frozenset(id(each) for each in self._parameters if each.requires_grad)
         size = None if splitter is None else splitter.size
         # Optimizers and other pieces settle in their first steps, and are not asked after those.
@@ -113,15 +118,17 @@ class CheckpointHandle:
             self.check_can_plan()
             device = accelerator_of(self._parameters)
             if self._planning is None:
-                self._planning = Planning(self._blocks, self.forwards, self._ledger, device)
+                is_sharded = context_of(self._model).sharding is not None
+                self._planning = Planning(
+                    self._blocks, self.forwards, self._ledger, device, is_sharded
+                )
             self._planning.note_conditions(trained, (size, self._ledger.update(loop, device)))
             self._conditions = conditions
         return self._planning
 
     def check_can_plan(self) -> None:
         """Refuse a model whose first step cannot be undone."""
-        if context_of(self._model).look_for_sharding(_PIECE):
-            raise ValueError(f"{_PIECE} cannot rehearse a sharded model. Give no budget.")
+        context_of(self._model).look_for_sharding(_PIECE)
         if any(map(is_lazy, self._model.parameters())):
             raise ValueError(
                 "Activation checkpointing cannot plan for lazy modules that are not initialized. "
@@ -189,6 +196,26 @@ def checkpoint_modules(
         handle.remove()
         raise
     return handle
+
+
+@contextmanager
+def _failing_together(context: StepContext, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """For the first plan, which all ranks make at once. Only one's batch may be too large."""
+
+    def failures_given(has_failed: bool) -> list[float]:
+        with context.together():
+            return context.gather([has_failed], accelerator_of(parameters))[0]
+
+    try:
+        yield
+    except Exception:
+        failures_given(True)
+        raise
+    if any(failures := failures_given(False)):
+        raise RuntimeError(
+            f"{_PIECE} could not plan the first batch of rank {failures.index(True)}. "
+            "That rank's error gives the cause."
+        )
 
 
 def _optimizers_of(model: nn.Module, given: object) -> list[Optimizer]:

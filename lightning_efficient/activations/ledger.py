@@ -10,6 +10,7 @@ from torch import nn
 from lightning_efficient import _private
 from lightning_efficient._context import Footprint, context_of, unwrap
 from lightning_efficient._gradients import optimized_parameters
+from lightning_efficient._sharding import named_parameters
 from lightning_efficient.activations.budget import AutoBudget, Budget
 from lightning_efficient.activations.capacity import MARGIN, Capacity
 from lightning_efficient.activations.optimizers import optimizer_footprint
@@ -37,10 +38,11 @@ class Ledger:
         module, ddp = unwrap(self._model)
         is_auto, optimizers = isinstance(self._budget, AutoBudget), loop.optimizers
         stepped = {parameter for each in optimizers for parameter in optimized_parameters(each)}
-        if stepped and any(p.requires_grad and p not in stepped for p in module.parameters()):
+        parameters = named_parameters(module).values()
+        if stepped and any(p.requires_grad and p not in stepped for p in parameters):
             loop = loop._replace(cleared=loop.cleared and "never")  # no optimizer clears those
         if is_auto and not optimizers:
-            optimizers = [torch.optim.AdamW(module.parameters())]
+            optimizers = [torch.optim.AdamW(parameters)]
         footprints = {"Optimizer": optimizer_footprint(optimizers, device, tries_any=is_auto)}
         if ddp is not None:
             size = _private.reduced_size(ddp)[1]

@@ -1,35 +1,21 @@
 """Running a step to learn which tensors are alive when."""
 
 import functools
-import math
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import torch
-from torch import Tensor, UntypedStorage, nn
 
-from lightning_efficient import _private
-from lightning_efficient._structures import leaves
-from lightning_efficient.activations import operators
-from lightning_efficient.activations.allocator import Scratch, allocated_size
+from lightning_efficient.activations.allocator import Scratch
+from lightning_efficient.activations.observer import Observer
 from lightning_efficient.activations.recompute import Recomputation
-from lightning_efficient.activations.sandbox import Observer
 from lightning_efficient.activations.surroundings import Surroundings
-from lightning_efficient.activations.tensors import HeldTensor, is_plain, tensors_in
 from lightning_efficient.activations.trace import (
-    NEVER,
-    Allocation,
-    BlockCall,
-    Gradient,
-    Operation,
-    Replay,
     Trace,
     timeline,
 )
+from lightning_efficient.activations.traced_calls import MeasuredRecomputation, TracedRecomputation
+from lightning_efficient.activations.tracker import Tracker
 from lightning_efficient.activations.wrap import (
     RECOMPUTE,
     TURN_OFF_OWN_CHECKPOINTS,
@@ -38,9 +24,6 @@ from lightning_efficient.activations.wrap import (
 
 Probe: TypeAlias = Callable[[Observer], None]
 """Runs forward and backward inside the given mode, and leaves no mark."""
-
-# How parts of a parameter's gradient become the whole.
-_GRADIENT_JOINS = frozenset({"add", "_to_copy", "clone"})
 
 
 def measure_peak(
@@ -51,14 +34,14 @@ def measure_peak(
     surroundings: Surroundings,
 ) -> int:
     """The most bytes that the step and its surroundings hold at once."""
-    tracker, unseen = _Tracker(device, scratch, measures=False), 0
+    tracker, unseen = Tracker(device, scratch, measures=False), 0
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         _rehearse(probe, tracker, forwards, Recomputation)
         unseen = torch.cuda.max_memory_allocated(device) - before - max(tracker.usage, default=0)
     else:
-        _rehearse(probe, tracker, forwards, functools.partial(_MeasuredRecomputation, tracker))
+        _rehearse(probe, tracker, forwards, functools.partial(MeasuredRecomputation, tracker))
     trace = tracker.trace
     around = timeline((span for _, span in surroundings.spans(trace)), trace.ticks)
     return int((around + around.new_tensor([*tracker.usage, 0])).max()) + max(unseen, 0)
@@ -66,7 +49,7 @@ def measure_peak(
 
 def measure_call(function: Callable[[], object], device: torch.device) -> int:
     """The most bytes that a function's tensors hold at once."""
-    with (tracker := _Tracker(device, Scratch(device.type), measures=False)):
+    with (tracker := Tracker(device, Scratch(device.type), measures=False)):
         function()
     return max(tracker.usage, default=0)
 
@@ -79,8 +62,8 @@ def trace_step(
         forward.choose(RECOMPUTE)
     scratch = Scratch(device.type)
     for _ in range(2):  # a block keeps its activations in the call that first writes to a tensor
-        tracker = _Tracker(device, scratch, measures=True)
-        traced = functools.partial(_TracedRecomputation, tracker)
+        tracker = Tracker(device, scratch, measures=True)
+        traced = functools.partial(TracedRecomputation, tracker)
         _rehearse(probe, tracker, forwards, traced)
         if tracker.is_typical:
             break
@@ -89,7 +72,7 @@ def trace_step(
 
 def _rehearse(
     probe: Probe,
-    tracker: "_Tracker",
+    tracker: Tracker,
     forwards: Mapping[str, CheckpointedForward],
     recomputation: Callable[..., Recomputation],
 ) -> None:
@@ -109,250 +92,3 @@ def _rehearse(
     finally:
         for forward in forwards.values():
             forward.rehearse_with(None)
-
-
-class _Tracker(Observer):
-    """Notes the birth and the death of every storage that an operator makes on one device."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, device: torch.device, scratch: Scratch, *, measures: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.trace = Trace(operators.speeds_of(device.type), scratch)
-        self.usage: list[int] = []  # the bytes in use at each operator
-        self.is_typical = True
-        self._call: BlockCall | None = None
-        self._is_paused = False
-        self._scratch_of = scratch.measure if measures else scratch.known
-        self._measures, self._device_type = measures, device.type
-        self._joined_from: dict[Allocation, list[Allocation]] = {}
-        self._weights: set[int] = set()  # the storages of the parameters seen so far
-        self._live_bytes = 0
-        self._live: dict[int, Allocation] = {}
-        self._seen: Counter[str] = Counter()
-        self._moved: weakref.WeakValueDictionary[tuple[Allocation, int], UntypedStorage]
-        self._moved = weakref.WeakValueDictionary()
-
-    def note_gradient_read(self) -> None:
-        self.trace.reads_gradients = True
-
-    def note_output(self, tensor: Tensor) -> None:
-        self.trace.outputs.update(filter(None, [self.find(tensor)]))
-
-    def start_backward(self) -> None:
-        self.trace.backward_start = self.trace.ticks
-
-    def note_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        is_here = is_plain(gradient) and gradient.device.type == self._device_type
-        size = allocated_size(gradient.nbytes, self._device_type) if is_here else 0
-        self.trace.gradients[id(parameter)] = Gradient(size, self.trace.ticks)
-        parts = [self.find(gradient)]
-        while parts:
-            if (part := parts.pop()) is not None and math.prod(part.shape) == gradient.numel():
-                part.is_fixed = True
-                parts += self._joined_from.pop(part, [])
-
-    def find(self, tensor: Tensor) -> Allocation | None:
-        return self._live.get(id(tensor.untyped_storage())) if is_plain(tensor) else None
-
-    def watch(self, tensor: Tensor) -> Allocation:
-        """An allocation that ends with the tensor's storage, but is not part of the trace."""
-        storage = tensor.untyped_storage()
-        size = allocated_size(storage.nbytes(), self._device_type)
-        allocation = Allocation(size, self.trace.ticks, shape=tuple(tensor.shape))
-        weakref.finalize(storage, lambda: setattr(allocation, "end", self.trace.ticks))
-        return allocation
-
-    def reserve(self, size: int) -> None:
-        self._live_bytes += size
-
-    def move(self, held: HeldTensor, allocation: Allocation) -> None:
-        """Give a block an untracked copy of its input, so that the original dies in its own time.
-
-        Blocks that share an input, such as a mask, share the copy.
-        """
-        value, key = held.value, (allocation, held.version)
-        if (storage := self._moved.get(key)) is None:
-            whole = value.new_empty(0, dtype=torch.uint8).set_(value.untyped_storage())
-            storage = self._moved[key] = whole.clone().untyped_storage()
-        held.share(
-            value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
-        )
-
-    @contextmanager
-    def observing(self, call: BlockCall | None, *, paused: bool) -> Iterator[None]:
-        before = self._call, self._is_paused, self._seen
-        self._call, self._is_paused, self._seen = call, paused, Counter()
-        try:
-            yield
-        finally:
-            self._call, self._is_paused, self._seen = before
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self._is_paused:
-            return func(*args, **kwargs)
-        scratch = self._scratch_of(func, args, kwargs)
-        result = func(*args, **kwargs)
-        self._record(func, args, kwargs, result, scratch)
-        return result
-
-    def _record(
-        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, scratch: int
-    ) -> None:
-        trace, tick, name = self.trace, self.trace.ticks, operators.name_of(func)
-        inputs = [tensor for tensor in tensors_in((args, *kwargs.values())) if is_plain(tensor)]
-        given = {id(tensor.untyped_storage()) for tensor in inputs}
-        allocations = [
-            self._allocate(tensor)
-            for tensor in tensors_in(result)
-            if is_plain(tensor) and tensor.device.type == self._device_type
-            if id(tensor.untyped_storage()) not in given and self.find(tensor) is None
-        ]
-        if scratch:
-            trace.allocations.append(Allocation(scratch, tick, tick + 1))
-        self.usage.append(self._live_bytes + scratch)
-        trace.ticks += 1
-        if not self._measures:
-            return
-        self._follow_weights(name, inputs, allocations)
-        written = list(tensors_in(_private.written_arguments(func, args, kwargs)))
-        flops = operators.count_flops(func, args, kwargs, result)
-        seconds = trace.speeds.seconds_per_operator
-        if allocations or written:
-            seconds = operators.estimate_seconds(name, flops, inputs, result, trace.speeds)
-            trace.work.append(seconds - trace.speeds.seconds_per_operator)
-        if (call := self._call) is not None:
-            keepable = flops > 0 and bool(allocations) and not written
-            key = name, self._seen[name]
-            self._seen[name] += 1
-            self._disqualify(call, written)
-            call.operations.append(
-                Operation(key, tick, seconds, flops, allocations, scratch, keepable)
-            )
-            call.communicates |= name.startswith("c10d::")
-            call.has_compiled_operator |= not isinstance(func, _private.Operator)
-        elif name == "_log_softmax":
-            trace.logits_shape = max(trace.logits_shape, tuple(result.shape), key=math.prod)
-
-    def _follow_weights(self, name: str, inputs: list[Tensor], made: list[Allocation]) -> None:
-        """Tell what does not grow with the batch. Shapes cannot: they coincide too often."""
-        self._weights.update(id(t.untyped_storage()) for t in inputs if isinstance(t, nn.Parameter))
-        sources = [self.find(tensor) for tensor in inputs]
-        is_of_weights = all(
-            source.is_fixed if source else id(tensor.untyped_storage()) in self._weights
-            for tensor, source in zip(inputs, sources, strict=True)
-        )
-        for allocation in made:
-            entries = math.prod(allocation.shape)
-            allocation.is_fixed = is_of_weights and any(t.numel() >= entries for t in inputs)
-            if name in _GRADIENT_JOINS:
-                self._joined_from[allocation] = [source for source in sources if source]
-
-    def _disqualify(self, call: BlockCall, written: list[Tensor]) -> None:
-        """A result that is overwritten cannot stand in for its operator."""
-        for allocation in filter(None, map(self.find, written)):
-            if allocation.start >= call.start:
-                for operation in reversed(call.operations):
-                    if operation.tick == allocation.start:
-                        operation.keepable = False
-                        break
-
-    def _allocate(self, tensor: Tensor) -> Allocation:
-        storage = tensor.untyped_storage()
-        allocation = self._live[id(storage)] = self.watch(tensor)
-        self._live_bytes += allocation.size
-        self.trace.allocations.append(allocation)
-        weakref.finalize(storage, self._free, id(storage))
-        return allocation
-
-    def _free(self, storage_id: int) -> None:
-        self._live_bytes -= self._live.pop(storage_id).size
-
-
-class _MeasuredRecomputation(Recomputation):
-    """Counts the states of the CPU's generator, which are tensors that no operator makes."""
-
-    def __init__(self, tracker: _Tracker, *args: Any) -> None:
-        super().__init__(*args)
-        self._tracker = tracker
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output = super().run(args, kwargs)
-        size = self._snapshot.generator_bytes if self._is_repeatable else 0
-        self._tracker.reserve(size)
-        weakref.finalize(self, self._tracker.reserve, -size)
-        return output
-
-
-@dataclass(eq=False)
-class _Saved:
-    """Autograd holds this for as long as it would hold the saved tensor."""
-
-    index: int
-    allocation: Allocation | None
-
-
-class _TracedRecomputation(Recomputation):
-    """Traces a block as if it kept nothing, and notes what it would keep under each choice."""
-
-    def __init__(self, tracker: _Tracker, name: str, *args: Any) -> None:
-        super().__init__(name, *args)
-        self._tracker = tracker
-        self._traced = call = BlockCall(name, tracker.trace.ticks)
-        self._holders: Counter[Allocation] = Counter()
-        tracker.trace.calls.append(call)
-        weakref.finalize(self, lambda: setattr(call, "released", tracker.trace.ticks))
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._tracker.observing(None, paused=True):
-            output = super().run(args, kwargs)
-            if not self._is_repeatable:
-                self._tracker.is_typical = False
-                return output
-            tensors = (leaf for leaf in leaves(output) if isinstance(leaf, Tensor))
-            self._traced.outputs = list(filter(None, map(self._tracker.find, tensors)))
-            self._traced.copied_bytes = self._snapshot.generator_bytes
-            for held in self._snapshot.tensors:
-                if held.copied:
-                    size = allocated_size(held.value.nbytes, held.value.device.type)
-                    self._traced.copied_bytes += size
-                elif (allocation := self._tracker.find(held.value)) is not None:
-                    self._traced.inputs.append(allocation)
-                    self._tracker.move(held, allocation)
-        return output
-
-    def _run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._tracker.observing(self._traced, paused=False):
-            return super()._run_first(args, kwargs)
-
-    def _pack(self, tensor: Tensor) -> _Saved:
-        saved = _Saved(super()._pack(tensor), self._tracker.find(tensor))
-        call, trace, holders = self._traced, self._tracker.trace, self._holders
-        call.last_save = trace.ticks
-
-        def release(allocation: Allocation) -> None:
-            holders[allocation] -= 1
-            if not holders[allocation]:
-                call.saved[allocation] = trace.ticks
-
-        if saved.allocation is not None:
-            call.saved[saved.allocation] = NEVER
-            holders[saved.allocation] += 1
-            weakref.finalize(saved, release, saved.allocation)
-        return saved
-
-    def _unpack(self, saved: _Saved) -> Tensor:
-        with self._tracker.observing(None, paused=True):
-            tensor = super()._unpack(saved.index)
-        allocation, call = saved.allocation, self._traced
-        if allocation and allocation.start >= call.start and not self._tracker.find(tensor):
-            call.replays[-1].copies[allocation] = self._tracker.watch(tensor)
-        return tensor
-
-    def _run_again(self) -> None:
-        self._traced.replays.append(Replay(self._tracker.trace.ticks))
-        self._tracker.trace.ticks += 1
-        super()._run_again()

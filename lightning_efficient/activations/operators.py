@@ -23,6 +23,7 @@ class Speeds:
     flops: Mapping[int | str, float]
     """By the bytes of one operand's entry, and for TensorFloat-32."""
     bytes_moved: float
+    bytes_communicated: float
     random_numbers: float
     seconds_per_operator: float
     least_work: float
@@ -37,6 +38,7 @@ class Speeds:
 _CPU = Speeds(
     flops={1: 6e10, 2: 6e10, 4: 6e10, 8: 3e10},
     bytes_moved=8e9,
+    bytes_communicated=1e9,
     random_numbers=2e8,
     seconds_per_operator=5e-6,
     least_work=0.0,
@@ -47,6 +49,7 @@ _CPU = Speeds(
 _ACCELERATOR = Speeds(
     flops={1: 1.6e15, 2: 8e14, "tf32": 4e14, 4: 5e13, 8: 5e13},
     bytes_moved=3e12,
+    bytes_communicated=1e11,
     random_numbers=4e11,
     seconds_per_operator=5e-6,
     least_work=2e-5,

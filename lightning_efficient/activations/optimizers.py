@@ -13,9 +13,10 @@ from torch.optim import AdamW, Optimizer
 
 from lightning_efficient._context import Footprint
 from lightning_efficient._generators import global_generators
+from lightning_efficient._private_fsdp import local
 from lightning_efficient._structures import leaves
+from lightning_efficient.activations.guard import without_other_ranks
 from lightning_efficient.activations.measure import measure_call
-from lightning_efficient.activations.sandbox import without_other_ranks
 
 _SHAPE = 128, 128  # large enough for 8-bit optimizers to quantize their state
 
@@ -54,7 +55,7 @@ def optimizer_footprint(
                 rates = _rates((AdamW,), (), trained[0].dtype, device)
             if rates is None:
                 continue
-            sizes = sorted((parameter.nbytes for parameter in trained), reverse=True)
+            sizes = sorted((local(parameter).nbytes for parameter in trained), reverse=True)
             lasting += rates.state * sum(sizes)
             amounts = sum(sizes), sizes[0], sum(sizes[1:2])
             temporaries.append(sum(a * b for a, b in zip(rates.temporaries, amounts, strict=True)))
@@ -63,9 +64,9 @@ def optimizer_footprint(
 
 
 def bytes_on(device: torch.device, collections: Iterable[Iterable[Any]]) -> int:
-    """The size of the dense tensors in these collections that are on the device."""
+    """The size of the dense tensors in these collections, or of their shards, on the device."""
     found = {id(leaf): leaf for each in collections for leaf in leaves(list(each))}
-    tensors = (leaf for leaf in found.values() if isinstance(leaf, Tensor))
+    tensors = (local(leaf) for leaf in found.values() if isinstance(leaf, Tensor))
     return sum(t.nbytes for t in tensors if t.device == device and t.layout is torch.strided)
 
 

@@ -17,11 +17,11 @@ from lightning_efficient.activations.extent import Extent
 from lightning_efficient.activations.growth import Growth, grown, growth_between
 from lightning_efficient.activations.ledger import Ledger
 from lightning_efficient.activations.measure import Probe, measure_peak, trace_step
+from lightning_efficient.activations.observer import Observer
 from lightning_efficient.activations.parts import Batch
 from lightning_efficient.activations.plan import Plan, Planner, explain_excess
 from lightning_efficient.activations.predict import Option, Predictor
-from lightning_efficient.activations.sandbox import Observer
-from lightning_efficient.activations.surroundings import GRADIENTS
+from lightning_efficient.activations.surroundings import GATHERED, GRADIENTS
 from lightning_efficient.activations.trace import Trace
 from lightning_efficient.activations.wrap import RECOMPUTE, CheckpointedForward
 
@@ -71,7 +71,9 @@ class Planning:
         forwards: Mapping[str, CheckpointedForward],
         ledger: Ledger,
         device: torch.device,
+        is_sharded: bool = False,
     ) -> None:
+        self._is_sharded = is_sharded
         self._blocks, self._forwards, self._ledger, self._device = blocks, forwards, ledger, device
         self._traces: deque[_Rehearsed] = deque(maxlen=_KEPT_TRACES)
         self._plans: deque[tuple[Extent, Extent, Plan]] = deque(maxlen=_KEPT_PLANS)
@@ -100,7 +102,14 @@ class Planning:
             if is_good and batch.in_parts(known.micro_batch_size).extent <= covered_part:
                 return known
         plan = None if may_rehearse else self._estimate(batch)
-        if (plan := plan or self._rehearse(rehearse, batch)) is not None:
+        try:
+            plan = plan or self._rehearse(rehearse, batch)
+        except Exception as error:
+            # The other ranks are already waiting for this one's weights.
+            if not self._is_sharded or self._batches == 1 or isinstance(error, Warning):
+                raise
+            plan = self._after_failure(repr(error), batch)
+        if plan is not None:
             self._plans.append((whole, batch.in_parts(plan.micro_batch_size).extent, plan))
         return plan
 
@@ -275,6 +284,7 @@ class Planning:
         Plan({name: option.choice for name, option in draft.chosen.items()}).apply(self._forwards)
         predictor, parts = draft.predictor, batch.in_parts(draft.size).number
         gradients = sum(gradient.size for gradient in predictor.trace.gradients.values())
+        gathered = {GATHERED: predictor.gathered_peak()} if self._is_sharded else {}
         return replace(
             blank,
             choices={name: forward.choice for name, forward in self._forwards.items()},
@@ -282,7 +292,7 @@ class Planning:
             measured_peak=draft.source.measured_peak,
             recomputed_flops=parts * sum(option.flops for option in draft.chosen.values()),
             micro_batch_size=draft.size,
-            inside_step={GRADIENTS: gradients, **predictor.surroundings.temporaries()},
+            inside_step={GRADIENTS: gradients, **gathered, **predictor.surroundings.temporaries()},
         )
 
     def _check(self, plan: Plan, draft: _Draft, peak: int, batch: Batch) -> None:
@@ -306,6 +316,14 @@ class Planning:
         )
         self.times_planned += 1
         return Plan(dict.fromkeys(self._forwards, RECOMPUTE), micro_batch_size=size)
+
+    def _after_failure(self, error: str, batch: Batch) -> Plan:
+        """A fault of the step itself shows again at once, in the real one."""
+        self._warn_once(f"A rehearsal failed with {error}, so this batch's plan is an estimate.")
+        leanest = Plan(
+            dict.fromkeys(self._forwards, RECOMPUTE), micro_batch_size=self._sizes(batch)[-1]
+        )
+        return self._estimate(batch) or leanest
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lightning_efficient.activations.surroundings import Surroundings
+from lightning_efficient.activations.surroundings import GATHERED, Surroundings
 from lightning_efficient.activations.trace import (
     NEVER,
     Absence,
@@ -74,12 +74,18 @@ class Predictor:
         """The step's peak without checkpointing."""
         return self.peak(self._unwrapped.values())
 
+    def gathered_peak(self) -> int:
+        """The most that FSDP2 holds at once, whatever the blocks choose."""
+        own = (each for each in self.trace.allocations if each.is_of_fsdp)
+        return int(self._timeline((each.size, each.start, each.end) for each in own).max())
+
     def seconds_per_part(self) -> float:
         """The time that one more part of this size adds to a batch, beyond its share of work."""
         trace, speeds = self.trace, self.trace.speeds
         idle = sum(max(speeds.least_work - work, 0) for work in trace.work)
         moved = _PASSES_OVER_WEIGHTS * sum(gradient.size for gradient in trace.gradients.values())
-        return trace.ticks * speeds.seconds_per_operator + idle + moved / speeds.bytes_moved
+        traffic = moved / speeds.bytes_moved + trace.communicated_bytes / speeds.bytes_communicated
+        return trace.ticks * speeds.seconds_per_operator + idle + traffic
 
     def phase_peaks(self) -> tuple[Tensor, list[Tensor]]:
         """The peak of each phase with all blocks recomputed, and how each option changes it.
@@ -166,6 +172,8 @@ class Predictor:
 
     def _describe(self, allocation: Allocation, is_in_block: bool) -> str:
         logits = self.trace.logits_shape
+        if allocation.is_of_fsdp:
+            return GATHERED
         if is_in_block:
             return "the blocks' inputs and what they keep"
         if allocation.is_fixed:

@@ -13,6 +13,7 @@ Cleared: TypeAlias = Literal["before forward", "before backward", "never"]
 """When earlier gradients are freed: as in most loops, as in Lightning's, or as inside a window."""
 
 GRADIENTS = "the parameters' gradients"
+GATHERED = "gathered weights and FSDP2's buffers"
 _OUTPUTS = "what `training_step` returns beside its loss"
 
 

@@ -32,6 +32,8 @@ class Allocation:
     """Of the tensor that it was made for. A kernel's scratch space has none."""
     is_fixed: bool = False
     """Whether its size follows from a parameter's, as a cast's or a gradient's does."""
+    is_of_fsdp: bool = False
+    """Whether it is a gathered weight, or a buffer of one of FSDP2's collectives."""
 
 
 @dataclass
@@ -121,6 +123,8 @@ class Trace:
     absences: dict[str, Absence] = field(default_factory=dict)
     work: list[float] = field(default_factory=list)
     """The seconds of each kernel, beyond its launch."""
+    communicated_bytes: int = 0
+    """Of the weights that FSDP2 gathers, and the gradients that it reduces."""
     reads_gradients: bool = False
     """Whether its forward pass looks at a parameter's ``.grad``."""
     logits_shape: tuple[int, ...] = ()

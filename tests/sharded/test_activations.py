@@ -10,6 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from lightning_efficient import ActivationCheckpointing, _private, checkpoint_modules
+from lightning_efficient._sharding import named_parameters
 from tests.activations.models import CHOICES, assert_identical
 from tests.sharded.models import (
     SHARDS,
@@ -46,7 +47,7 @@ def shard_as(layout, network, shape, **options):
 
 def collectives(network):
     """How many have reached the backend of each of the mesh's groups."""
-    mesh = next(network.blocks.parameters()).device_mesh
+    mesh = named_parameters(network)["embedding.weight"].device_mesh
     return torch.tensor([_private.collectives_so_far(group) for group in mesh.get_all_groups()])
 
 
