@@ -42,6 +42,7 @@ REASONS: dict[str, str] = {
     # Compression
     "clip_gradients": "No hook tells a callback the limit that a module gives `clip_gradients`.",
     "mesh_info": "FSDP2's hook for the all-reduce between replicas cannot take its place.",
+    "_root_post_backward_final_callback": "FSDP2 has no hook for the end of its backward pass.",
     #
     # Update compression
     "reducer": "Lightning and Fabric set DDP's flags for each pass, so `no_sync` would not hold.",

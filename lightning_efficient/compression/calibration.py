@@ -26,10 +26,20 @@ _LARGEST_SAMPLE = 1 << 22
 
 
 def calibrate(
-    groups: Sequence[tuple[BucketGroup, Criterion]], density: float, step: int, transport: Transport
+    groups: Sequence[tuple[BucketGroup, Criterion]],
+    density: float,
+    step: int,
+    transport: Transport,
+    shards: Transport,
 ) -> float:
-    """The geometric mean of the ranks' own thresholds, or infinity if all have only zeros."""
-    scores = torch.cat(sample_scores(groups, density, step, transport))
+    """The geometric mean of the replicas' own thresholds, or infinity if all have only zeros.
+
+    ``shards`` joins the ranks that hold one replica between them. They pool their samples.
+    """
+    entries = int(shards.table([sum(group.layout.length for group, _ in groups)]).sum())
+    scores = torch.cat(sample_scores(groups, density, step, transport, entries))
+    if shards.world_size > 1:
+        scores = shards.gather(scores)[0]
     own = threshold_for_density(scores, density).repeat(transport.world_size)
     return typical_threshold(transport.swap_rows(own).cpu().numpy().tolist())
 
@@ -41,10 +51,17 @@ def typical_threshold(thresholds: Iterable[float]) -> float:
 
 
 def sample_scores(
-    groups: Sequence[tuple[BucketGroup, Criterion]], density: float, step: int, transport: Transport
+    groups: Sequence[tuple[BucketGroup, Criterion]],
+    density: float,
+    step: int,
+    transport: Transport,
+    entries: int | None = None,
 ) -> list[Tensor]:
-    """From each group, an even sample of the thresholds that its entries would just reach."""
-    entries = sum(group.layout.length for group, _ in groups)
+    """From each group, an even sample of the thresholds that its entries would just reach.
+
+    Samples that are to be pooled must be equally dense, so give the ``entries`` of the whole pool.
+    """
+    entries = entries or sum(group.layout.length for group, _ in groups)
     if groups[0][1].as_owner:
         entries //= transport.world_size
     stride = int(max(entries * density / _SAMPLED_HITS, entries / _LARGEST_SAMPLE)) | 1

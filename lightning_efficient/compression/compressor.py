@@ -56,6 +56,8 @@ class Compressor:
         relative: The names of those whose threshold is relative.
         group: None for a single process, which can only load and save.
         has_unused: Whether ``begin`` will be told which parameters were used.
+        shard_group: The ranks that hold the other shards of ``parameters``, whose buffers are then
+            new on each step. They judge norms, densities and overflows as those of one model.
     """
 
     def __init__(
@@ -67,12 +69,15 @@ class Compressor:
         *,
         has_unused: bool = False,
         spikes: SpikeClip | None = None,
+        shard_group: dist.ProcessGroup | None = None,
     ) -> None:
         self._settings, self._spikes = settings, spikes or SpikeClip(None, 0)
         trained = {name: each for name, each in parameters.items() if each.requires_grad}
         device = next(iter((trained or parameters).values()), torch.empty(0)).device
-        self.transport = Transport(group, device)
-        self.residuals = Residuals(parameters, relative, self.transport)
+        self.transport, self.shards = Transport(group, device), Transport(shard_group, device)
+        self.residuals = Residuals(
+            parameters, relative, self.transport, buffers_move=shard_group is not None
+        )
         ranks, encoding = self.transport.world_size, settings.encoding
         cases = (
             Case(each.device, as_real(each).dtype, name in relative, encoding, ranks, has_unused)
@@ -134,7 +139,7 @@ class Compressor:
         self._factors = to_device(factors.numpy(), device) if factors.is_cpu else factors
 
     def add(self, buckets: Sequence[Bucket], is_last: bool = True) -> None:
-        """Take dense buckets of one device and dtype, whose buffers are the same on each step.
+        """Take dense buckets of one device and dtype, the same ones on each step.
 
         Unless they are the last, or calibration must see them all, they start to travel at once.
         """
@@ -191,7 +196,7 @@ class Compressor:
 
     def _commit_rounds(self, senders: Sequence[Exchange]) -> Outcome:
         outcome, owners = self._decode_and_commit(senders), senders
-        self._spikes.record(_norms(senders))
+        self._spikes.record(self._norms)
         if self.transport.world_size > 2:
             owners = [self._as_owner(sender) for sender in senders]
             self._encode(owners)
@@ -218,7 +223,8 @@ class Compressor:
             control = self._thresholds[kind].of(alike[0].criterion.as_owner)
             if control.needs_calibration:
                 groups = [(each.group, each.criterion) for each in alike]
-                threshold = calibrate(groups, control.wanted_density, self._steps, self.transport)
+                density = control.wanted_density
+                threshold = calibrate(groups, density, self._steps, self.transport, self.shards)
                 for each in alike:
                     each.restart(each.criterion._replace(threshold=threshold))
         restarted = [True]
@@ -227,7 +233,7 @@ class Compressor:
                 each.send(early=False)
             Exchange.swap_headers(exchanges)
             # The ceiling leaves room for the owners' sums, so only a sender's can end a step.
-            if np.isnan(_norms(exchanges)).any() and not exchanges[0].criterion.as_owner:
+            if np.isnan(_squared_norms(exchanges)).any() and not exchanges[0].criterion.as_owner:
                 return
             restarted = [each.restart_if_full() for each in exchanges]
 
@@ -235,10 +241,12 @@ class Compressor:
         """Returns whether all ranks are finite."""
         while True:
             self._encode(senders)
-            if np.isnan(norms := _norms(senders)).any():
+            own = np.append(_squared_norms(senders), sum(e.group.layout.length for e in senders))
+            whole = self.shards.table(own).sum(axis=0)
+            self._norms, entries = np.sqrt(whole[:-1]), int(whole[-1])
+            if np.isnan(self._norms).any():
                 return False
-            entries = sum(each.group.layout.length for each in senders)
-            clip = self._spikes.factor(norms, self.transport.rank, entries)
+            clip = self._spikes.factor(self._norms, self.transport.rank, entries)
             if clip is None or not any(each.criterion.threshold for each in senders):
                 return True
             self.residuals.settle_seeds(keep=False)
@@ -254,7 +262,8 @@ class Compressor:
             each.send_rest()
         totals = []
         for kind, alike in _by_kind(exchanges).items():
-            selected, offered = map(sum, zip(*map(Exchange.commit, alike), strict=True))
+            counts = np.sum([each.commit() for each in alike], axis=0)
+            selected, offered = self.shards.table(counts).sum(axis=0).tolist()
             threshold, as_owner = alike[0].criterion.threshold, alike[0].criterion.as_owner
             if offered:
                 self._thresholds[kind].update(as_owner, threshold, selected / offered)
@@ -268,14 +277,15 @@ class Compressor:
         finite = {name: flag for each in senders for name, flag in each.abandon().items()}
         if not finite:
             return []
-        at_fault = self.transport.any((~torch.stack([*finite.values()])).tolist()).tolist()
+        in_shard = self.transport.any((~torch.stack([*finite.values()])).tolist()).tolist()
+        at_fault = self.shards.table(in_shard).max(axis=0)
         return [name for name, flag in zip(finite, at_fault, strict=True) if flag]
 
 
-def _norms(exchanges: Sequence[Exchange]) -> Array:
-    """Each rank's gradient norm."""
-    norms: Array = np.sqrt(np.sum([each.squared_norms() for each in exchanges], axis=0))
-    return norms
+def _squared_norms(exchanges: Sequence[Exchange]) -> Array:
+    """Of each rank's gradient."""
+    squares: Array = np.sum([each.squared_norms() for each in exchanges], axis=0)
+    return squares
 
 
 def _by_kind(exchanges: Sequence[Exchange]) -> dict[ThresholdKind, list[Exchange]]:

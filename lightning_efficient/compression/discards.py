@@ -1,6 +1,7 @@
 """A guard against reduced gradients that are never applied, for loops that step by hand."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
 from lightning_efficient._gradients import optimized_parameters
+from lightning_efficient._private_fsdp import is_dtensor
 
 
 class DiscardGuard:
@@ -41,11 +43,16 @@ class DiscardGuard:
             if (parameter := next(filter(is_reached, trained), None)) is None:
                 continue
             if optimizer in self._unstepped:
+                hold_back = (
+                    "after `set_requires_all_reduce(False)`"
+                    if is_dtensor(parameter)
+                    else "under `no_sync()` or `optimizer.toggle_model(sync_grad=False)`"
+                )
                 self._warn_once(
                     "Several backward passes were reduced for one step. That multiplies the "
                     "traffic, and if a later one overflows, gradient compression cannot take back "
                     "the earlier ones. Use `lightning_efficient.accumulate`, or run all but the "
-                    "last under `no_sync()` or `optimizer.toggle_model(sync_grad=False)`."
+                    f"last {hold_back}."
                 )
             else:
                 self._watch(optimizer, parameter)
@@ -62,8 +69,12 @@ class DiscardGuard:
             self._handles.pop().remove()
 
     def _watch(self, optimizer: Optimizer, parameter: Tensor) -> None:
-        def before_accumulating(_: Tensor) -> None:
-            if parameter.grad is not None:
+        # Autograd never sees a sharded parameter, and FSDP2 calls its hooks once it has a gradient.
+        is_sharded = is_dtensor(parameter)
+        reduced = weakref.ref(parameter.grad) if is_sharded else None
+
+        def check_if_cleared(_: Tensor) -> None:
+            if parameter.grad is not None and (reduced is None or parameter.grad is reduced()):
                 return
             self.stepped(optimizer)
             if len(self._optimizers) > 1:  # as when a generator's loss reaches the discriminator
@@ -79,7 +90,10 @@ class DiscardGuard:
                 "them and will apply it later. To leave a batch out, skip its backward pass."
             )
 
-        self._unstepped[optimizer] = parameter.register_hook(before_accumulating)
+        register: Callable[[Callable[[Tensor], None]], RemovableHandle] = (
+            parameter.register_post_accumulate_grad_hook if is_sharded else parameter.register_hook
+        )
+        self._unstepped[optimizer] = register(check_if_cleared)
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:

@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
-from lightning_efficient._context import Scaler, unwrap
+from lightning_efficient._context import Scaler, context_of, unwrap
 from lightning_efficient._private import GradBucket
+from lightning_efficient.compression.replicas import NO_REPLICAS
 from lightning_efficient.compression.state import CompressionState
 
 
@@ -32,10 +33,11 @@ def compress_gradients(
     scaler: Scaler | None = None,
     **settings: Any,
 ) -> CompressionState:
-    """Make DDP send only the gradient entries that reach a threshold. Call it on every rank.
+    """Send only the gradient entries that reach a threshold. Call it on every rank.
 
     Args:
-        model: A DDP or Fabric module, or a LightningModule once its Trainer has wrapped it.
+        model: A DDP or Fabric module, or a LightningModule once its Trainer has wrapped it. Or one
+            that ``fully_shard`` has spread over a (replicate, shard) mesh.
         optimizer: All that train the model. They decide the defaults, and Adam's betas are
             adjusted during each update.
         scaler: A ``GradScaler`` of your own. A ``LossScaler``, Fabric's scaler and a Trainer's
@@ -43,20 +45,25 @@ def compress_gradients(
         **settings: As for ``CompressionState``. Give ``max_norm`` if you clip gradients.
 
     Returns:
-        The hook's state, to save with the model. In a single process it does nothing.
+        The hook's state, to save with the model. With a single replica it does nothing.
     """
     ddp = unwrap(model).ddp
-    if ddp is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    sharding = context_of(model).look_for_sharding("`compress_gradients`")
+    is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+    if ddp is None and sharding is None and not is_alone:
         raise ValueError(
             "`compress_gradients` needs the model that DDP wraps. Pass what "
-            "`DistributedDataParallel(...)` or `fabric.setup(...)` returned; in a LightningModule, "
-            "call it in `on_fit_start` with `strategy='ddp'`."
+            "`DistributedDataParallel(...)` or `fabric.setup(...)` returned, or call `fully_shard` "
+            "first; in a LightningModule, call it in `on_fit_start` with `strategy='ddp'`."
         )
-    if ddp is None:
-        warnings.warn("`compress_gradients` has nothing to do in a single process.", stacklevel=2)
+    if ddp is None and (sharding is None or sharding.replicate_group is None):
+        reason = "has nothing to do in a single process." if is_alone else NO_REPLICAS
+        warnings.warn(f"`compress_gradients` {reason}", stacklevel=2)
         return CompressionState(model, optimizer=optimizer, idle=True, **settings)
     scaler = scaler or _private.stock_scaler(model)
-    register(ddp, state := CompressionState(ddp, optimizer=optimizer, scaler=scaler, **settings))
+    state = CompressionState(model, optimizer=optimizer, scaler=scaler, **settings)
+    if ddp is not None:
+        register(ddp, state)
     state.guard_discards()
     return state
 

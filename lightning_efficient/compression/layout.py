@@ -58,7 +58,7 @@ class Layout:
         parameter, within = enumerate_runs(-(-lengths // TILE))
         start = within * TILE
         size = members[0].buffer.element_size()
-        addresses = np.array([each.buffer.data_ptr() + each.start * size for each in members])
+        self._addresses = addresses = _addresses(members)
         self.tile_numbers = np.array([each.first_tile for each in members])[parameter] + within
         table = np.empty((len(parameter), 5), np.int64)
         table[:, ADDRESS] = addresses[parameter] + start * size
@@ -78,9 +78,26 @@ class Layout:
         """The same rows, in the order of their offsets."""
         self.tiles = to_device(table[order], self.device)
         self.own_tiles = slice(*map(int, self._shard_tiles[self.own_shard : self.own_shard + 2]))
-        self.is_aligned = not ((table[:, ADDRESS] % 16).any() or (lengths % 8).any())
+        self._has_aligned_lengths = not (lengths % 8).any()
         is_narrow = (self.shards + 1) * self.shard_length + TILE < 2**31
         self.position_dtype = torch.int32 if is_narrow else torch.int64
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether every tile suits wide loads."""
+        return self._has_aligned_lengths and not (self._addresses % 16).any()
+
+    def move_to(self, members: Sequence[Member]) -> None:
+        """Follow the gradients of the same parameters to other buffers."""
+        self._members, self.segments = members, _joined(members)
+        addresses = _addresses(members)
+        shifts, self._addresses = addresses - self._addresses, addresses
+        self.host_tiles[:, ADDRESS] += shifts[self.host_tiles[:, PARAMETER]]
+        self.tiles[:, ADDRESS] += to_device(shifts, self.device)[self.tiles[:, PARAMETER]]
+
+    def let_go(self) -> None:
+        """Hold no buffer until ``move_to``. No kernel may run in between."""
+        self._members, self.segments = [], []
 
     def gradients(self) -> list[Tensor]:
         """A view of each parameter's gradient."""
@@ -159,6 +176,11 @@ def to_device(array: Array, device: torch.device) -> Tensor:
     """Copy a small table without waiting for the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def _addresses(members: Sequence[Member]) -> Array:
+    size = members[0].buffer.element_size()
+    return np.array([each.buffer.data_ptr() + each.start * size for each in members])
 
 
 def _joined(members: Sequence[Member]) -> list[Tensor]:

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient.compression.residuals import as_real
 
+_Parameter = TypeVar("_Parameter", bound=Tensor)
+
 
 def reducible(
-    parameters: Mapping[str, nn.Parameter], ddp: DistributedDataParallel | None
-) -> dict[str, nn.Parameter]:
+    parameters: Mapping[str, _Parameter], ddp: DistributedDataParallel | None
+) -> dict[str, _Parameter]:
     """Leave out what DDP ignores, such as a rank's own experts: it may differ between ranks."""
     floats = {name: p for name, p in parameters.items() if as_real(p).is_floating_point()}
     if ddp is None:

@@ -33,9 +33,16 @@ class Residuals:
     """
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], relative: Container[str], transport: Transport
+        self,
+        parameters: Mapping[str, Tensor],
+        relative: Container[str],
+        transport: Transport,
+        *,
+        buffers_move: bool = False,
     ) -> None:
+        """``buffers_move`` if each step brings new buffers, as under FSDP2."""
         self._parameters, self._relative, self._transport = parameters, relative, transport
+        self._buffers_move = buffers_move
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         tiles = (-(-as_real(parameter).numel() // TILE) for parameter in parameters.values())
         self._first_tiles = dict(zip(parameters, accumulate(tiles, initial=0), strict=False))
@@ -44,16 +51,32 @@ class Residuals:
 
     def groups_of(self, buckets: Sequence[Bucket]) -> list[BucketGroup]:
         """The parameters of dense buckets of one dtype: the absolute ones, and the relative."""
-        # The layouts hold the buffers, so a rebuilt bucket cannot reuse an address.
-        key = tuple(bucket.buffer.data_ptr() for bucket in buckets)
+        if self._buffers_move:
+            key = tuple(id(parameter) for bucket in buckets for parameter in bucket.parameters)
+        else:  # the layouts hold the buffers, so a rebuilt bucket cannot reuse an address
+            key = tuple(bucket.buffer.data_ptr() for bucket in buckets)
         if key not in self._groups:
-            members = [member for bucket in buckets for member in self._members(bucket)]
+            alike = self._members_by_kind(buckets)
             placed = {name for group in self._all_groups() for name in group.layout.names}
-            if any(member.name in placed for member in members):
-                self._park()
-            alike = [[m for m in members if (m.name in self._relative) == r] for r in (False, True)]
-            self._groups[key] = [self._claim(each) for each in alike if each]
+            if any(member.name in placed for members in alike for member in members):
+                self.park()
+            self._groups[key] = [self._claim(members) for members in alike]
+        elif self._buffers_move:
+            for group, members in zip(
+                self._groups[key], self._members_by_kind(buckets), strict=True
+            ):
+                group.layout.move_to(members)
         return self._groups[key]
+
+    def let_go_of_gradients(self) -> None:
+        """Hold none of the buffers that move, until the next step brings new ones."""
+        for group in self._all_groups():
+            group.layout.let_go()
+
+    def names(self) -> set[str]:
+        """The parameters that have a residual."""
+        placed = (group.layout.names for group in self._all_groups())
+        return set(self._parked["residual"]).union(*placed)
 
     def seed(self, group: BucketGroup, unscale: Tensor, used: Container[str] | None) -> None:
         """Start new second moments at their tensor's mean square. From zero, all entries tie."""
@@ -142,6 +165,18 @@ class Residuals:
             for kind in KINDS
         }
 
+    def park(self) -> None:
+        """Dissolve the groups, so that the next buckets may form others."""
+        # One kind at a time, so that only one is ever held twice.
+        for kind in reversed(KINDS):
+            self._parked[kind] |= {
+                name: _shaped(flat.clone(), self._parameters[name])
+                for name, flat in self._placed(kind)
+            }
+            for groups in self._groups.values():
+                groups[:] = [group._replace(second_moment=None) for group in groups]
+        self._groups.clear()
+
     def _all_groups(self) -> list[BucketGroup]:
         return [group for groups in self._groups.values() for group in groups]
 
@@ -149,6 +184,11 @@ class Residuals:
         for group in self._all_groups():
             if (array := getattr(group, kind)) is not None:
                 yield from zip(group.layout.names, array.split(group.layout.lengths), strict=True)
+
+    def _members_by_kind(self, buckets: Sequence[Bucket]) -> list[list[Member]]:
+        members = [member for bucket in buckets for member in self._members(bucket)]
+        alike = ([m for m in members if (m.name in self._relative) == r] for r in (False, True))
+        return [each for each in alike if each]
 
     def _members(self, bucket: Bucket) -> Iterator[Member]:
         buffer, start = as_real(bucket.buffer).view(-1), 0  # torch 2.9 has complex buckets
@@ -161,17 +201,6 @@ class Residuals:
             if length := as_real(parameter).numel():
                 yield Member(name, buffer, start, length, self._first_tiles[name])
             start += length
-
-    def _park(self) -> None:
-        # One kind at a time, so that only one is ever held twice.
-        for kind in reversed(KINDS):
-            self._parked[kind] |= {
-                name: _shaped(flat.clone(), self._parameters[name])
-                for name, flat in self._placed(kind)
-            }
-            for groups in self._groups.values():
-                groups[:] = [group._replace(second_moment=None) for group in groups]
-        self._groups.clear()
 
     def _claim(self, members: Sequence[Member]) -> BucketGroup:
         layout = Layout(members, self._transport.rank, self._transport.world_size)

@@ -1,6 +1,6 @@
-"""The hook's state, which joins a ``Compressor`` to a DDP model, its scaler and its optimizers."""
+"""The hook's state, which joins a ``Compressor`` to a model, its scaler and its optimizers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_efficient import _private
 from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
+from lightning_efficient._sharding import named_parameters
 from lightning_efficient.compression.buckets import BackwardPass
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
@@ -24,9 +25,11 @@ from lightning_efficient.compression.optimizers import (
 )
 from lightning_efficient.compression.override import StepOverride
 from lightning_efficient.compression.parameters import note_use, reducible
+from lightning_efficient.compression.replicas import ReplicaHook, ShardedGradients, hybrid_sharding
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.saving import FORMAT_VERSION, checked_state, shapes_of
 from lightning_efficient.compression.settings import Momentum, check_settings
+from lightning_efficient.compression.shards import Shards, meet_all_ranks
 from lightning_efficient.compression.spikes import SpikeClip
 from lightning_efficient.compression.traffic import Traffic, summarize
 
@@ -37,7 +40,8 @@ class CompressionState:
     """The state of ``threshold_hook``. Build it on every rank: the ranks compare their settings.
 
     Args:
-        model: The DDP model on which the hook is registered.
+        model: The DDP model on which the hook is registered. Or a model that ``fully_shard`` has
+            spread over several replicas, which needs no hook.
         threshold: A rule, a number (a fixed, absolute threshold), or None for the default rule.
         relative: Measure each entry against the running root mean square of its own gradient.
             None does so for the parameter groups that step like Adam, unless the threshold starts
@@ -54,12 +58,12 @@ class CompressionState:
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
         max_norm: The norm to which you clip gradients, if you do. A rank then clips its own
             spikes before they enter its residual.
-        idle: For a single process, which has no hook: only save again what was loaded.
+        idle: For a single process or replica, which has no hook: only save again what was loaded.
 
     Attributes:
         last_step: The ``Traffic`` of the latest clean step, or None before the first. Its bytes
             include those of saves since the step before.
-        dense_bytes: What dense DDP would have sent from this rank; compare ``sent_bytes``.
+        dense_bytes: What a dense all-reduce would have sent from this rank; compare ``sent_bytes``.
         non_finite_parameters: The parameters that made the latest step non-finite on any rank.
     """
 
@@ -103,10 +107,13 @@ class CompressionState:
                 "`skip_all_reduce_unused_params=True`. Remove it: unused parameters send nothing."
             )
         self.scaler, self._context = scaler, context_of(model)
-        if ddp is None and not idle:  # the module inside DDP
+        sharding = None if idle else hybrid_sharding(model, process_group)
+        if sharding is not None:
+            process_group = sharding.replicate_group
+        elif ddp is None and not idle:  # the module inside DDP
             self._context.group = process_group or dist.group.WORLD
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
-        parameters = {name.replace("_orig_mod.", ""): p for name, p in module.named_parameters()}
+        parameters = {n.replace("_orig_mod.", ""): p for n, p in named_parameters(module).items()}
         trainable = reducible(parameters, ddp)
         trained = [parameter for parameter in trainable.values() if parameter.requires_grad]
         own_size = len(trained), sum(parameter.nbytes for parameter in trained)
@@ -118,14 +125,18 @@ class CompressionState:
         self.settings = settings if is_mixed else settings._replace(relative=bool(relative_names))
         may_skip = ddp is None or ddp.find_unused_parameters or ddp.static_graph
         self._spikes = SpikeClip(settings.max_norm, len(self._optimizers))
+        self._shards = None if sharding is None else Shards(sharding, trainable)
+        everyone = None if sharding is None else meet_all_ranks(self.settings, trainable)
         self._compressor = Compressor(
             self.settings,
-            trainable,
+            trainable if self._shards is None else self._shards.stand_ins,
             relative_names,
             None if idle else process_group or self._context.group,
             has_unused=may_skip,
             spikes=self._spikes,
+            shard_group=None if sharding is None else sharding.shard_group,
         )
+        self._everyone = everyone or self._compressor.transport
 
         self.last_step: Traffic | None = None
         self.non_finite_parameters: list[str] = []
@@ -139,6 +150,11 @@ class CompressionState:
         self._betas = StepOverride(partial(beta_changes, density=self._delayed_density))
         self.watch(self._optimizers)
         self._passes = 0
+        self._ends_window: Callable[[], bool] = lambda: True
+        self._replicas: ReplicaHook | None = None
+        if self._shards is not None:
+            gradients = ShardedGradients(self._compressor, trainable, self._shards.stand_ins)
+            self._replicas = ReplicaHook(module, partial(self._reduce_shards, gradients))
         if not idle:
             self._context.declare_memory(_DECLARED_AS, self._footprint)
 
@@ -170,15 +186,17 @@ class CompressionState:
     @property
     def is_shared(self) -> bool:
         """Whether all ranks hold the same state, so that saving it needs no communication."""
-        return self._compressor.is_shared
+        compressor = self._compressor
+        return compressor.is_shared and (self._shards is None or not compressor.residuals.names())
 
     def residual_norm(self) -> float:
         """The Euclidean norm of this rank's residual."""
         return self._compressor.residuals.norm()
 
     def residuals(self) -> dict[str, Tensor]:
-        """This rank's unsent gradient, by parameter name. These are views: do not change them."""
-        return self._compressor.residuals.by_name("residual")
+        """This rank's unsent gradient, or its shard, by name. These are views: only read them."""
+        residuals = self._compressor.residuals.by_name("residual")
+        return residuals if self._shards is None else self._shards.unpadded(residuals)
 
     def summary(self) -> str:
         """The bytes of the run so far, in one line."""
@@ -193,14 +211,18 @@ class CompressionState:
         """Learn how the optimizer of this index clips, unless ``max_norm`` has said so."""
         self._spikes.follow(optimizer, limit, by_value=by_value)
 
+    def follow_windows(self, ends_window: Callable[[], bool]) -> None:
+        """Reduce a sharded model only when this says so, for a loop that sets no flag of FSDP2."""
+        self._ends_window = ends_window
+
     def guard_discards(self) -> DiscardGuard:
         """From now on, report reduced gradients that no optimizer applies."""
         self._guard = self._guard or DiscardGuard(self._optimizers)
         return self._guard
 
     def detach(self) -> None:
-        """Let go of the parameters and the optimizers, once the DDP model is no longer used."""
-        for hooks in (self._betas, self._guard, *self._handles):
+        """Let go of the parameters and the optimizers, once the model is no longer trained."""
+        for hooks in (self._betas, self._guard, self._replicas, *self._handles):
             if hooks is not None:
                 hooks.remove()
         self._context.overflow_sources = ()
@@ -224,7 +246,7 @@ class CompressionState:
 
     def all_ranks_call(self) -> bool:
         """Whether ``state_dict`` can synchronize, when the others might not call it."""
-        return self.is_shared or self._compressor.transport.roll_call()
+        return self.is_shared or self._everyone.roll_call()
 
     def state_dict(self, *, synchronize: bool = True) -> dict[str, Any]:
         """Return the state, the same on every rank. **Call this on all ranks.**
@@ -238,21 +260,22 @@ class CompressionState:
         """
         if synchronize:
             self._compressor.share()
+        held = self._compressor.state_dict()
         return {
             "version": FORMAT_VERSION,
             "shapes": shapes_of(self._parameters),
             "spikes": self._spikes.state_dict(),
-            **self._compressor.state_dict(),
+            **(self._shards.joined(held, synchronize=synchronize) if self._shards else held),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from ``state``, which any number of ranks may have saved."""
         state = checked_state(state, self._parameters)
-        self._compressor.load_state_dict(state)
+        self._compressor.load_state_dict(self._shards.own_part(state) if self._shards else state)
         self._spikes.load_state_dict(state["spikes"])
 
     def take_over(self, earlier: "CompressionState") -> None:
-        """Continue from an earlier DDP model's state, if its parameters were the same."""
+        """Continue from an earlier run's state, if its parameters were the same."""
         if shapes_of(earlier._parameters) == shapes_of(self._parameters):
             self.load_state_dict(earlier.state_dict())
 
@@ -260,6 +283,8 @@ class CompressionState:
         is_compressing = self.steps > self.settings.warmup_steps
         density = self.last_step.density if self.last_step and is_compressing else 0.0
         footprint = self._compressor.footprint(density)
+        if self._shards is not None:  # which are compressed once the activations are gone
+            return footprint._replace(in_backward=0)
         if self._passes >= 2 or self.steps + 1 < self.settings.warmup_steps:
             return footprint
         # DDP rebuilds its buckets for the second step. Until the residuals have moved over, one
@@ -269,14 +294,31 @@ class CompressionState:
     def _begin(self) -> BackwardPass:
         self._passes += 1
         self._seen_tensors, self._bytes_at_begin = 0, self.sent_bytes
-        compressor, scaler = self._compressor, self.scaler or self._context.scaler
-        if isinstance(scaler, GradScaler):  # whose `get_scale` would wait for the device
-            one = torch.ones((), dtype=torch.float32, device=compressor.transport.device)
-            compressor.begin(scaler.scale(one), self._used)
-        else:
-            compressor.begin(1.0 if scaler is None else float(scaler.get_scale()), self._used)
+        self._compressor.begin(self._loss_scale(), self._used)
         is_warmup = self.steps < self.settings.warmup_steps
-        return BackwardPass(compressor, self._model_bytes, is_warmup=is_warmup)
+        return BackwardPass(self._compressor, self._model_bytes, is_warmup=is_warmup)
+
+    @torch.no_grad()
+    def _reduce_shards(self, gradients: ShardedGradients) -> None:
+        if not (self._used and self._ends_window()):
+            return
+        self._bytes_at_begin = self.sent_bytes
+        if not (used := gradients.used_by_any_replica(self._used)):
+            return
+        self._used.clear()
+        self._used |= {name: self._parameters[name] for name in used}
+        if self.steps < self.settings.warmup_steps:
+            outcome = gradients.average(used)
+        else:
+            outcome = gradients.compress(used, self._loss_scale())
+        self._record(outcome, gradients.dense_bytes(used))
+
+    def _loss_scale(self) -> Tensor | float:
+        scaler = self.scaler or self._context.scaler
+        if isinstance(scaler, GradScaler):  # whose `get_scale` would wait for the device
+            device = self._compressor.transport.device
+            return scaler.scale(torch.ones((), dtype=torch.float32, device=device))
+        return 1.0 if scaler is None else float(scaler.get_scale())
 
     def _record(self, outcome: Outcome | Overflow, dense_bytes: int) -> None:
         self.dense_bytes += dense_bytes

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_efficient.compression.codec import Messages
@@ -24,7 +25,7 @@ class Transport:
     """A process group, and a count of the bytes that this rank has sent through it."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        """Without a group, this process is alone and only ``handshake`` works."""
+        """Without a group, this process is alone and only ``handshake`` and ``table`` work."""
         self._group, self.device = group, device
         self.rank, self.world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.is_peer: Array = np.arange(self.world_size) != self.rank
@@ -63,6 +64,11 @@ class Transport:
         self._sent_bytes += rows[0].nbytes * (self.world_size - 1)
         dist.all_to_all_single(received, rows, group=self._group)
         return received
+
+    def table(self, numbers: ArrayLike) -> Array:
+        """Row i holds the numbers of rank i. Sums over it round alike on all ranks."""
+        rows = np.tile(np.asarray(numbers, np.float64), (self.world_size, 1))
+        return self.swap_rows(torch.from_numpy(rows)).cpu().numpy() if len(rows) > 1 else rows
 
     def start_swap(self, data: Tensor, outgoing: Array, incoming: Array) -> tuple[Tensor, Any]:
         """Start sending each rank its part of ``data``. Returns what will arrive, and the work."""

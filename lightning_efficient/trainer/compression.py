@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
@@ -14,6 +15,7 @@ from lightning_efficient._patches import Patches
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.hook import register
 from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.replicas import NO_REPLICAS
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.saving import FORMAT_VERSION, OWNER
 from lightning_efficient.compression.settings import Momentum, check_settings
@@ -44,7 +46,7 @@ class GradientCompression(Callback):
             ``gradient_clip_val`` and ``clip_gradients``. A rank clips its own spikes to suit.
 
     Attributes:
-        state: The hook's ``CompressionState`` once ``fit`` has started on several ranks.
+        state: The hook's ``CompressionState`` once ``fit`` has started on several replicas.
     """
 
     _plain_function = "compress_gradients(model, optimizer)"
@@ -73,6 +75,7 @@ class GradientCompression(Callback):
             threshold, relative, encoding, warmup_steps, residual_clip, momentum, kernels, max_norm
         )
         self.state: CompressionState | None = None
+        self._earlier: CompressionState | None = None
         self._saved: dict[str, Any] = {}
         self._trainer: Trainer | None = None
         self._module: weakref.ref[LightningModule] | None = None
@@ -83,7 +86,7 @@ class GradientCompression(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             run.refuse_duplicate(trainer, self)
-            run.refuse_sharding(trainer, "GradientCompression")
+            run.refuse_strategy(trainer, "GradientCompression")
             self._trainer, self._saved = trainer, {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -92,19 +95,32 @@ class GradientCompression(Callback):
             self.state = None
             self._say_once("GradientCompression has nothing to do on a single device.")
             return
-        if not isinstance(ddp, DistributedDataParallel):
+        # This also shows the hook a stock plugin's scaler.
+        sharding = run.step_context(trainer).look_for_sharding("GradientCompression")
+        if sharding is not None and sharding.replicate_group is None:
+            self.state = None
+            self._say_once(f"GradientCompression {NO_REPLICAS}")
+            return
+        if sharding is None and not isinstance(ddp, DistributedDataParallel):
             raise ValueError(
                 "GradientCompression needs DistributedDataParallel, which "
-                f"{type(trainer.strategy).__name__} does not use. Use `strategy='ddp'`."
+                f"{type(trainer.strategy).__name__} does not use, or a model that `fully_shard` "
+                "has spread over a (replicate, shard) mesh. Use `strategy='ddp'`."
             )
         _refuse_other_hook(trainer)
         earlier = self.state if self._module and self._module() is pl_module else None
-        run.step_context(trainer)  # which shows the hook a stock plugin's scaler
-        state = CompressionState(ddp, **self._settings._asdict(), optimizer=trainer.optimizers)
-        register(ddp, state)
+        state = CompressionState(
+            pl_module, **self._settings._asdict(), optimizer=trainer.optimizers
+        )
+        if isinstance(ddp, DistributedDataParallel):
+            register(ddp, state)
+        elif pl_module.automatic_optimization:  # Lightning holds back only DDP's reductions
+            state.follow_windows(partial(_private.ends_window, trainer))
         self.state, self._module, self._hooked = state, weakref.ref(pl_module), True
         if self._saved:
             self.load_state_dict(self._saved)
+        elif trainer.strategy.restore_checkpoint_after_setup:  # whether it will is not yet known
+            self._earlier = earlier
         elif earlier and trainer.ckpt_path is None:
             state.take_over(earlier)  # a second fit continues the first
         if not pl_module.automatic_optimization:
@@ -114,6 +130,9 @@ class GradientCompression(Callback):
         self._patches.wrap(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        earlier, self._earlier = self._earlier, None
+        if self.state and earlier and trainer.ckpt_path is None:
+            self.state.take_over(earlier)
         reporting.report_layout(trainer, self)
 
     def on_train_batch_start(
@@ -157,7 +176,7 @@ class GradientCompression(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         if self.state is None or self._trainer is None:
-            return self._saved  # a single device hands on the residual that it resumed with
+            return self._saved  # a single replica hands on the residual that it resumed with
         # After `fit`, a script may well save on one rank alone.
         synchronize = run.all_ranks_are_saving(self._trainer) and (
             self._hooked or self.state.all_ranks_call()
@@ -186,6 +205,7 @@ class GradientCompression(Callback):
         """A process group cannot be pickled, so a copy starts without the last run."""
         return self.__dict__ | {
             "state": None,
+            "_earlier": None,
             "_trainer": None,
             "_module": None,
             "_patches": Patches(),
@@ -195,7 +215,7 @@ class GradientCompression(Callback):
         if self.state is not None:
             self.state.detach()
         self._patches.restore()
-        self._hooked = False
+        self._hooked, self._earlier = False, None
 
     def _clip_gradients(
         self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any
