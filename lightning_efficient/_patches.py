@@ -27,6 +27,8 @@ REASONS: dict[str, str] = {
     "optimizer_step": "No hook sees the closure, or can keep a window whose last loss is None.",
     "_training_step": "Lightning's loop refuses None from one of several ranks, before any hook.",
     "require_forward_param_sync": "Only this flag of DDP's shows that `manual_backward` reduced.",
+    "reduce_grads": "FSDP2 has setters for its flags, but shows nobody what the user had set.",
+    "all_reduce_grads": "The same.",
     #
     # Activations
     "forward": "Hooks cannot replace a block's call, nor keep a rehearsal from DDP's reducer.",

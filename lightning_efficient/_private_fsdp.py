@@ -129,6 +129,53 @@ def wait_for_reduction(group: Any) -> None:
     group._wait_for_post_backward()
 
 
+REDUCES, ALL_REDUCES = "reduce_grads", "all_reduce_grads"
+"""A parameter group's two flags. Their public setters cannot tell what to put back."""
+
+
+def mesh_info_of_shard_group(group: Any) -> Any:
+    """A value for ``MESH_INFO`` under which ``.grad`` is written whatever ``ALL_REDUCES`` says."""
+    common = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_common"]
+    info = common.FSDPMeshInfo(group.mesh_info.mesh, shard_mesh_dim=group.mesh_info.shard_mesh_dim)
+    if separate := getattr(group.mesh_info, "reduce_scatter_process_group", None):
+        info.reduce_scatter_process_group = separate
+    return info
+
+
+def has_been_gathered(group: Any) -> bool:
+    """FSDP2 fails if it is to hold back the gradients of a group that has never run."""
+    return all(hasattr(each, "_unsharded_param") for each in group.fsdp_params)
+
+
+def reduce_held_gradients(module: nn.Module) -> None:
+    """Reduce them at the end of this backward pass, even if it misses their root, or else now."""
+    for root in (unit for unit in units(module) if unit._get_fsdp_state()._is_root):
+        if held_gradients(root):
+            state = root._get_fsdp_state()
+            if torch._C._current_graph_task_id() < 0:
+                getattr(state, END_OF_BACKWARD)()
+            else:
+                state._register_root_post_backward_final_callback()
+
+
+def drop_held_gradients(module: nn.Module) -> None:
+    """Free the whole gradients that ``set_requires_gradient_sync(False)`` has kept."""
+    for each in _records(module):
+        each.unsharded_accumulated_grad = None
+        if hasattr(each, "_unsharded_param"):
+            each._unsharded_param.grad = None
+
+
+def whole_gradient_bytes(module: nn.Module) -> int:
+    """The size of those, in the dtypes that each ``MixedPrecisionPolicy`` gives them."""
+    trained = [(each.sharded_param, each.mp_policy) for each in _records(module)]
+    return sum(
+        parameter.numel() * (policy.reduce_dtype or policy.param_dtype or parameter.dtype).itemsize
+        for parameter, policy in trained
+        if parameter.requires_grad
+    )
+
+
 def unsupported_option(module: nn.Module) -> str | None:
     """A setting under which ``.grad`` is no mean over the ranks, or is not on their device."""
     for group in parameter_groups(module):

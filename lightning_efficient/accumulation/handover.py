@@ -55,6 +55,17 @@ def loss_without_gradients(ddp: DistributedDataParallel, device: torch.device) -
     return _apply(torch.zeros((), device=device), hand_over, reduced)
 
 
+def loss_through(outputs: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A loss of zero, whose backward pass goes through all that computed these."""
+    zeros: list[Tensor | None] = [each.new_zeros(()).expand_as(each) for each in outputs]
+    return _apply(torch.zeros((), device=device), lambda _: zeros, outputs)
+
+
+def with_value(loss: Tensor, value: Tensor) -> Tensor:
+    """A loss with the gradient of the one and the value of the other."""
+    return _apply(value.to(loss).reshape(loss.shape), lambda incoming: [incoming], [loss])
+
+
 def sparse_parameters(module: nn.Module) -> set[Tensor]:
     """Those whose gradients are sparse, by DDP's own rule."""
     tables = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))

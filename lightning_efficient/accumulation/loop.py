@@ -10,12 +10,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_efficient import _private
+from lightning_efficient import _private, _sharding
+from lightning_efficient import _private_fsdp as fsdp
 from lightning_efficient._arguments import check_flag
 from lightning_efficient._context import StepContext, context_of, unwrap
-from lightning_efficient._gradients import accelerator_of, gradient_values, refuse_sharded
+from lightning_efficient._gradients import accelerator_of, gradient_values
 from lightning_efficient._patches import Patches
 from lightning_efficient.accumulation.divisors import leaves_of, loss_in
+from lightning_efficient.accumulation.lockstep import Lockstep
+from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
+from lightning_efficient.accumulation.splitting import copied
 from lightning_efficient.accumulation.weights import Weigher, Weight, check_weight
 from lightning_efficient.accumulation.window import Window
 
@@ -30,6 +34,7 @@ def accumulate(
     weight: Weight = None,
     normalize: bool = True,
     backward: Callable[[Tensor], object] | None = None,
+    reduce_scatter: ReduceScatter = "micro_batch",
 ) -> Tensor:
     """Add to ``.grad`` the gradient of the one big batch that the micro-batches make up.
 
@@ -39,27 +44,35 @@ def accumulate(
         model: The module that ``loss_fn`` calls, inside its DDP or Fabric wrapper if it has one;
             or, in manual optimization, the LightningModule.
         micro_batches: The window.
-        loss_fn: Returns a micro-batch's mean loss, or a mapping with it under "loss". On a single
-            device, None leaves the micro-batch out.
+        loss_fn: Returns a micro-batch's mean loss, or a mapping with it under "loss". Except under
+            DDP, None leaves the micro-batch out.
         weight: How many items each loss averages: None (all alike), "samples", "tokens" (what the
             loss divided by), or a function of the batch.
         normalize: True takes the weighted mean, False the weighted sum, averaged over ranks.
         backward: ``fabric.backward``, or any function of the loss. The default is
             ``loss.backward()``, or ``manual_backward`` for a LightningModule that is training.
+        reduce_scatter: Under FSDP2, "micro_batch" keeps only a shard of each gradient, and "window"
+            keeps them whole, to send them once.
 
     Returns:
         The weighted mean loss over the window and all ranks, detached.
     """
     weigher, (module, ddp) = Weigher(check_weight(weight)), unwrap(model)
     batches = _check_window(micro_batches, loss_fn, backward)
-    refuse_sharded(module, "accumulate")
+    settings = check_flag("normalize", normalize), check_reduce_scatter(reduce_scatter)
     refuse_static_graph(ddp, len(batches), "accumulate")
     backward = backward or _default_backward(module)
     context = context_of(model)
+    is_sharded = context.look_for_sharding("accumulate") is not None
     # Only weights make the ranks' divisors differ inside a window.
-    gradients = _Gradients(module, context, only_own=weight is not None and context.world_size > 1)
-    window = Window(model, gradients.parameters, check_flag("normalize", normalize))
+    only_own = is_sharded or (weight is not None and context.world_size > 1)
+    gradients = _Gradients(module, context, only_own=only_own)
+    window = Window(model, gradients.parameters, *settings)
     device = accelerator_of(gradients.parameters())
+    if is_sharded:
+        with closing(gradients):
+            _run_sharded(module, batches, loss_fn, backward, weigher, gradients, window)
+        return window.mean_loss(device)
     reduction = _Reduction(module, ddp, reduces=context.group is not None)
     ddp = None if context.group is None else ddp  # while steps are local, DDP is not ours to steer
 
@@ -98,6 +111,58 @@ def refuse_static_graph(ddp: DistributedDataParallel | None, length: int, piece:
         )
 
 
+def _run_sharded(
+    module: nn.Module,
+    batches: list[Batch],
+    loss_fn: Callable[[Batch], Any],
+    backward: Callable[[Tensor], object],
+    weigher: Weigher,
+    gradients: "_Gradients",
+    window: Window,
+) -> None:
+    """A rank with fewer micro-batches than another repeats its last, without weight."""
+    context, device = context_of(module), accelerator_of(gradients.parameters())
+    lockstep = Lockstep(module, window, device)
+    if fsdp.held_gradients(module):
+        raise ValueError(
+            "FSDP2 still holds the gradients of a backward pass whose reduction was put off, and "
+            "`accumulate` would weigh them too. Make that batch one of `micro_batches`."
+        )
+    length = lockstep.most(len(batches))
+    pads = [copied(batches[-1]) for _ in range(length - len(batches))]
+
+    def step(index: int) -> tuple[Any, float]:
+        if index >= len(batches):
+            return loss_fn(pads.pop()), 0.0
+        return weigher.run(partial(loss_fn, batches[index]), batches[index])
+
+    try:
+        for index in range(length):
+            output, agreed = lockstep.forward(partial(step, index), length)
+            gradients.include(agreed.loss, rescaled=length > 1)
+            if index < len(batches) and output is not None:
+                window.add(agreed.loss, agreed.weight, None)
+            context.dropped_batch |= output is None
+            is_needed = agreed.has_loss
+            if is_last := index == length - 1:
+                is_needed = window.count_ranks(device)
+                window.close()
+                gradients.close()
+            if is_needed:
+                with (
+                    _expecting_backward(agreed.loss),
+                    lockstep.backward(agreed, agreed.loss, is_last=is_last),
+                    torch.autocast(device.type, enabled=False),
+                ):
+                    backward(agreed.loss)
+            else:
+                lockstep.skip_backward()
+            del output, agreed  # the next forward pass needs the memory
+    except BaseException:
+        window.reduction.discard()
+        raise
+
+
 class _Gradients:
     """The tensors that the window's gradients reach, and what they held before it.
 
@@ -106,7 +171,9 @@ class _Gradients:
     """
 
     def __init__(self, module: nn.Module, context: StepContext, *, only_own: bool) -> None:
-        self._own = dict.fromkeys(module.parameters())
+        self._module, is_sharded = module, context.sharding is not None
+        own = _sharding.named_parameters(module).values() if is_sharded else module.parameters()
+        self._own = dict.fromkeys(own)
         self._context, self._only_own = context, only_own
         self._included: dict[Tensor, None] = {}
         self._earlier: list[tuple[Tensor, Tensor, float]] = []  # each with its loss scale
@@ -117,17 +184,16 @@ class _Gradients:
     def include(self, loss: Tensor, *, rescaled: bool) -> None:
         # The module's own too, because a reentrant checkpoint hides its leaves.
         trained = [] if self._included else [each for each in self._own if each.requires_grad]
-        new = [
-            each
-            for each in dict.fromkeys([*trained, *leaves_of(loss)])
-            if each not in self._included
-        ]
+        sharded = fsdp.sharded_by_gathered(self._module) if self._context.sharding else {}
+        leaves = (sharded.get(each, each) for each in leaves_of(loss))
+        new = [each for each in dict.fromkeys([*trained, *leaves]) if each not in self._included]
         outside = [each for each in new if isinstance(each, nn.Parameter) and each not in self._own]
         if outside and self._only_own:
+            model = "sharded model" if self._context.sharding else "DDP wrapper"
             raise ValueError(
-                f"The loss trains {len(outside)} parameters outside the DDP wrapper that "
-                "`accumulate` was given, and a second wrapper would reduce them with the wrong "
-                "weights. Put them inside that one wrapper, or freeze them for this window."
+                f"The loss trains {len(outside)} parameters outside the {model} that "
+                f"`accumulate` was given, and a second {model} would reduce them with the wrong "
+                f"weights. Put them inside that one {model}, or freeze them for this window."
             )
         self._included |= dict.fromkeys(new)
         values = gradient_values(new) if rescaled else []

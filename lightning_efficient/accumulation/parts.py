@@ -2,6 +2,7 @@
 
 import logging
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +16,7 @@ from lightning_efficient._memory import free_memory, is_out_of_memory
 from lightning_efficient.accumulation.divisors import loss_in
 from lightning_efficient.accumulation.gradient_sum import GradientSum
 from lightning_efficient.accumulation.interactions import Interactions
+from lightning_efficient.accumulation.lockstep import Pass
 from lightning_efficient.accumulation.merging import merged, weighted_mean
 from lightning_efficient.accumulation.rollback import Rollback
 from lightning_efficient.accumulation.shares import Shares
@@ -47,14 +49,55 @@ class Ran(NamedTuple):
 
 
 class Whole(NamedTuple):
-    """What a step would have returned for the whole batch, the batch's weight, and its parts."""
+    """What a step would have returned for the whole batch, the batch's weight, and its parts.
+
+    Under FSDP2, ``last_pass`` is the backward pass that has yet to run.
+    """
 
     output: Any
     weight: float
     parts: list[Ran]
+    last_pass: Pass | None = None
 
 
-class BatchSplitter:
+def detached(output: Any) -> Any:
+    """A step's output, without the graph that would keep its part's memory."""
+    output = dict(output) if isinstance(output, Mapping) else output
+    return apply_to_collection(output, Tensor, Tensor.detach, allow_frozen=True)
+
+
+class Splitter(ABC):
+    """Cuts batches into parts.
+
+    Attributes:
+        size: The most samples in a part. None is no limit.
+        last_size: The limit on the latest batch's parts or, without one, its samples.
+    """
+
+    is_automatic = False
+
+    def __init__(self, size: int | None, split: Split | None) -> None:
+        self.size, self.split, self.last_size = size, split, 0
+
+    @abstractmethod
+    def run(self, batch: Any, length: int, step: PartStep) -> Whole:
+        """Call ``step`` for each part of a batch, in a window of ``length`` batches."""
+
+    def limit(self, size: int | None) -> None:
+        """Let an automatic size go on from one that was found earlier, or elsewhere."""
+        if self.is_automatic:
+            self.size = size
+
+    def count(self, batch: Any) -> int:
+        """The samples in a batch."""
+        return count_samples(batch, self.split)
+
+    def parts(self, batch: Any, size: int) -> list[Any]:
+        """What the step is given when parts hold at most ``size`` samples."""
+        return [part.batch for part in split_batch(batch, size, self.split)]
+
+
+class BatchSplitter(Splitter):
     """Takes each part through its forward and backward pass, apart from ``.grad`` and its hooks.
 
     No gradient reaches DDP meanwhile, so ranks may run different numbers of parts.
@@ -62,8 +105,6 @@ class BatchSplitter:
     Args:
         parameters: Lists those that may receive gradients.
     """
-
-    is_automatic = False
 
     def __init__(
         self,
@@ -73,33 +114,16 @@ class BatchSplitter:
         split: Split | None,
         weight: Weight,
     ) -> None:
+        super().__init__(size, split)
         self._module, self._context, self._parameters = module, context_of(module), parameters
-        self._size, self._split, self._shares = size, split, Shares(weight)
+        self._shares = Shares(weight)
         self._interactions = Interactions(module, parts_may_differ=self.is_automatic)
         self._abandoned: set[Tensor] = set()  # these lost a gradient when an attempt failed
         self._is_split = False
-        self.last_size = 0
-        """The limit on the latest batch's parts or, without one, its samples."""
-
-    @property
-    def size(self) -> int | None:
-        """The most samples in a part. None is no limit."""
-        return self._size
-
-    def count(self, batch: Any) -> int:
-        """The samples in a batch."""
-        return count_samples(batch, self._split)
-
-    def parts(self, batch: Any, size: int) -> list[Any]:
-        """What the step is given when parts hold at most ``size`` samples."""
-        return [part.batch for part in split_batch(batch, size, self._split)]
 
     def run(self, batch: Any, length: int, step: PartStep) -> Whole:
-        """Call ``step`` for each part of a batch, in a window of ``length`` batches.
-
-        The loss of the result still needs its backward pass, which is what fills ``.grad``.
-        """
-        parts = self._begin(batch, self._size)
+        """The loss of the result still needs its backward pass, which is what fills ``.grad``."""
+        parts = self._begin(batch, self.size)
         if len(parts) > 1:
             return self._run_apart(step, parts, length)
         (part,) = parts  # as without splitting, so that DDP overlaps its reduction with backward
@@ -108,7 +132,7 @@ class BatchSplitter:
         return Whole(output, weight, [Ran(output, divisor, part.samples)])
 
     def _begin(self, batch: Any, size: int | None) -> list[Part]:
-        parts = split_batch(batch, size, self._split)
+        parts = split_batch(batch, size, self.split)
         self.last_size = size or parts[0].samples
         self._shares.begin(batch, parts)
         self._is_split = len(parts) > 1
@@ -145,9 +169,7 @@ class BatchSplitter:
         if self._is_split:
             self._interactions.check_loss(loss, part.samples)
         to.add(loss, divisor)
-        output = dict(output) if isinstance(output, Mapping) else output
-        output = apply_to_collection(output, Tensor, Tensor.detach, allow_frozen=True)
-        return Ran(output, divisor, part.samples)
+        return Ran(detached(output), divisor, part.samples)
 
 
 class AutomaticSplitter(BatchSplitter):
@@ -168,16 +190,12 @@ class AutomaticSplitter(BatchSplitter):
         super().__init__(module, parameters, None, split, weight)
         self._rollback = Rollback()
 
-    def limit(self, size: int | None) -> None:
-        """Go on from a size that was found earlier, or elsewhere."""
-        self._size = size
-
     def run(self, batch: Any, length: int, step: PartStep) -> Whole:
         """As for a fixed size, but a batch that fits runs apart too: its backward pass may fail."""
         self._rollback.record(self._module, batch)
         try:
             while True:
-                limits = self._size, self._context.planned_part_size
+                limits = self.size, self._context.planned_part_size
                 parts = self._begin(batch, min(filter(None, limits), default=None))
                 try:
                     return self._run_apart(step, parts, length)
@@ -189,8 +207,8 @@ class AutomaticSplitter(BatchSplitter):
                         raise torch.OutOfMemoryError(_NO_SMALLER) from error
                     if not self._rollback.restore():
                         raise torch.OutOfMemoryError(_NO_WAY_BACK) from error
-                self._size = math.ceil(size / 2)
-                _LOG.warning("Out of memory with %d samples at once. Trying %d.", size, self._size)
+                self.size = math.ceil(size / 2)
+                _LOG.warning("Out of memory with %d samples at once. Trying %d.", size, self.size)
                 torch.clear_autocast_cache()
                 free_memory()
         finally:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_efficient.accumulation.divisors import (
     IGNORED_LABEL,
+    Counting,
     Division,
     DivisionWatcher,
     divisions_in_graph,
@@ -50,10 +51,12 @@ class Shares:
         self._given: list[float] = []  # by the weight function: the batch's, then each part's
         self._earlier: _Seen | None = None
         self._watches_calls = True  # which is slow, so only while the graph may hide a divisor
+        self.counting: Counting | None = None
+        """That of the cross-entropy from which the latest divisor came, if it did."""
 
     def begin(self, batch: Any, parts: Sequence[Part]) -> None:
         """Start a batch, before a step can change it."""
-        self._earlier, self._is_split = None, len(parts) > 1
+        self._earlier, self.counting, self._is_split = None, None, len(parts) > 1
         if callable(self._weight):
             own = [as_weight(self._weight(part.batch)) for part in parts]
             self._given = [as_weight(self._weight(batch)) if self._is_split else own[0], *own]
@@ -75,7 +78,8 @@ class Shares:
         if self._watches_calls:
             divisions += watcher.divisions()
         entropies = [each for each in divisions if each.counting]
-        divisor = number(entropies[0].divisor) if len(entropies) == 1 else part.samples
+        self.counting = entropies[0].counting if len(entropies) == 1 else None
+        divisor = number(entropies[0].divisor) if self.counting else part.samples
         if self._unchecked and divisor:
             self._unchecked -= 1
             self._check(loss, part, divisor, divisions + means_in_losses(loss))

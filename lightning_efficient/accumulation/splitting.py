@@ -51,6 +51,16 @@ def split_batch(batch: Any, size: int | None, split: Split | None) -> list[Part]
     ]
 
 
+def copied(batch: Any, around: frozenset[int] = frozenset()) -> Any:
+    """A batch that a step may change, without changing this one."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return batch.clone() if isinstance(batch, Tensor) else batch.copy()
+    if id(batch) in around or not (contents := _contents(batch)):
+        return batch
+    inside = around | {id(batch)}
+    return rebuilt(type(batch), {key: copied(item, inside) for key, item in contents.items()})
+
+
 def _call(split: Split, batch: Any, size: int) -> list[Any]:
     parts = split(batch, size)
     if isinstance(parts, Mapping | str | Tensor) or not isinstance(parts, Iterable):

@@ -37,7 +37,7 @@ class TokenCounter:
 
     def run(self, step: Callable[[], Any], batch: Any) -> tuple[Any, float]:
         """The step's output, and what its loss was divided by."""
-        labels, expression = _find_labels(batch)
+        labels, expression = find_labels(batch)
         labels, watcher = labels.clone(), DivisionWatcher()  # the step may change the batch
         with nullcontext() if self._divisions_in_graph else watcher:
             output = step()
@@ -128,7 +128,7 @@ def _equals(divisor: Tensor | float, counting: Counting, labels: Tensor) -> bool
     return math.isclose(number(divisor), counting.total(labels), rel_tol=tolerance)
 
 
-def _find_labels(batch: Any) -> tuple[Tensor, str]:
+def find_labels(batch: Any) -> tuple[Tensor, str]:
     """The labels, and how a function of the batch would reach them."""
     if isinstance(batch, Mapping):
         labels, expression = batch.get("labels"), "batch['labels']"

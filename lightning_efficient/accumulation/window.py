@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient import _private
+from lightning_efficient import _private, _sharding
+from lightning_efficient import _private_fsdp as fsdp
 from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient._format import Each, Expected, SomeOf
 from lightning_efficient._gradients import gradient_values
+from lightning_efficient.accumulation.reduction import ReduceScatter, ShardedReduction
 
 
 class Window:
     """Keeps one invariant: ``.grad`` is the sum of weight x gradient, over the divisor.
 
     The divisor is a guess at the total weight until ``close`` makes it exact. A good guess keeps
-    every backward pass at the size of a true mean, which fp16 needs.
+    every backward pass at the size of a true mean, which fp16 needs. Under FSDP2, the sum includes
+    what that holds back, and all ranks of the group have the same divisor.
 
     Args:
         parameters: Lists those that receive the gradients.
@@ -26,10 +29,15 @@ class Window:
     """
 
     def __init__(
-        self, model: nn.Module, parameters: Callable[[], Iterable[Tensor]], normalize: bool
+        self,
+        model: nn.Module,
+        parameters: Callable[[], Iterable[Tensor]],
+        normalize: bool,
+        reduce_scatter: ReduceScatter = "micro_batch",
     ) -> None:
         self._module, self._context = unwrap(model).module, context_of(model)
         self._parameters, self._normalize = parameters, normalize
+        self.reduction = ShardedReduction(self._module, reduce_scatter)
         self.clear()
 
     def clear(self) -> None:
@@ -41,6 +49,7 @@ class Window:
         self._losses: list[tuple[Tensor, float]] = []  # each with its weight
         self._shared_by = 0  # this many ranks hold their mean, until the next micro-batch
         self._set_aside: dict[str, Tensor] | None = None
+        self._sheltered: dict[Tensor, Tensor] | None = None
 
     @property
     def micro_batches(self) -> int:
@@ -70,16 +79,21 @@ class Window:
     def add(self, loss: Tensor, weight: float, length: int | None) -> None:
         """Count a micro-batch, before its backward pass.
 
-        ``length`` is how many are expected in all, or None for the last, which ``close`` follows.
+        ``length`` is how many are expected in all, or None if ``expect`` or ``close`` follows.
         """
         self._micro_batches += 1
         self._weight += weight
         self._is_open, self._shared_by = True, 0
         loss = loss.detach().reshape(()) if loss.ndim or loss.requires_grad else loss
         self._losses.append((loss if weight else torch.zeros_like(loss), weight))  # 0 x NaN is NaN
+        if length:
+            self.expect(weight * length)
+
+    def expect(self, total: float) -> None:
+        """Take a guess at the window's weight."""
         # A new guess costs a pass over the gradients, so make one only if the old is far too low.
-        if length and weight * length > 2 * self._divisor:
-            self._set_divisor(weight * length)
+        if total > 2 * self._divisor:
+            self._set_divisor(total)
 
     def leave_out(self) -> None:
         """Note a micro-batch without a loss. The other ranks may have added theirs."""
@@ -103,18 +117,22 @@ class Window:
         self._is_closed = True
         self._set_divisor(self._total_weight / self._ranks)  # as DDP divides
 
+    def factor(self, weight: float) -> float:
+        """What ``weighing`` multiplies a loss by."""
+        return weight / self._divisor if weight and self._normalize else 1
+
     def weighing(
         self, loss: Tensor, weight: float, divided_by: int = 1
     ) -> AbstractContextManager[object]:
         """Weigh the backward pass inside. Hooks do it, and so others see the loss as it was."""
-        factor = divided_by * (weight / self._divisor if weight and self._normalize else 1)
+        factor = divided_by * self.factor(weight)
         if factor == weight == 1:
             return nullcontext()
         with ExitStack() as hooks:
             if weight == 0 or (weight != 1 and not self._normalize):
                 # Applied to fp32 gradients: the loss may be NaN, or the weight beyond fp16's range.
                 # Backward still runs, because DDP waits for it.
-                for parameter in self._parameters():
+                for parameter in self._leaves():
                     if parameter.requires_grad:
                         hooks.enter_context(parameter.register_hook(partial(_times, weight)))
             if factor != 1:
@@ -132,14 +150,34 @@ class Window:
 
     def set_aside(self) -> None:
         """Keep an open window's gradients, in true units, safe from ``zero_grad``."""
-        if self._micro_batches and self._set_aside is None:
+        if self._set_aside is not None:
+            return
+        if self._context.sharding is None:
+            self._set_aside = self._copy_gradients() if self._micro_batches else None
+        elif self._is_open:  # on all ranks alike, since they must join their shards
+            self.bring_back()
+            self.reduction.complete()
             self._set_aside = self._copy_gradients()
+
+    def shelter(self) -> None:
+        """As ``set_aside``, but by moving them, for as long as the loss scale stays the same."""
+        self.bring_back()
+        every = [*self._parameters(), *self._leaves()]
+        self._sheltered = {each: each.grad for each in every if each.grad is not None}
+        for parameter in self._sheltered:
+            parameter.grad = None
 
     def bring_back(self) -> None:
         """Replace all gradients with those that were set aside or loaded, if there are any."""
         if self._set_aside is not None:
             self._write_gradients(self._set_aside)
             self._set_aside = None
+            if self._context.sharding is not None:  # shards alone cannot stand for all ranks
+                self._shared_by = 0
+        elif self._sheltered is not None:
+            for parameter, gradient in self._sheltered.items():
+                parameter.grad = gradient
+            self._sheltered = None
 
     def share(self, device: torch.device) -> None:
         """Give every rank the ranks' mean, which leaves the window's result as it was.
@@ -149,14 +187,16 @@ class Window:
         if self.is_shared or not self._is_open or self._context.group is None:
             return  # averaging a second time would round
         was_aside, ranks = self._set_aside is not None, self._context.world_size
+        is_sharded = self._context.sharding is not None
         self.bring_back()
         own = [self._weight, self._divisor, self._sum(), self._micro_batches]
         weights, divisors, loss_sums, counts = self._context.gather(own, device)
         self._micro_batches = int(max(counts))
         self._set_divisor(max(divisors))
         self._set_totals(sum(weights) / ranks, sum(loss_sums) / ranks, ranks)
-        _average_gradients(list(self._module.parameters()), self._context, device)
-        if was_aside:
+        if not is_sharded:
+            _average_gradients(list(self._module.parameters()), self._context, device)
+        if was_aside or is_sharded:
             self.set_aside()
 
     def state_dict(self) -> dict[str, Any]:
@@ -193,19 +233,36 @@ class Window:
         """Zero, for no weight yet, changes nothing."""
         previous, self._divisor = self._divisor, divisor or self._divisor
         if self._normalize and previous not in (0, self._divisor):
-            _private.multiply_all(gradient_values(self._parameters()), previous / self._divisor)
+            gradients = gradient_values(self._parameters())
+            if self._context.sharding is not None:
+                gradients += fsdp.held_gradients(self._module)
+            _private.multiply_all(gradients, previous / self._divisor)
+
+    def _leaves(self) -> Iterable[Tensor]:
+        """The tensors to which autograd gives the gradients."""
+        is_sharded = self._context.sharding is not None
+        return fsdp.sharded_by_gathered(self._module) if is_sharded else self._parameters()
 
     def _copy_gradients(self) -> dict[str, Tensor]:
-        scale = self._context.gradient_scale()
-        named = self._module.named_parameters()
-        return {name: each.grad.detach() / scale for name, each in named if each.grad is not None}
+        """Those of a sharded model come whole, on the host."""
+        scale, sharding = self._context.gradient_scale(), self._context.sharding
+        copies = {}
+        for name, parameter in _sharding.named_parameters(self._module).items():
+            if parameter.grad is not None:
+                copy = fsdp.local(parameter.grad).detach() / scale
+                copies[name] = copy if sharding is None else sharding.whole(copy, parameter)
+        return copies
 
     @torch.no_grad()
     def _write_gradients(self, gradients: Mapping[str, Tensor]) -> None:
-        scale = self._context.gradient_scale()
-        for name, parameter in self._module.named_parameters():
+        scale, sharding = self._context.gradient_scale(), self._context.sharding
+        for name, parameter in _sharding.named_parameters(self._module).items():
             if (gradient := gradients.get(name)) is None:
                 parameter.grad = None
+            elif sharding is not None:
+                parameter.grad = torch.empty_like(parameter)
+                shard = sharding.shard_of(gradient.to_dense(), parameter)
+                fsdp.local(parameter.grad).copy_(shard).mul_(scale)
             elif gradient.is_sparse:
                 parameter.grad = gradient.to(parameter) * scale
             else:  # in the parameter's memory order, as DDP and fused optimizers expect

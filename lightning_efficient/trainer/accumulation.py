@@ -13,13 +13,14 @@ from lightning_efficient._arguments import check_flag, check_integer
 from lightning_efficient._context import unwrap
 from lightning_efficient._format import Expected, OrNone, check_entries, check_format
 from lightning_efficient.accumulation.loop import refuse_static_graph
+from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
 from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
 from lightning_efficient.accumulation.splitting import Split
 from lightning_efficient.accumulation.weights import Weight, check_weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_instance, rank_zero_warn
-from lightning_efficient.trainer.run import refuse_duplicate, refuse_sharding
+from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
 from lightning_efficient.trainer.windows import WindowDriver
 
 FORMAT_VERSION = 2
@@ -39,10 +40,13 @@ class GradientAccumulator(Callback):
             halves the size whenever memory runs out.
         split: ``split(batch, size)`` returns those parts, for a batch that is not made of tensors,
             arrays and lists with one row for each sample.
+        reduce_scatter: Under FSDP2, "micro_batch" keeps only a shard of each gradient, and "window"
+            keeps them whole, to send them once.
     """
 
-    _micro_batch_size: int | Literal["auto"] | None = None  # older pickles lack these two
+    _micro_batch_size: int | Literal["auto"] | None = None  # older pickles lack these three
     _split: Split | None = None
+    _reduce_scatter: ReduceScatter = "micro_batch"
     _plain_function = "accumulate(model, micro_batches, loss_fn)"
     _charts: ClassVar[Charts] = {
         "Accumulation": {
@@ -60,6 +64,7 @@ class GradientAccumulator(Callback):
         weight: Weight = None,
         micro_batch_size: int | Literal["auto"] | None = None,
         split: Split | None = None,
+        reduce_scatter: ReduceScatter = "micro_batch",
     ) -> None:
         self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
         self._normalize = check_flag("normalize", normalize)
@@ -77,6 +82,7 @@ class GradientAccumulator(Callback):
         if split is not None and micro_batch_size is None:
             raise ValueError("`split` is used only with a `micro_batch_size`. Give one.")
         self._split = split
+        self._reduce_scatter = check_reduce_scatter(reduce_scatter)
         self._run: WindowDriver | None = None
 
     def estimated_stepping_batches(self, trainer: Trainer) -> float:
@@ -93,12 +99,14 @@ class GradientAccumulator(Callback):
         if stage == "fit":
             self.teardown(trainer, pl_module, stage)
             self._refuse_conflicts(trainer, pl_module)
-            splitting = self._micro_batch_size, self._split
-            self._run = WindowDriver(trainer, self._normalize, self._weight, *splitting)
+            passes = self._micro_batch_size, self._split, self._reduce_scatter
+            self._run = WindowDriver(trainer, self._normalize, self._weight, *passes)
             self._set_length(epoch=0)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Check the DDP wrapper, which exists by now."""
+        """Check the DDP wrapper or the sharding, which exist by now."""
+        if self._run is not None:
+            self._run.look_at_strategy()
         longest = max((self._schedule or {0: trainer.accumulate_grad_batches}).values())
         ddp = unwrap(pl_module).ddp
         refuse_static_graph(ddp, longest, f"GradientAccumulator({longest})")
@@ -142,6 +150,13 @@ class GradientAccumulator(Callback):
                 f"Training ended inside a window, without notice, so its {left} micro-batches were "
                 "not applied. A checkpoint holds them, and applies them when it is resumed."
             )
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Lightning calls no ``teardown`` after this."""
+        if self._run is not None:
+            self._run.abandon()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the Trainer as it was found."""
@@ -192,7 +207,7 @@ class GradientAccumulator(Callback):
 
     def _refuse_conflicts(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refuse_duplicate(trainer, self)
-        refuse_sharding(trainer, "GradientAccumulator")
+        refuse_strategy(trainer, "GradientAccumulator")
         if not pl_module.automatic_optimization:
             raise ValueError(
                 "GradientAccumulator needs automatic optimization, but the module sets "

@@ -81,7 +81,9 @@ class _PartLogs:
     def replay(self, log: Callable[..., None], whole: Whole) -> None:
         """Log each value as the whole batch would have."""
         for calls in self._calls.values():
-            log(**_merged(calls, whole))
+            # Any later parts were repeats, which kept this rank in step with the others.
+            if own := [call for call in calls if call.part < len(whole.parts)]:
+                log(**_merged(own, whole))
         self._calls.clear()
 
 

@@ -3,11 +3,12 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -20,7 +21,10 @@ from lightning_efficient._patches import Patches
 from lightning_efficient._private import unscales_in_step
 from lightning_efficient.accumulation.divisors import loss_in
 from lightning_efficient.accumulation.handover import loss_without_gradients
-from lightning_efficient.accumulation.parts import AutomaticSplitter, BatchSplitter
+from lightning_efficient.accumulation.lockstep import Lockstep, Pass
+from lightning_efficient.accumulation.parts import AutomaticSplitter, BatchSplitter, Splitter
+from lightning_efficient.accumulation.reduction import ReduceScatter
+from lightning_efficient.accumulation.sharded_parts import ShardedSplitter
 from lightning_efficient.accumulation.splitting import Split
 from lightning_efficient.accumulation.weights import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
@@ -28,12 +32,14 @@ from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.logs import logging_once
 from lightning_efficient.trainer.namespaces import rank_zero_warn
 from lightning_efficient.trainer.run import all_ranks_are_saving, step_context
+from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
 _LAST_MICRO_BATCH_ALONE = (
     "but under GradientAccumulator a closure repeats only the window's last micro-batch. Use "
     "`GradientAccumulator(1)`, or manual optimization with a closure that calls "
     "`lightning_efficient.accumulate(self, micro_batches, loss_fn)`."
 )
+_PARTS, _WHOLE = "Gradients of a split batch", "Whole gradients of a window"
 
 
 class WindowDriver:
@@ -46,13 +52,16 @@ class WindowDriver:
         weight: Weight,
         micro_batch_size: int | Literal["auto"] | None,
         split: Split | None,
+        reduce_scatter: ReduceScatter,
     ) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._device, self._context = trainer.strategy.root_device, context_of(self._module)
-        self._window = Window(self._module, self._parameters, normalize)
+        self._window = Window(self._module, self._parameters, normalize, reduce_scatter)
         self._loaded: Mapping[str, Any] | None = None  # until the number of ranks is known
-        self._weigher = Weigher(weight)
-        self._splitter: BatchSplitter | None = None
+        self._weigher, self._weight_setting = Weigher(weight), weight
+        self._splitter: Splitter | None = None
+        self._lockstep: Lockstep | None = None  # under FSDP2
+        self._pass: Pass | None = None  # on which it has agreed, until that has run
         model = self._module, self._all_parameters
         if micro_batch_size == "auto":
             self._splitter = AutomaticSplitter(*model, split, weight)
@@ -60,7 +69,7 @@ class WindowDriver:
             self._splitter = BatchSplitter(*model, micro_batch_size, split, weight)
         if self._splitter is not None:
             self._context.splitter = self._splitter
-            self._context.declare_memory("Gradients of a split batch", self._footprint)
+            self._context.declare_memory(_PARTS, self._footprint)
         self._loss, self._weight = torch.zeros(()), 1.0  # of the latest micro-batch
         self._is_left_out = self._is_empty = False  # the latest batch; its window, on all ranks
         self._is_last: bool | None = None  # whether this batch ends its window, once it has run
@@ -78,6 +87,23 @@ class WindowDriver:
     def module_in_training(self) -> LightningModule | None:
         """The module, or None once the Trainer has gone on to another stage."""
         return self._module if self._trainer.state.fn == "fit" else None
+
+    def look_at_strategy(self) -> None:
+        """A step does this too, because the learning-rate finder calls no hook before its own."""
+        self._model, self._ddp = self._trainer.strategy.model, unwrap(self._module).ddp
+        is_sharded = self._context.look_for_sharding("GradientAccumulator") is not None
+        with (context := step_context(self._trainer)).together():
+            self._has_peers = context.world_size > 1  # a save may come once DDP is gone
+        if not is_sharded or self._lockstep is not None:
+            return
+        self._lockstep = Lockstep(self._module, self._window, self._device)
+        self._context.declare_memory(_WHOLE, self._sharded_footprint)
+        keep_unstepped_optimizers(self._trainer, self._patches)
+        if self._splitter is not None:
+            self._context.declare_memory(_PARTS, None)
+            self._context.splitter = self._splitter = ShardedSplitter(
+                self._module, self._window, self._lockstep, self._splitter, self._weight_setting
+            )
 
     def set_length(self, length: int) -> None:
         """Set the number of micro-batches in a window, until ``close``."""
@@ -100,9 +126,16 @@ class WindowDriver:
         """Make the open window ready for any later save, and return its micro-batches."""
         self._held_schedulers.restore()
         self.set_aside()
-        self._window.share(self._device)
+        # A shard can be saved only as part of the whole, even if replicas take their steps apart.
+        with nullcontext() if self._lockstep is None else self._context.together():
+            self._window.share(self._device)
         self._share_size()
         return self._window.micro_batches
+
+    def abandon(self) -> None:
+        """Keep an interrupted window out of whatever trains the model next."""
+        if self._lockstep is not None:
+            self._window.reduction.discard()
 
     def close(self) -> None:
         """Undo the patches."""
@@ -110,7 +143,9 @@ class WindowDriver:
         self._patches.restore()
         if self._splitter is not None and self._context.splitter is self._splitter:
             self._context.splitter = None
-            self._context.declare_memory("Gradients of a split batch", None)
+            self._context.declare_memory(_PARTS, None)
+        if self._lockstep is not None:
+            self._context.declare_memory(_WHOLE, None)
         self._model = self._ddp = None  # or DDP's buckets and hooks would outlive the run
         self._is_closed = True
 
@@ -122,20 +157,20 @@ class WindowDriver:
             return None
         if self._may_communicate():
             self._window.share(self._device)
-        if self._in_backward or (self._has_peers and not self._window.is_shared):
-            lacking = (
-                "the unfinished window" if self._in_backward else "the other ranks' part of it"
-            )
+        is_lost = self._in_backward or (self._lockstep is not None and not self._window.is_shared)
+        if is_lost or (self._has_peers and not self._window.is_shared):
+            lacking = "the unfinished window" if is_lost else "the other ranks' part of it"
             rank_zero_warn(
                 f"This checkpoint is written after an interruption inside an accumulation window. "
                 f"It lacks the gradients of {lacking}."
             )
-        if self._in_backward or not self._window.micro_batches:
+        if is_lost or not self._window.micro_batches:
             return None
         return self._window.state_dict()
 
     def load_window(self, state: Mapping[str, Any] | None) -> None:
         """Replace the window with a saved one, or with none."""
+        self.abandon()
         self._window.clear()
         self._loaded = state
 
@@ -143,11 +178,11 @@ class WindowDriver:
         """The size that "auto" has come down to on any rank, if it has."""
         if self._may_communicate():
             self._share_size()
-        return self._splitter.size if isinstance(self._splitter, AutomaticSplitter) else None
+        return self._splitter.size if self._splitter and self._splitter.is_automatic else None
 
     def load_size(self, size: int | None) -> None:
         """Let "auto" go on from a saved size."""
-        if isinstance(self._splitter, AutomaticSplitter):
+        if self._splitter is not None:
             self._splitter.limit(size)
 
     def _may_communicate(self) -> bool:
@@ -155,7 +190,7 @@ class WindowDriver:
 
     def _share_size(self) -> None:
         """All ranks take the smallest, and so go on as they would after resuming."""
-        if isinstance(self._splitter, AutomaticSplitter):
+        if self._splitter is not None and self._splitter.is_automatic:
             size = self._smallest(self._splitter.size or math.inf)
             self._splitter.limit(None if math.isinf(size) else int(size))
 
@@ -177,17 +212,16 @@ class WindowDriver:
     def _reducing_ddp(self) -> DistributedDataParallel | None:
         return None if self._context.group is None else self._ddp
 
-    def _look_at_strategy(self) -> None:
-        """This waits for a step, because the learning-rate finder calls no hook before its own."""
-        self._model, self._ddp = self._trainer.strategy.model, unwrap(self._module).ddp
-        with (context := step_context(self._trainer)).together():
-            self._has_peers = context.world_size > 1  # a save may come once DDP is gone
-
     def _footprint(self) -> Footprint:
         """From a window's second batch on, the parts' gradients lie beside the window's."""
         trained = (each for each in self._module.parameters() if each.requires_grad)
         is_long = self._trainer.accumulate_grad_batches > 1
         size = sum(each.nbytes for each in trained) if is_long else 0
+        return Footprint(in_forward=size, in_backward=size)
+
+    def _sharded_footprint(self) -> Footprint:
+        is_long = self._trainer.accumulate_grad_batches > 1 or self._splitter is not None
+        size = self._window.reduction.held_bytes() if is_long else 0
         return Footprint(in_forward=size, in_backward=size)
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -197,7 +231,7 @@ class WindowDriver:
         if is_first:
             self.set_aside()  # Lightning clears the gradients on this batch
         if self._model is not self._trainer.strategy.model:
-            self._look_at_strategy()
+            self.look_at_strategy()
         if is_first and self._splitter is not None:
             self._trainer.optimizers[0].zero_grad()  # early, because the parts need that memory
         elif not (is_first or self._window.is_open):  # the loader yielded None for the first
@@ -209,7 +243,7 @@ class WindowDriver:
         else:
             output = self._through_module(original, *args, **kwargs)
         if self._is_left_out:
-            is_refused = output is None and self._ddp is not None
+            is_refused = output is None and (self._ddp or self._lockstep) is not None
             return torch.zeros(()) if is_refused else output  # until `_result`
         if (loss := loss_in(output)) is None:
             return output
@@ -243,28 +277,46 @@ class WindowDriver:
                     "`training_step` returned None, but with `static_graph=True` DDP needs the "
                     "same backward pass on every batch. Remove `static_graph=True`."
                 )
-            if self._ddp is None and self._has_peers:
-                return None  # Lightning refuses that: only DDP's reduction can be stood in for
+            if self._ddp is None and self._lockstep is None and self._has_peers:
+                return None  # Lightning refuses that: an unknown reduction cannot be stood in for
             self._window.leave_out()
             self._context.dropped_batch = True
-        if not self._is_last:
-            return output
-        coming = None if self._is_left_out else self._weight
-        self._is_empty = not self._window.count_ranks(self._device, coming)
-        if ddp is None:
+        if self._is_last:
+            coming = None if self._is_left_out else self._weight
+            self._is_empty = not self._window.count_ranks(self._device, coming)
+        if self._is_left_out and self._lockstep is not None:
+            return self._stand_in(self._lockstep)
+        if ddp is None or not self._is_last:
             return output
         if self._is_empty:
             self._without_reduction.enter_context(ddp.no_sync())
             return None
         return loss_without_gradients(ddp, self._device)
 
+    def _stand_in(self, lockstep: Lockstep) -> Tensor | None:
+        """The loss that takes a rank without one through FSDP2's backward pass, if any runs it."""
+        assert self._pass is not None
+        if not self._is_empty and (self._is_last or self._pass.has_loss):
+            return self._pass.loss
+        if self._is_empty:
+            self.abandon()
+        lockstep.skip_backward()
+        self._pass, self._in_backward = None, False
+        return None
+
     def _weigh(self, step: Callable[[Any], Any], batch: Any) -> tuple[Any, float]:
         """The step's output for the whole batch, and the batch's weight."""
-        if self._splitter is None:
-            return self._weigher.run(partial(step, batch), batch)
         length = self._trainer.accumulate_grad_batches
-        whole = logging_once(self._module, step, partial(self._splitter.run, batch, length))
-        return whole.output, whole.weight
+        if self._splitter is not None:
+            self._in_backward = self._lockstep is not None  # its parts go straight to the window
+            whole = logging_once(self._module, step, partial(self._splitter.run, batch, length))
+            self._pass = whole.last_pass
+            return whole.output, whole.weight
+        if self._lockstep is None:
+            return self._weigher.run(partial(step, batch), batch)
+        weighed = partial(self._weigher.run, partial(step, batch), batch)
+        output, self._pass = self._lockstep.forward(weighed, length)
+        return output, self._pass.weight
 
     def _result(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -277,7 +329,8 @@ class WindowDriver:
         self._window.bring_back()
         self._in_backward = True
         if not self._is_left_out:
-            self._window.add(self._loss, self._weight, None if is_last else length)
+            guesses_alone = not is_last and self._lockstep is None
+            self._window.add(self._loss, self._weight, length if guesses_alone else None)
         if is_last:
             self._window.close()
             if isinstance(self._splitter, AutomaticSplitter):
@@ -285,11 +338,19 @@ class WindowDriver:
                 if ddp is not None and ddp.find_unused_parameters:
                     self._splitter.cover_abandoned()
         # Lightning has divided the loss by the length.
-        weighing = partial(self._window.weighing, loss, self._weight, divided_by=length)
-        with nullcontext() if self._is_left_out else weighing():
+        with self._weighing(loss, divided_by=length):
             result = original(loss, *args)
         self._in_backward = False
         return result
+
+    def _weighing(self, loss: Tensor, divided_by: int) -> AbstractContextManager[object]:
+        agreed, self._pass = self._pass, None
+        if agreed is not None and self._lockstep is not None:
+            is_last = bool(self._is_last)
+            return self._lockstep.backward(agreed, loss, is_last=is_last, divided_by=divided_by)
+        if self._is_left_out:
+            return nullcontext()
+        return self._window.weighing(loss, self._weight, divided_by)
 
     def _optimizer_step(
         self,
@@ -333,6 +394,10 @@ class WindowDriver:
         window = self._window
         loss = float(window.mean_loss(self._device))
         norm = torch.nn.utils.get_total_norm(gradient_values(self._parameters()))
+        if (sharding := self._context.sharding) is not None:
+            squares = norm.to(self._device, torch.float64).square()
+            dist.all_reduce(squares, group=sharding.shard_group)
+            norm = squares.sqrt()
         scalars = {"micro_batches": window.micro_batches, "weight": window.total_weight}
         if self._splitter is not None:
             scalars["micro_batch_size"] = self._smallest(self._splitter.last_size)

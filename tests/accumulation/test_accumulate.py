@@ -10,8 +10,6 @@ import torch.distributed as dist
 from lightning import Fabric
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient import LossScaler, LossScalingPrecision, accumulate
@@ -235,8 +233,6 @@ def misuse_ddp():
         accumulate(ddp, window, lambda batch: None)
     with pytest.raises(ValueError, match="static_graph=True"):
         accumulate(DistributedDataParallel(network(), static_graph=True), window, print)
-    with pytest.raises(ValueError, match="sharded parameters"):
-        accumulate(fully_shard(network(), mesh=init_device_mesh("cpu", (2,))), window, print)
     with pytest.raises(ValueError, match="was not given that wrapper"):
         fit(Misuses(lambda module, *args: accumulate(module.net, *args)), window)
     with pytest.raises(ValueError, match=r"did not reduce.*manual_backward"):

@@ -1,0 +1,379 @@
+"""Windows of a sharded model, against the true big batch in one unsharded process."""
+
+import functools
+import math
+from collections import Counter
+
+import lightning as L
+import pytest
+import pytorch_lightning
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_efficient import GradientAccumulator, LossScaler, accumulate
+from lightning_efficient import _private_fsdp as fsdp
+from tests.sharded.models import (
+    HYBRID,
+    SHARDS,
+    Network,
+    Sharded,
+    ShardedHooks,
+    batch_of,
+    gradients_of,
+    joined,
+    mesh_of,
+    on_meshes,
+    run,
+    shard,
+    sharded_trainer,
+    weights_of,
+)
+from tests.trainers import NAMESPACES, MemoryLogger, loader
+
+SETTINGS = ("micro_batch", "window")
+HALF = {"mp_policy": MixedPrecisionPolicy(torch.float16, torch.float32)}
+
+
+def tokens(batch):
+    return int((batch["labels"] != -100).sum())
+
+
+def own(count):
+    return [batch_of(index, dist.get_rank()) for index in range(count)]
+
+
+def everybodys(indices):
+    return [batch_of(index, rank) for index in indices for rank in range(dist.get_world_size())]
+
+
+def windows_of(count, length):
+    return [everybodys(range(at, min(at + length, count))) for at in range(0, count, length)]
+
+
+def loss_of(network, window, weight="tokens", normalize=True):
+    """What a window should come to."""
+    if weight == "tokens":
+        mean, total = network(joined(window)), tokens(joined(window))
+    else:
+        weights = [1 if weight is None else len(batch["labels"]) for batch in window]
+        total = sum(weights)
+        mean = sum(network(batch) * each for batch, each in zip(window, weights, strict=True))
+        mean = mean / total
+    return mean if normalize else mean * total / dist.get_world_size()
+
+
+def big_gradient(window, network=None, **arithmetic):
+    network = network or Network()
+    loss_of(network, window, **arithmetic).backward()
+    return gradients_of(network)
+
+
+def trained(windows, optimizer=torch.optim.SGD, lr=0.1, **arithmetic):
+    network = Network()
+    optimizer = optimizer([each for each in network.parameters() if each.requires_grad], lr=lr)
+    for window in windows:
+        optimizer.zero_grad()
+        loss_of(network, window, **arithmetic).backward()
+        optimizer.step()
+    return weights_of(network)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_left_as_found(network):
+    assert fsdp.held_gradients(network) == []
+    assert all(map(fsdp.is_dtensor, network.parameters()))
+    assert all(map(fsdp.reduces_over_replicas, fsdp.parameter_groups(network)))
+
+
+def fit(model, batches, accumulator, *callbacks, ckpt_path=None, **settings):
+    trainer = sharded_trainer(callbacks=[accumulator, *callbacks], **settings)
+    trainer.fit(model, loader(batches), ckpt_path=ckpt_path)
+    assert_left_as_found(model)
+    return weights_of(model)
+
+
+def accumulate_windows(shape):
+    for setting in SETTINGS:
+        network = shard(Network(), shape)
+        for weight, normalize in [("tokens", True), (None, True), ("samples", False)]:
+            network.zero_grad()
+            arithmetic = {"weight": weight, "normalize": normalize}
+            loss = accumulate(network, own(3), network, reduce_scatter=setting, **arithmetic)
+            window = everybodys(range(3))
+            assert_close(gradients_of(network), big_gradient(window, **arithmetic))
+            assert_close(loss, loss_of(Network(), window, weight).detach())
+            assert_left_as_found(network)
+        # A second window adds to the first.
+        accumulate(network, own(2), network, weight="tokens", reduce_scatter=setting)
+        first, second = big_gradient(window, **arithmetic), big_gradient(everybodys(range(2)))
+        assert_close(gradients_of(network), {name: first[name] + second[name] for name in first})
+
+
+@on_meshes
+def test_accumulate_gives_the_big_batchs_gradient(ranks, shape):
+    run(ranks, shape, accumulate_windows)
+
+
+def odd_batch(kind, index, rank):
+    batch = batch_of(index, rank, samples=30 if kind == "large" else None)
+    if kind == "empty":  # whose loss is NaN
+        batch["labels"][:] = -100
+    return batch | {"scale": torch.tensor(math.nan if kind == "bad" else 1.0)}
+
+
+def loss_or_none(network, batch):
+    loss = network(batch) * batch.pop("scale")
+    return None if loss.isnan() and tokens(batch) else loss
+
+
+def accumulate_generated_windows(shape):
+    """Ranks hold different numbers of batches, some without labels, some with a loss of None."""
+    kinds = "plain", "large", "empty", "bad"
+    networks = shard(Network(), shape), shard(Network(), shape, reshard_after_forward=False)
+    generator = torch.Generator().manual_seed(0)
+    plans = [[["plain", "bad"]] * 4, [["bad", "plain"]] * 4, [["bad"], *[["plain"]] * 3]]
+    for _ in range(7):
+        drawn = torch.randint(4, (4, 4), generator=generator).tolist()
+        plans.append([[kinds[each] for each in row[: 1 + length % 3]] for length, *row in drawn])
+        plans[-1][1][0] = "plain"
+    for number, plan in enumerate(plans):
+        network, good = networks[number // 2 % 2], []
+        for rank, row in enumerate(plan[: dist.get_world_size()]):
+            good += [odd_batch(kind, at, rank) for at, kind in enumerate(row) if kind != "bad"]
+        rank = dist.get_rank()
+        batches = [odd_batch(kind, at, rank) for at, kind in enumerate(plan[rank])]
+        network.zero_grad()
+        loss_fn = functools.partial(loss_or_none, network)
+        setting = SETTINGS[number % 2]
+        loss = accumulate(network, batches, loss_fn, weight=tokens, reduce_scatter=setting)
+        good = [{key: batch[key] for key in ("inputs", "labels")} for batch in good]
+        assert_close(gradients_of(network), big_gradient(good))
+        assert_close(loss, loss_of(Network(), good).detach())
+        assert_left_as_found(network)
+    network.zero_grad()
+    accumulate(network, [odd_batch("bad", index, rank) for index in range(2)], loss_fn)
+    assert gradients_of(network) == {}
+    assert_left_as_found(network)
+
+
+@on_meshes
+def test_uneven_windows_with_gaps(ranks, shape):
+    run(ranks, shape, accumulate_generated_windows)
+
+
+class Tasks(nn.Module):
+    """Each batch trains one of two heads of one size, and one of two networks."""
+
+    def __init__(self):
+        super().__init__()
+        self.networks = nn.ModuleList([Network(), Network()])
+        self.heads = Heads()
+
+    def forward(self, batch):
+        return self.heads(self.networks[batch["task"]](batch), batch["task"])
+
+
+class Heads(nn.ModuleList):
+    def __init__(self):
+        super().__init__([nn.Linear(1, 4), nn.Linear(1, 4), nn.Linear(1, 4)])
+
+    def forward(self, loss, task):
+        return self[task](loss[None]).square().mean()
+
+
+def alternate_tasks(shape):
+    expected = Tasks()
+    for task in range(2):
+        for batch in everybodys([task]):
+            (expected(batch | {"task": task}) / (2 * dist.get_world_size())).backward()
+    for setting in SETTINGS:
+        model = Tasks()
+        for network in model.networks:
+            shard(network, shape)
+        fully_shard(model.heads, mesh=mesh_of(shape))
+        batches = [batch | {"task": task} for task, batch in enumerate(own(2))]
+        accumulate(model, batches, model, reduce_scatter=setting)
+        assert_close(gradients_of(model), gradients_of(expected))
+        assert_left_as_found(model)
+
+
+def test_micro_batches_may_train_different_parameters(ranks):
+    run(ranks, HYBRID, alternate_tasks)
+
+
+class Traffic(TorchDispatchMode):
+    """Counts the reduce-scatters, and the float32 numbers that are all-reduced."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "reduce_scatter" in func.name():
+            self.counts["reduce-scatters"] += 1
+        elif "allreduce" in func.name() and args[0][0].dtype == torch.float32:
+            self.counts["all-reduced"] += args[0][0].numel()
+        return func(*args, **kwargs or {})
+
+
+def count_traffic(shape):
+    network = shard(Network(), shape)
+    with Traffic() as once:
+        network(own(1)[0]).backward()
+    assert once.counts["reduce-scatters"] == 4
+    for setting, passes in zip(SETTINGS, (3, 1), strict=True):
+        held = []
+
+        def loss_fn(batch, held=held):
+            held.append(sum(each.nbytes for each in fsdp.held_gradients(network)))
+            return network(batch)
+
+        with Traffic() as window:
+            accumulate(network, own(3), loss_fn, weight="tokens", reduce_scatter=setting)
+        assert window.counts["reduce-scatters"] == 4 * passes
+        assert 0.5 < window.counts["all-reduced"] / once.counts["all-reduced"] <= 1  # no padding
+        whole = fsdp.whole_gradient_bytes(network)
+        assert held == ([0, whole, whole] if setting == "window" else [0, 0, 0])
+
+
+def test_traffic_and_memory_of_each_setting(ranks):
+    run(ranks, HYBRID, count_traffic)
+
+
+def accumulate_in_half_precision(shape):
+    expected = big_gradient(everybodys(range(3)))
+    for setting in SETTINGS:
+        for options in ({}, HALF):
+            network = shard(Network(), shape, **options)
+            scaler = LossScaler(network, init_scale=1024)
+
+            def loss_fn(batch, network=network, scaler=scaler):
+                with scaler.autocast():
+                    return network(batch)
+
+            def backward(loss, scaler=scaler):
+                scaler.scale(loss).backward()
+
+            settings = {"weight": "tokens", "backward": backward, "reduce_scatter": setting}
+            accumulate(network, own(3), loss_fn, **settings)
+            scaler.unscale_(torch.optim.SGD(network.parameters()))
+            assert_close(gradients_of(network), expected, 2e-3)
+            scaler.close()
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        network = shard(Network(), shape, mp_policy=policy)
+        fully_shard(unused := nn.Linear(2, 2), mesh=mesh_of(shape), mp_policy=policy)
+        network.unused = unused
+        accumulate(network, own(3), network, weight=tokens, reduce_scatter=setting)
+        assert_close(gradients_of(network), expected, 2e-2)
+
+
+def test_accumulate_with_mixed_precision(ranks):
+    run(ranks, HYBRID, accumulate_in_half_precision)
+
+
+class Manual(Sharded):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.automatic_optimization = False
+
+    def training_step(self, window):
+        self.optimizers().zero_grad()
+        accumulate(self, window, self.network, weight="tokens")
+        self.optimizers().step()
+
+
+def accumulate_under_lightning(shape):
+    model = Manual(shape)
+    sharded_trainer().fit(model, loader([own(3)]))
+    assert_close(weights_of(model), trained(windows_of(3, 3)))
+    strategy = L.fabric.strategies.ModelParallelStrategy(
+        lambda network, _: shard(network, shape), dist.get_world_size(), tensor_parallel_size=1
+    )
+    fabric = L.Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy)
+    fabric.launch()
+    network = fabric.setup(Network())
+    accumulate(network, own(3), network, weight="tokens", backward=fabric.backward)
+    assert_close(gradients_of(network.module), big_gradient(everybodys(range(3))))
+
+
+def test_accumulate_in_manual_optimization_and_under_fabric(ranks):
+    run(ranks, HYBRID, accumulate_under_lightning)
+
+
+class TwoOutputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.first(x).sum(), self.second(x).sum()
+
+
+def misuse_accumulate(shape):
+    network, is_first = shard(Network(), shape), dist.get_rank() == 0
+    with pytest.raises(ValueError, match="`reduce_scatter` must be one of"):
+        accumulate(network, own(1), network, reduce_scatter="never")
+    with pytest.raises(ValueError, match="None without a forward pass"):
+        accumulate(network, own(1), lambda batch: None)
+    other = shard(Network(), shape)
+    with pytest.raises(ValueError, match="outside the sharded model"):
+        accumulate(network, own(1), lambda batch: network(batch) + other(batch))
+    pair = fully_shard(TwoOutputs(), mesh=mesh_of(shape))
+    with pytest.raises(ValueError, match=r"None on some ranks.*weight of 0"):
+        accumulate(pair, [torch.ones(2)], lambda x: (pair(x)[0], None)[is_first])
+
+    # After an error, the flags are the user's, and nothing reaches the next window.
+    network = shard(Network(), shape)
+    network.blocks[0].set_requires_all_reduce(False)
+    with pytest.raises(KeyError):
+        accumulate(network, [*own(1), {}], lambda x: network(x | {"inputs": x["inputs"]}), **WINDOW)
+    accumulate(network, own(2), network, weight="tokens", **WINDOW)
+    assert_close(gradients_of(network), big_gradient(everybodys(range(2))))
+    flags = list(map(fsdp.reduces_over_replicas, fsdp.parameter_groups(network)))
+    assert flags == [True, False, True, True]
+    network.set_requires_gradient_sync(False)
+    network(own(1)[0]).backward()
+    with pytest.raises(ValueError, match="reduction was put off"):
+        accumulate(network, own(1), network)
+
+
+WINDOW = {"reduce_scatter": "window"}
+
+
+def test_misuse_fails_on_all_ranks(ranks):
+    run(ranks, SHARDS, misuse_accumulate)
+
+
+class OtherNamespace(ShardedHooks, pytorch_lightning.LightningModule):
+    pass
+
+
+def fit_windows(shape):
+    cases = [("tokens", True), ("samples", False), (None, True), ("tokens", True)]
+    for number, (weight, normalize) in enumerate(cases):
+        arithmetic, windows = {"weight": weight, "normalize": normalize}, windows_of(5, 3)
+        accumulator = GradientAccumulator(3, reduce_scatter=SETTINGS[number % 2], **arithmetic)
+        model = (OtherNamespace if number == 2 else Sharded)(shape, lr=0.02)
+        logger = MemoryLogger() if number != 2 else False
+        settings = {"namespace": NAMESPACES[number == 2], "logger": logger, "log_every_n_steps": 1}
+        weights = fit(model, own(5), accumulator, **settings)
+        assert_close(weights, trained(windows, lr=0.02, **arithmetic))
+        if logger and dist.get_rank() == 0:
+            gradients = big_gradient(windows[0], **arithmetic).values()
+            expected = (
+                torch.nn.utils.get_total_norm(gradients),
+                loss_of(Network(), windows[0], weight),
+            )
+            logged = [logger.history[f"accumulation/{tag}"][0] for tag in ("grad_norm", "loss")]
+            assert logged == pytest.approx([each.item() for each in expected], rel=1e-5)
+
+
+@on_meshes
+def test_a_trainer_takes_the_big_batchs_steps(ranks, shape):
+    run(ranks, shape, fit_windows)
