@@ -188,6 +188,33 @@ def unsupported_option(module: nn.Module) -> str | None:
     return None
 
 
+class MeshChange:
+    """Moves DTensors between a hybrid mesh and its shard group's, in place.
+
+    An optimizer knows a parameter by its identity, and every public way makes a new tensor.
+    """
+
+    def __init__(self, mesh: Any) -> None:
+        self._whole, self._part = mesh, mesh[mesh.mesh_dim_names[-1]]
+        self._replicate = sys.modules["torch.distributed.tensor"].Replicate()
+        self._specs: dict[Any, Any] = {}
+
+    def narrow(self, tensor: Any) -> None:
+        """Leave the replicas out."""
+        if (spec := tensor._spec).mesh.ndim == 2:
+            tensor._spec = self._specs.get(spec) or self._moved(spec, self._part, ())
+
+    def widen(self, tensor: Any) -> None:
+        """Count it as replicated again."""
+        if (spec := tensor._spec).mesh.ndim == 1:
+            added = (self._replicate,)
+            tensor._spec = self._specs.get(spec) or self._moved(spec, self._whole, added)
+
+    def _moved(self, spec: Any, mesh: Any, added: tuple[Any, ...]) -> Any:
+        placements = *added, spec.placements[-1]
+        return self._specs.setdefault(spec, type(spec)(mesh, placements, spec.tensor_meta))
+
+
 def is_creating_optimizer_state() -> bool:
     """Distributed checkpoints step a new optimizer once, at a rate of 0, and set no flag."""
     frames = traceback.walk_stack(None)

@@ -25,6 +25,32 @@ def innermost(optimizer: Any, *outer: Optimizer) -> list[Optimizer]:
     return list(dict.fromkeys(e for each in inner for e in innermost(each, *outer))) or [optimizer]
 
 
+def around_update(
+    optimizer: Optimizer, begin: Callable[[Optimizer], None], end: Callable[[Optimizer], None]
+) -> list[RemovableHandle]:
+    """Call these around the part of a step that updates the weights, which leaves a closure out."""
+
+    def before_step(stepped: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            begin(stepped)
+            return None
+
+        # Lightning runs the whole training step in this closure.
+        def closure_then_begin() -> Any:
+            end(stepped)
+            result = closure()
+            begin(stepped)
+            return result
+
+        return args[:1], {**kwargs, "closure": closure_then_begin}
+
+    return [
+        optimizer.register_step_pre_hook(before_step),
+        optimizer.register_step_post_hook(lambda stepped, *_: end(stepped)),
+    ]
+
+
 class StepOverride:
     """Swaps settings only while the optimizer updates weights.
 
@@ -54,8 +80,7 @@ class StepOverride:
         for inner in innermost(optimizer):
             if _private.takes_step_hooks(inner) and not self._handles.get(inner):
                 self._handles[inner] = [
-                    inner.register_step_pre_hook(self._before_step),
-                    inner.register_step_post_hook(lambda *_: self._restore()),
+                    *around_update(inner, self._swap, lambda _: self._restore()),
                     inner.register_state_dict_post_hook(self._save_originals),
                 ]
 
@@ -72,23 +97,6 @@ class StepOverride:
         originals = {id(group): settings for group, settings in self._originals}
         for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
             saved.update(originals.get(id(group), {}))
-
-    def _before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._swap(optimizer)
-            return None
-
-        # Lightning runs the whole training step in this closure.
-        def closure_then_swap() -> Any:
-            self._restore()
-            result = closure()
-            self._swap(optimizer)
-            return result
-
-        return args[:1], {**kwargs, "closure": closure_then_swap}
 
     def _swap(self, optimizer: Optimizer) -> None:
         self._restore()  # in case the previous step raised, or a subclass steps its base class

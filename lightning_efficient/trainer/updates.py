@@ -26,6 +26,7 @@ from lightning_efficient.trainer.namespaces import (
     rank_zero_info,
     rank_zero_warn,
 )
+from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
 
 class UpdateCompression(Callback):
@@ -72,13 +73,13 @@ class UpdateCompression(Callback):
         self._trainer: Trainer | None = None
         self._module: weakref.ref[LightningModule] | None = None
         self._patches = Patches()
-        self._is_fitting = self._has_explained = False
+        self._is_fitting = self._is_sharded = self._has_explained = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         run.refuse_duplicate(trainer, self)
-        run.refuse_sharding(trainer, OWNER)
+        run.refuse_strategy(trainer, OWNER)
         is_hooked = _private.has_strategy_comm_hook(trainer)
         if is_hooked or any(isinstance(each, GradientCompression) for each in _callbacks(trainer)):
             other = "`DDPStrategy(ddp_comm_hook=...)`" if is_hooked else "GradientCompression"
@@ -89,17 +90,20 @@ class UpdateCompression(Callback):
         self._trainer, self._saved = trainer, {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.world_size == 1:
+        # This also shows the handle a stock plugin's scaler.
+        sharding = run.step_context(trainer).look_for_sharding(OWNER)
+        self._is_sharded = sharding is not None
+        if trainer.world_size == 1 or (sharding and not sharding.replicate_group):
             self.handle = None
-            rank_zero_info("UpdateCompression has nothing to do on a single device.")
+            where = "without replicas: see docs/sharding.md" if sharding else "on a single device"
+            rank_zero_info(f"UpdateCompression has nothing to do {where}.")
             return
-        if not isinstance(trainer.strategy.model, DistributedDataParallel):
+        if not (sharding or isinstance(trainer.strategy.model, DistributedDataParallel)):
             raise ValueError(
-                "UpdateCompression needs DistributedDataParallel, which "
-                f"{type(trainer.strategy).__name__} does not use. Use `strategy='ddp'`."
+                "UpdateCompression needs DistributedDataParallel or `fully_shard`, and "
+                f"{type(trainer.strategy).__name__} has applied neither. Use `strategy='ddp'`."
             )
         earlier = self.handle if self._module and self._module() is pl_module else None
-        run.step_context(trainer)  # which shows the handle a stock plugin's scaler
         handle = UpdateHandle(pl_module, trainer.optimizers, self._settings)
         self.handle, self._module, self._is_fitting = handle, weakref.ref(pl_module), True
         if self._saved:
@@ -107,6 +111,7 @@ class UpdateCompression(Callback):
         elif earlier and trainer.ckpt_path is None:
             handle.take_over(earlier)  # a second fit continues the first
 
+        keep_unstepped_optimizers(trainer, self._patches)
         wrap = self._patches.wrap
         wrap(trainer.strategy, "optimizer_step", handle.counting_step)
         wrap(trainer, "save_checkpoint", self._save)
@@ -161,11 +166,11 @@ class UpdateCompression(Callback):
     def state_dict(self) -> dict[str, Any]:
         if self.handle is None or self._trainer is None:
             return self._saved  # a single device hands on the residual that it resumed with
-        # After `fit`, a script may well save on one rank alone.
+        # After `fit`, a script may well save on one rank alone, unless that has only shards.
         synchronize = run.all_ranks_are_saving(self._trainer) and (
-            self._is_fitting or self.handle.all_ranks_call()
+            self._is_fitting or self._is_sharded or self.handle.all_ranks_call()
         )
-        if not (synchronize or self.handle.is_shared):
+        if not synchronize and (self._is_sharded or not self.handle.is_shared):
             rank_zero_warn(
                 "This checkpoint is written without the other ranks, after an interruption or by "
                 "one rank alone. It holds the shared weights, but lacks the updates that those "

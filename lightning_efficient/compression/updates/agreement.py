@@ -1,15 +1,18 @@
 """Making the ranks agree on what is not exchanged: buffers, and the state of optimizers."""
 
 import io
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_efficient import _private
+from lightning_efficient._private_fsdp import is_dtensor, local
+from lightning_efficient._sharding import named_parameters
 from lightning_efficient.compression.residuals import as_real
 from lightning_efficient.compression.transport import Transport
 
@@ -17,17 +20,17 @@ _CHUNK = 1 << 22  # entries, which bounds the temporaries on the device
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
-def saved_tensors(module: nn.Module, ignored: Sequence[str] = ()) -> dict[str, Tensor]:
-    """Parameters and persistent buffers. The other buffers are caches, which may differ by rank."""
+def saved_tensors(module: nn.Module, ignored: Collection[str] = ()) -> dict[str, Tensor]:
+    """Parameters, or their shards, and persistent buffers. Other buffers are a rank's caches."""
     buffers = (
         (name, buffer) for name, buffer, is_saved in _private.named_buffers(module) if is_saved
     )
     found: dict[Tensor, str] = {}
-    for name, tensor in (*module.named_parameters(), *buffers):
+    for name, tensor in (*named_parameters(module).items(), *buffers):
         # DDP knows a parameter of the outermost module as ".name".
         if tensor.layout == torch.strided and name not in ignored and f".{name}" not in ignored:
             found.setdefault(tensor, name)
-    return {name: tensor.detach() for tensor, name in found.items()}
+    return {name: local(tensor).detach() for tensor, name in found.items()}
 
 
 def equalize(tensors: Mapping[str, Tensor], transport: Transport, *, average: bool) -> None:
@@ -68,11 +71,21 @@ def adopt_mean(tensors: Sequence[Tensor], transport: Transport) -> None:
         tensor.copy_(total)
 
 
-def first_ranks(value: Any, transport: Transport) -> Any:
-    """The first rank's ``value`` on the host, as a run that resumed from a file would find it."""
+class _Shard(NamedTuple):
+    """A DTensor without its mesh, whose process groups mean nothing to another process."""
+
+    values: Tensor
+    layout: dict[str, Any]
+
+
+def first_ranks(value: Any, transport: Transport, mesh: Any = None) -> Any:
+    """The first rank's ``value`` on the host, as a run that resumed from a file would find it.
+
+    Its DTensors arrive as this rank's, on ``mesh``.
+    """
     file = io.BytesIO()
     if transport.rank == 0:
-        torch.save(value, file)
+        torch.save(apply_to_collection(value, Tensor, _without_mesh) if mesh else value, file)
     size = transport.broadcast(torch.tensor([file.tell()], device=transport.device))
     data = (
         np.frombuffer(file.getbuffer(), np.uint8) if file.tell() else np.empty(int(size), np.uint8)
@@ -81,7 +94,31 @@ def first_ranks(value: Any, transport: Transport) -> Any:
         chunk.copy_(transport.broadcast(chunk.to(transport.device)))
     if transport.rank == 0:
         return value
-    return torch.load(io.BytesIO(data.data), map_location="cpu", weights_only=False)
+    value = torch.load(io.BytesIO(data.data), map_location="cpu", weights_only=False)
+    return apply_to_collection(value, _Shard, _on_mesh, mesh) if mesh else value
+
+
+def all_ranks(value: Any, transport: Transport) -> list[Any]:
+    """Every rank's small ``value``, which may hold tensors."""
+    torch.save(value, file := io.BytesIO())
+    own = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    data, lengths = transport.gather(own.to(transport.device))
+    files = (io.BytesIO(part.numpy().tobytes()) for part in data.cpu().split(lengths))
+    return [torch.load(each, map_location="cpu", weights_only=False) for each in files]
+
+
+def _without_mesh(tensor: Any) -> Tensor | _Shard:
+    if not is_dtensor(tensor):
+        plain: Tensor = tensor
+        return plain
+    layout = {"placements": tensor.placements, "shape": tensor.shape, "stride": tensor.stride()}
+    return _Shard(local(tensor), layout)
+
+
+def _on_mesh(shard: _Shard, mesh: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor  # slow to import, unless a model is sharded
+
+    return DTensor.from_local(shard.values, mesh, **shard.layout)
 
 
 def _checksum(tensor: Tensor) -> Tensor:

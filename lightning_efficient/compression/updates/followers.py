@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_efficient.compression.residuals import as_real
+from lightning_efficient._private_fsdp import local
 from lightning_efficient.compression.updates.recipe import is_schedule_free
+from lightning_efficient.compression.updates.weights import own_values
 
 
 class Followers:
@@ -30,7 +31,7 @@ class Followers:
         self.leads: dict[str, Tensor] = {}
 
     def __call__(self, parameter: Tensor) -> list[Tensor]:
-        """The parameter's copies."""
+        """The parameter's copies, or this rank's shards of them."""
         if not self.keys:
             return []
         return [entry for key, entry in self._entries(parameter) if key in self.keys]
@@ -55,10 +56,11 @@ class Followers:
         """Make the weights for evaluation equal to those for training."""
         for name, parameter in parameters.items() if self._schedule_free else ():
             if name not in self.leads:
-                self.leads[name] = torch.zeros_like(parameter.detach())
+                weight = local(parameter).detach()
+                self.leads[name] = torch.zeros_like(weight)
                 for copy in self(parameter)[:1]:
-                    torch.sub(copy, parameter.detach(), out=self.leads[name])
-                    copy.copy_(parameter.detach())
+                    torch.sub(copy, weight, out=self.leads[name])
+                    copy.copy_(weight)
 
     def restore_leads(self, parameters: Mapping[str, Tensor]) -> None:
         """Undo ``level``."""
@@ -86,12 +88,12 @@ class Followers:
         states = (getattr(each, "state", {}).get(parameter, {}) for each in self._optimizers)
         for state in {id(each): each for each in states}.values():
             for key, entry in state.items():
-                if isinstance(entry, Tensor) and _is_alike(entry, parameter):
-                    yield key, entry
+                if isinstance(entry, Tensor) and _is_alike(local(entry), local(parameter)):
+                    yield key, local(entry)
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return as_real(tensor).flatten()[: 1 << 14].float()
+    return own_values(tensor).flatten()[: 1 << 14].float()
 
 
 def _is_alike(entry: Tensor, parameter: Tensor) -> bool:

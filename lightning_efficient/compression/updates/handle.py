@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from lightning_efficient import _private
+from lightning_efficient import _private, _sharding
 from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
 from lightning_efficient._gradients import accelerator_of, gradient_values
 from lightning_efficient._hooks import WeakHook
@@ -28,6 +28,7 @@ from lightning_efficient.compression.traffic import Traffic, summarize
 from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates import agreement, isolation
 from lightning_efficient.compression.updates.link import Link
+from lightning_efficient.compression.updates.replica import Replica
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
 from lightning_efficient.compression.updates.settings import (
     SYNC_EVERY,
@@ -60,18 +61,20 @@ def compress_updates(
     settings are those of ``UpdateCompression``.
 
     Args:
-        model: A DDP, Fabric or plain module. DDP stops communicating.
+        model: A DDP, Fabric or plain module, or one that FSDP2 has sharded and replicated. DDP
+            stops communicating, and FSDP2 does so between the replicas.
         optimizer: All that train the model.
         scaler: A ``GradScaler`` of your own, so that the steps that it skips are counted. A
             ``LossScaler``, Fabric's scaler and a Trainer's are found without it.
-        process_group: Defaults to the DDP model's, or else to all ranks.
+        process_group: Defaults to the DDP model's, or else to all ranks. Not for a sharded model.
     """
     settings = check_update_settings(
         threshold, sync_every, outer_lr, outer_momentum, overlap, encoding, momentum, kernels
     )
     handle = UpdateHandle(model, optimizer, settings, scaler=scaler, process_group=process_group)
     if handle.is_idle:
-        warnings.warn("`compress_updates` has nothing to do in a single process.", stacklevel=2)
+        where = "without replicas" if context_of(model).sharding else "in a single process"
+        warnings.warn(f"`compress_updates` has nothing to do {where}.", stacklevel=2)
     return handle
 
 
@@ -96,32 +99,36 @@ class UpdateHandle:
         self._context, self._scaler = context_of(model), scaler or _private.stock_scaler(model)
         self._ignored = list(getattr(ddp, "parameters_to_ignore", ()))
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
-        named = {key.replace("_orig_mod.", ""): p for key, p in self._module.named_parameters()}
-        self._parameters = reducible(named, ddp)
-        self._patches = Patches()
+        named: Any = _sharding.named_parameters(self._module).items()
+        self._parameters = reducible({key.replace("_orig_mod.", ""): p for key, p in named}, ddp)
+        self._patches, self._separation = Patches(), ExitStack()
         self._earlier_sent = self._earlier_dense = 0  # the bytes of the run that this one resumes
         self._is_shared, self._is_paused, self._is_open = True, False, False
         self._loaded: dict[str, Any] = {"version": FORMAT_VERSION}
 
-        group = process_group or getattr(ddp, "process_group", None)
-        if group is None and dist.is_available() and dist.is_initialized():
-            group = dist.group.WORLD
+        sharding = self._context.look_for_sharding(_NAME)
+        self._group = isolation.find_group(model, process_group)
         device = accelerator_of(self._parameters.values())
-        self._group = side_group = None
-        if group is not None and group.size() > 1:
+        self._replica = side_group = None
+        if self._group is not None:
             isolation.refuse_conflicts(model, optimizers)
-            self._group, side_group = group, isolation.take_side_group(group)
+            side_group = isolation.take_side_group(self._group)
+            self._replica = Replica(sharding, device) if sharding else None
         self._side_group, self._transport = side_group, Transport(side_group, device)
         kinds = [type(inner).__name__ for each in optimizers for inner in innermost(each)]
-        self._link = Link(settings, self._transport, self._parameters.values(), kinds)
-        self._loops = OuterLoops(self._link, self._parameters, self._on_step)
+        shard_group = self._replica.transport if self._replica else None
+        self._link = Link(settings, self._transport, self._parameters.values(), kinds, shard_group)
+        self._mesh = self._replica.mesh if self._replica else None
+        self._loops = OuterLoops(self._link, self._parameters, self._on_step, self._mesh)
         if self.is_idle:
             return
-        agreement.equalize(self._tensors(), self._transport, average=False)
+        self._equalize(self._module, self._ignored, average=False)
         self._loops.watch(optimizers)
         self._is_open = True
         if ddp is not None:
             isolation.silence(ddp, self._patches)
+        if self._replica:
+            self._separation.enter_context(_sharding.separate_replicas(self._module))
         if self._scaler is not None:
             self._patches.wrap(self._scaler, "step", self.counting_step)
         self._load_hooks = [  # on each module, since any of them may be loaded alone
@@ -135,7 +142,7 @@ class UpdateHandle:
 
     @property
     def is_idle(self) -> bool:
-        """Whether this is a single process, where it does nothing."""
+        """Whether this is a single process or a single replica, where it does nothing."""
         return self._transport.world_size == 1
 
     @property
@@ -196,17 +203,21 @@ class UpdateHandle:
                     before = loop.exchanges
                     loop.pause()
                     self._is_shared &= loop.exchanges == before  # another rank may have stepped
-                for tensors in (self._tensors(), *map(agreement.saved_tensors, copies)):
-                    agreement.equalize(tensors, self._transport, average=True)
+                self._equalize(self._module, self._ignored, average=True)
+                for each in copies:
+                    self._equalize(each, (), average=True)
             self._is_paused = True
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
         """Show the weights of the latest exchange, to be read, as by a moving average.
 
-        They are equal on all ranks. This copies and sends nothing, and any rank may call it alone.
+        They are equal on all ranks. This sends nothing, so any rank may call it alone, and copies
+        only the weights of a sharded model.
         """
         with ExitStack() as stack:
+            self._free_gathered()
+            stack.callback(self._free_gathered)
             for loop in self._loops:
                 for array in loop.arrays:
                     stack.enter_context(array.showing_shared())
@@ -222,7 +233,8 @@ class UpdateHandle:
 
         Args:
             synchronize: False sends nothing, for a rank that is alone. The state then lacks the
-                other ranks' residuals, and belongs with the weights inside ``shared_weights``.
+                other ranks' residuals, or all of a sharded model's, and belongs with the weights
+                inside ``shared_weights``.
             adopted: More objects with a ``state_dict``, such as schedulers, of which all ranks
                 must go on from the first rank's.
         """
@@ -232,11 +244,18 @@ class UpdateHandle:
             self.synchronize()
             self._share(adopted)
         share = 1.0 if self._is_shared else 1 / self._transport.world_size
+        states = [loop.state_dict(share) for loop in self._loops]
+        if self._replica and synchronize:
+            states = [self._replica.join(each, self._parameters) for each in states]
+        elif self._replica:  # one rank's shards make up no parameter
+            states = [
+                each | {"arrays": [], "residual": {}, "velocity": {}, "lead": {}} for each in states
+            ]
         return {
             "version": FORMAT_VERSION,
             "sent_bytes": self.sent_bytes,
             "dense_bytes": self.dense_bytes,
-            "optimizers": [loop.state_dict(share) for loop in self._loops],
+            "optimizers": states,
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -255,7 +274,9 @@ class UpdateHandle:
             for loop in self._loops:
                 loop.release()
             for loop, saved in zip(self._loops, state_dict["optimizers"], strict=True):
-                loop.load_state_dict(saved, self._parameters)
+                own = self._replica.split(saved, self._parameters) if self._replica else saved
+                loop.load_state_dict(own, self._parameters)
+        self._free_gathered()
         self._earlier_sent += state_dict["sent_bytes"] - self.sent_bytes
         self._earlier_dense += state_dict["dense_bytes"] - self.dense_bytes
         self._is_shared = True
@@ -286,6 +307,8 @@ class UpdateHandle:
         for hook in self._load_hooks:
             hook.remove()
         self._patches.restore()
+        self._separation.close()
+        self._free_gathered()
         self._context.local_steps = None
         self._context.declare_memory(_NAME, None)
         with torch.inference_mode(False), torch.no_grad():
@@ -313,14 +336,24 @@ class UpdateHandle:
 
     def _on_step(self) -> None:
         self._is_shared = self._is_paused = False
+        self._free_gathered()
+
+    def _free_gathered(self) -> None:
+        """FSDP2 would go on computing with weights that it gathered before their shards changed."""
+        if self._replica:
+            _sharding.reshard(self._module)
 
     def _on_load(self) -> None:
         for loop in self._loops:
             for array in loop.arrays:
                 array.expect_loading()
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return agreement.saved_tensors(self._module, self._ignored)
+    def _equalize(self, module: nn.Module, ignored: Sequence[str], *, average: bool) -> None:
+        if self._replica:
+            _sharding.reshard(module)
+            self._replica.equalize(module, average=average)
+        tensors = agreement.saved_tensors(module, ignored)
+        agreement.equalize(tensors, self._transport, average=average)
 
     def _share(self, adopted: Sequence[Any]) -> None:
         transport = self._transport
@@ -331,7 +364,7 @@ class UpdateHandle:
         scale = None if scaler is None else scaler.get_scale()
         stateful: list[Any] = [] if self._is_shared else [*self._loops.optimizers, *adopted]
         for each in stateful if scaler is None else [*stateful, scaler]:
-            state = agreement.first_ranks(each.state_dict(), transport)
+            state = agreement.first_ranks(each.state_dict(), transport, self._mesh)
             if transport.rank:
                 each.load_state_dict(state)
         if scaler is not None and scale and not hasattr(scaler, "gradient_scale"):

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from lightning_efficient import _private
 from lightning_efficient._context import context_of, unwrap
-from lightning_efficient._gradients import refuse_sharded
 from lightning_efficient._patches import Patches
+from lightning_efficient._private_fsdp import has_separate_replicas
 
 # Kept for the next run, which spares NCCL a communicator for each `fit`.
 _SIDE_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
@@ -32,6 +32,21 @@ def silence(ddp: DistributedDataParallel, patches: Patches) -> None:
     """Stop DDP from reducing gradients and broadcasting buffers, whoever sets its flags."""
     patches.replace(ddp, "reducer", _IdleReducer())
     patches.replace(ddp, "will_sync_module_buffers", lambda: False)
+
+
+def find_group(model: nn.Module, given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """The ranks that hold the same weights as this one, or None if it is the only one."""
+    if sharding := context_of(model).sharding:
+        if given is not None:
+            raise ValueError(
+                "A sharded model's updates are exchanged between the replicas of its mesh. Leave "
+                "`process_group` out."
+            )
+        return sharding.replicate_group
+    group = given or getattr(unwrap(model).ddp, "process_group", None)
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    return group if group is not None and group.size() > 1 else None
 
 
 def take_side_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
@@ -54,14 +69,15 @@ def return_side_group(group: dist.ProcessGroup, side: dist.ProcessGroup) -> None
 def refuse_conflicts(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     """Refuse all that needs the other ranks on every step."""
     module, ddp = unwrap(model)
-    refuse_sharded(module, "Update compression")
     if context_of(model).local_steps is not None:
         raise ValueError(
             "This model's updates are compressed already. Give all its optimizers to one call of "
             "`compress_updates`, or `close()` the earlier handle."
         )
-    if ddp is not None and (hook := _private.communication_hook(ddp)):
-        theirs = "GradientCompression" if "threshold_hook" in hook else f"the hook {hook}"
+    hook = None if ddp is None else _private.communication_hook(ddp)
+    if hook or has_separate_replicas(module):
+        is_ours = not hook or "threshold_hook" in hook
+        theirs = "GradientCompression" if is_ours else f"the hook {hook}"
         raise ValueError(
             f"Update compression sends no gradients, so {theirs} would do nothing beside it. Keep "
             "one of the two."

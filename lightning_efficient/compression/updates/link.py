@@ -3,16 +3,17 @@
 from collections.abc import Collection, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_efficient._errors import LossScaleError
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
-from lightning_efficient.compression.residuals import as_real
 from lightning_efficient.compression.settings import agree
 from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates.rounds import Header
 from lightning_efficient.compression.updates.settings import UpdateSettings
+from lightning_efficient.compression.updates.weights import own_values
 
 
 class Link:
@@ -20,6 +21,7 @@ class Link:
 
     Args:
         outline: Anything else that must be equal on all ranks.
+        shard_group: The ranks that hold the rest of a sharded model. They must fail together.
     """
 
     def __init__(
@@ -28,10 +30,11 @@ class Link:
         transport: Transport,
         parameters: Collection[Tensor],
         outline: object,
+        shard_group: Transport | None = None,
     ) -> None:
-        self.settings, self.transport = settings, transport
+        self.settings, self.transport, self._shard_group = settings, transport, shard_group
         kinds = {
-            (each.device, torch.promote_types(as_real(each).dtype, torch.float32))
+            (each.device, torch.promote_types(own_values(each).dtype, torch.float32))
             for each in parameters
         }
         cases = (
@@ -39,7 +42,8 @@ class Link:
         )
         self.kernels = KernelChoice(settings.kernels, cases)
         sizes = [(each.numel(), each.requires_grad) for each in parameters]
-        agree(settings.describe(), (sizes, outline), self.kernels, transport)
+        everyone = Transport(dist.group.WORLD, transport.device) if shard_group else transport
+        agree(settings.describe(), (sizes, outline), self.kernels, everyone)
         self._failure: str | None = None
 
     @property
@@ -53,18 +57,23 @@ class Link:
 
     def check(self, headers: Sequence[Header]) -> None:
         """Raise, on all ranks alike, if their headers show that they cannot go on."""
+        peer = "replica" if self._shard_group else "rank"
         if failed := [rank for rank, header in enumerate(headers) if header.has_failed]:
             reasons, self._failure = self.transport.gather_json(self._failure), None
-            raise LossScaleError(f"On rank {failed[0]}: {reasons[failed[0]]}")
-        if len({header.place for header in headers}) > 1:
+            raise LossScaleError(f"On {peer} {failed[0]}: {reasons[failed[0]]}")
+        faults = [len({each.place for each in headers}) > 1, *(not h.is_finite for h in headers)]
+        if self._shard_group:
+            faults = self._shard_group.any(faults).tolist()
+        is_out_of_step, *are_broken = faults
+        if is_out_of_step:
             raise RuntimeError(
                 "The ranks have reached different exchanges of update compression. With several "
                 "optimizers, all ranks must step each equally often, and all must thaw the same "
                 "parameters on the same step. Give a GradScaler of your own as `scaler=`."
             )
-        if broken := [rank for rank, header in enumerate(headers) if not header.is_finite]:
+        if broken := [rank for rank, is_broken in enumerate(are_broken) if is_broken]:
             raise FloatingPointError(
-                f"The weights of rank {broken[0]} are no longer finite, and were not exchanged. "
+                f"The weights of {peer} {broken[0]} are no longer finite, and were not exchanged. "
                 "LossScalingPrecision or LossScaler skips the steps that cause this, in bf16 too. "
                 "If the loss was rising, lower the learning rate or `outer_lr`."
             )

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_efficient._gradients import optimized_parameters
+from lightning_efficient._private_fsdp import local
 from lightning_efficient.compression.control import Thresholds
-from lightning_efficient.compression.residuals import as_real
 from lightning_efficient.compression.rules import TargetDensityThreshold
 from lightning_efficient.compression.traffic import Traffic
 from lightning_efficient.compression.updates.exchange import UpdateExchange, add_entries
@@ -19,7 +19,7 @@ from lightning_efficient.compression.updates.followers import Followers
 from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.recipe import Recipe, default_update_rule
 from lightning_efficient.compression.updates.rounds import Header
-from lightning_efficient.compression.updates.weights import SharedWeights
+from lightning_efficient.compression.updates.weights import SharedWeights, own_values
 
 _LARGEST_ARRAY = 1 << 26  # entries, which bounds the kernels' temporaries
 _LOWEST_RATE = 1e-3  # of a parameter group beside the fastest, so that a rate of 0 divides nothing
@@ -53,7 +53,8 @@ class OuterLoop:
         self.optimizer, self._followers = optimizers[0], Followers(optimizers)
         self.recipe = Recipe(settings, self._rule, self.optimizer, ranks)
         self.arrays: list[SharedWeights] = []
-        self._parameters: dict[str, Tensor] = {}
+        self._parameters: dict[str, Tensor] = {}  # those of the arrays
+        self._claimed: list[dict[str, Tensor]] = []  # for each array, with any empty shards
         self._velocities: dict[SharedWeights, Tensor] = {}
         self._exchange: UpdateExchange | None = None
         self.steps = self.dense_bytes = self._exchanges = self._unsent_steps = 0
@@ -154,7 +155,7 @@ class OuterLoop:
             "steps": self.steps,
             "exchanges": self._exchanges,
             "outer_lr": self.recipe.outer_lr,
-            "arrays": [list(array.parameters) for array in self.arrays],
+            "arrays": list(map(list, self._claimed)),
             "thresholds": self._thresholds.state_dict(),
             "residual": _on_host(residuals, share),
             "velocity": _on_host(velocities, 1.0),
@@ -165,8 +166,8 @@ class OuterLoop:
     def release(self) -> None:
         """Give up all parameters, as they stand for all ranks, so that a saved state can load."""
         self.put_aside()
-        self._unclaimed.update({parameter: name for name, parameter in self._parameters.items()})
-        self.arrays, self._parameters, self._velocities = [], {}, {}
+        self._unclaimed.update({p: name for each in self._claimed for name, p in each.items()})
+        self.arrays, self._claimed, self._parameters, self._velocities = [], [], {}, {}
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
         """Continue from a checked state, after ``release``."""
@@ -174,12 +175,15 @@ class OuterLoop:
         self._thresholds.load_state_dict(state["thresholds"])
         self._followers.keys = list(state["followers"])
         self._followers.leads = {
-            name: lead.to(parameters[name], copy=True) for name, lead in state["lead"].items()
+            name: lead.to(local(parameters[name]), copy=True)
+            for name, lead in state["lead"].items()
+            if lead.numel()
         }
         # What waits must still move the shared weights as far, under another outer rate.
         factor = state["outer_lr"] / self.recipe.outer_lr
         for names in state["arrays"]:
-            array = self._add_array({name: parameters[name] for name in names})
+            self._claim({name: parameters[name] for name in names})
+        for array in self.arrays:
             flats = {"residual": array.group.residual, "velocity": self._velocities.get(array)}
             for kind, flat in flats.items():
                 for name, view in {} if flat is None else array.by_name(flat).items():
@@ -192,23 +196,27 @@ class OuterLoop:
             entries = 0
             for each in group["params"]:
                 if each.requires_grad and each in self._unclaimed and each.numel():
-                    key = each.device, as_real(each).dtype, entries // _LARGEST_ARRAY
+                    key = each.device, own_values(each).dtype, entries // _LARGEST_ARRAY
                     kinds.setdefault(key, {})[self._unclaimed[each]] = each
                     entries += each.numel()
             for alike in kinds.values():
-                self._add_array(alike)
+                self._claim(alike)
 
-    def _add_array(self, parameters: Mapping[str, Tensor]) -> SharedWeights:
+    def _claim(self, parameters: dict[str, Tensor]) -> None:
+        """Put them in one array."""
+        self._claimed.append(parameters)
+        for parameter in parameters.values():
+            self._unclaimed.pop(parameter, None)
+        if not (held := {name: each for name, each in parameters.items() if local(each).numel()}):
+            return
         transport = self._link.transport
-        array = SharedWeights(parameters, self._followers, transport.rank, transport.world_size)
+        array = SharedWeights(held, self._followers, transport.rank, transport.world_size)
         self.arrays.append(array)
         if self._link.settings.outer_momentum:
             self._velocities[array] = torch.zeros_like(array.group.residual)
-        for parameter in parameters.values():
-            self._unclaimed.pop(parameter, None)
-        self._parameters |= parameters
-        self._dense_bytes_a_step = sum(map(transport.dense_bytes, self._parameters.values()))
-        return array
+        self._parameters |= held
+        shards = map(local, self._parameters.values())
+        self._dense_bytes_a_step = sum(map(transport.dense_bytes, shards))
 
     def _begin(self, *, is_pausing: bool) -> list[Header]:
         if self._unsent_steps:

@@ -38,3 +38,5 @@ def check_state(state: Mapping[str, Any], parameters: Mapping[str, Tensor], loop
     for saved in state["optimizers"]:
         names = dict.fromkeys((name for array in saved["arrays"] for name in array), Tensor)
         check_entries(OWNER, saved, {"residual": names})
+        if "shard_thresholds" in saved:  # of a sharded model
+            check_entries(OWNER, saved, {"shard_thresholds": Each(SAVED_THRESHOLDS, list)})

@@ -10,7 +10,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
+from lightning_efficient._private_fsdp import is_creating_optimizer_state
 from lightning_efficient.compression.override import Changes, StepOverride, innermost
+from lightning_efficient.compression.updates.confinement import Confinement
 from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.outer import OuterLoop
 
@@ -21,16 +23,18 @@ class OuterLoops:
     Args:
         parameters: Those that the ranks share, by name. The first optimizer to hold one owns it.
         on_step: Called before each step.
+        mesh: That of a sharded model with replicas, or None.
 
     Attributes:
         optimizers: As the user gave them.
     """
 
     def __init__(
-        self, link: Link, parameters: Mapping[str, Tensor], on_step: Callable[[], None]
+        self, link: Link, parameters: Mapping[str, Tensor], on_step: Callable[[], None], mesh: Any
     ) -> None:
         self._link, self._on_step = link, on_step
         self._unclaimed = {parameter: name for name, parameter in parameters.items()}
+        self._confinement = None if mesh is None else Confinement(mesh)
         self.optimizers: list[Optimizer] = []
         self._loops: list[OuterLoop] = []
         self._loops_of: dict[Optimizer, list[OuterLoop]] = {}
@@ -76,12 +80,16 @@ class OuterLoops:
             )
             self._hooks += [
                 inner.register_step_pre_hook(before),
-                inner.register_step_post_hook(after),
+                *(self._confinement.watch(inner) if self._confinement else ()),
+                inner.register_step_post_hook(after),  # last, since an exchange may raise
             ]
 
     def unwatch(self) -> None:
         """Leave the optimizers as they were."""
         self._override.remove()
+        for loop in self._loops:
+            if self._confinement:
+                self._confinement.release(loop.optimizer)
         self._loops_of.clear()
         while self._hooks:
             self._hooks.pop().remove()
@@ -101,6 +109,8 @@ class OuterLoops:
 
     @torch.no_grad()
     def _before_step(self, loop: OuterLoop, *_: object) -> None:
+        if self._confinement and is_creating_optimizer_state():
+            return
         self._stepping = loop
         self._on_step()
         for other in self._loops:

@@ -8,12 +8,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lightning_efficient._private_fsdp import is_dtensor, local
 from lightning_efficient.compression.codec import Entries
 from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Member
 from lightning_efficient.compression.residuals import as_real
 
 Followers = Callable[[Tensor], Sequence[Tensor]]
 """The copies that an optimizer keeps of a parameter, which must move when the parameter does."""
+
+
+def own_values(parameter: Tensor) -> Tensor:
+    """A real view of the parameter, or of this rank's shard of it."""
+    return as_real(local(parameter))
 
 
 class SharedWeights:
@@ -32,7 +38,7 @@ class SharedWeights:
         self, parameters: Mapping[str, Tensor], followers: Followers, rank: int, world_size: int
     ) -> None:
         self.parameters, self.followers = dict(parameters), followers
-        weights = list(map(as_real, parameters.values()))
+        weights = list(map(own_values, parameters.values()))
         lengths = [each.numel() for each in weights]
         dtype = torch.promote_types(weights[0].dtype, torch.float32)
         with torch.inference_mode(False):  # which a validation pass would hand down
@@ -134,20 +140,20 @@ class SharedWeights:
 
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
-        """Point the parameters at the shared weights, to be read. Nothing is written or rounded."""
+        """Have the parameters show the shared weights, to be read. Nothing is rounded."""
         if self._aside is not None or self._hidden is not None:
             yield
             return
-        own = self._hidden = [parameter.data for parameter in self.parameters.values()]
+        own = self._hidden = []
         try:
             for parameter, shared in zip(self.parameters.values(), self._shared_views, strict=True):
                 shown = torch.view_as_complex(shared) if parameter.is_complex() else shared
-                parameter.data = shown.to(parameter.dtype)
+                own.append(_swap(parameter, shown.to(parameter.dtype)))
             yield
         finally:
             self._hidden = None
-            for parameter, data in zip(self.parameters.values(), own, strict=True):
-                parameter.data = data
+            for parameter, data in zip(self.parameters.values(), own, strict=False):
+                _swap(parameter, data)
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's view of an array that is laid out like the residual."""
@@ -163,7 +169,7 @@ class SharedWeights:
     def _moving_followers(self) -> Iterator[None]:
         """Or an optimizer would rebuild the parameters from its copies, and undo the change."""
         pairs = [
-            (follower, parameter.detach())
+            (follower, local(parameter).detach())
             for parameter in self.parameters.values()
             for follower in self.followers(parameter)
         ]
@@ -174,7 +180,18 @@ class SharedWeights:
             follower.add_(weight)
 
     def _weights(self) -> list[Tensor]:
-        return list(map(as_real, self._hidden or self.parameters.values()))
+        return list(map(own_values, self._hidden or self.parameters.values()))
 
     def _each(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         return zip(self._shared_views, self._weights(), self._residual_views, strict=True)
+
+
+def _swap(parameter: Tensor, values: Tensor) -> Tensor:
+    """Have a parameter hold other values, and return those that it held."""
+    if not is_dtensor(parameter):
+        earlier, parameter.data = parameter.data, values
+        return earlier
+    shard = local(parameter).data  # FSDP2 gathers from this memory, so it cannot be exchanged
+    earlier = shard.clone()
+    shard.copy_(values)
+    return earlier
