@@ -14,11 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks import namespaces
-from benchmarks.launch import join_group, leave_group
 from benchmarks.peers import ddp_settings, register_peer
 from benchmarks.report import write_plot, write_table
 from benchmarks.tasks import loss_and_logits
@@ -34,25 +34,36 @@ LEARNING_RATE, WARMUP_STEPS = 5e-4, 30
 UNTIMED_STEPS = 3  # DDP rebuilds its buckets, and PowerSGD starts
 
 
+def passages() -> list[torch.utils.data.Dataset]:
+    return split_passages(byte_tokens(standard_library_text()), CONTEXT, 32)
+
+
 class Trainee:
-    def __init__(self, method: str, data: list[torch.utils.data.Dataset]) -> None:
+    def __init__(self, method: str, data: list[torch.utils.data.Dataset], width: int = 512) -> None:
         torch.manual_seed(0)
-        self.network = Transformer(width=512, depth=4, context=CONTEXT, heads=8)
-        self.ddp: Any = self.network
-        if method != ALONE:
-            self.ddp = DistributedDataParallel(self.network, **ddp_settings(method))
-        self.optimizer = torch.optim.AdamW(self.ddp.parameters(), lr=LEARNING_RATE, fused=True)
+        self.network = Transformer(width=width, depth=4, context=CONTEXT, heads=8)
+        self.model = self.parallelize(method)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=LEARNING_RATE, fused=True)
         self.scheduler = torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.03, 1, WARMUP_STEPS)
-        self.state = None
-        if method.startswith(OURS):
-            self.state = CompressionState(self.ddp, optimizer=self.optimizer)
-            self.ddp.register_comm_hook(self.state, threshold_hook)
-        elif method.startswith(UPDATES):
-            self.updates = compress_updates(self.ddp, self.optimizer, overlap=method == UPDATES)
-        else:
-            register_peer(self.ddp, method)
+        self.state: CompressionState | None = None
+        self.communicate(method)
         self.batches = cycle(DataLoader(data[0], BATCH_SIZE, sampler=DistributedSampler(data[0])))
         self.held_out = next(iter(DataLoader(data[1], 16, sampler=DistributedSampler(data[1]))))
+
+    def parallelize(self, method: str) -> nn.Module:
+        if method == ALONE:
+            return self.network
+        return DistributedDataParallel(self.network, **ddp_settings(method))
+
+    def communicate(self, method: str) -> None:
+        ddp: Any = self.model
+        if method.startswith(OURS):
+            self.state = CompressionState(ddp, optimizer=self.optimizer)
+            ddp.register_comm_hook(self.state, threshold_hook)
+        elif method.startswith(UPDATES):
+            self.updates = compress_updates(ddp, self.optimizer, overlap=method == UPDATES)
+        else:
+            register_peer(ddp, method)
 
     def step(self, count: int = 1) -> float:
         """Seconds until the slower rank has finished so many steps."""
@@ -61,7 +72,7 @@ class Trainee:
         start = time.perf_counter()
         for batch in batches:
             self.optimizer.zero_grad()
-            loss_and_logits(self.ddp, batch)[0].backward()
+            loss_and_logits(self.model, batch)[0].backward()
             self.optimizer.step()
             self.scheduler.step()
         seconds = torch.tensor(time.perf_counter() - start)
@@ -83,7 +94,7 @@ class Trainee:
 
 
 def measure(arguments: argparse.Namespace) -> None:
-    data = split_passages(byte_tokens(standard_library_text()), CONTEXT, 32)
+    data = passages()
     trainees = {method: Trainee(method, data) for method in METHODS if method != OURS_EARLY}
     steps_needed = race_to_dense_loss(trainees, arguments.dense_steps)
     ours = trainees[OURS]
@@ -170,13 +181,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=11)
     parser.add_argument("--dense-steps", type=int, default=60, help="0 skips the race to a loss")
     parser.add_argument("--settling-steps", type=int, default=300)
-    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.rank is None:
-        namespaces.run_in_both("benchmarks.link")
-    join_group(arguments.rank, 2, namespaces.ADDRESSES[0], 29500)
-    measure(arguments)
-    leave_group()
+    namespaces.run_in_both("benchmarks.link", parser, measure)
 
 
 if __name__ == "__main__":

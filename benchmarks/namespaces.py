@@ -1,5 +1,6 @@
 """Two network namespaces joined by a veth pair that can be throttled, and by a delayed path."""
 
+import argparse
 import fcntl
 import os
 import select
@@ -10,9 +11,11 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from benchmarks.launch import join_group, leave_group
 
 INTERFACE = "link0"
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
@@ -46,22 +49,20 @@ def linked_namespaces() -> Iterator[list[str]]:
         yield names
 
 
-def run_in_both(module: str) -> None:
-    """Run ``python -m module`` with this process's arguments and ``--rank`` in each, and exit."""
-    command = [sys.executable, "-m", module, *sys.argv[1:]]
-    with linked_namespaces() as names:
-        ranks = [
-            subprocess.Popen(
-                ["ip", "netns", "exec", name, *command, f"--rank={rank}"],
-                env=os.environ | {"GLOO_SOCKET_IFNAME": INTERFACE},
-            )
-            for rank, name in enumerate(names)
-        ]
-        try:
-            sys.exit(ranks[0].wait() or ranks[1].wait())
-        finally:
-            for process in ranks:
-                process.kill()
+def run_in_both(
+    module: str,
+    parser: argparse.ArgumentParser,
+    measure: Callable[[argparse.Namespace], None],
+    ranks_in_each: int = 1,
+) -> None:
+    """Start ``module`` again as gloo ranks in both namespaces, which each call ``measure``."""
+    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.rank is None:
+        sys.exit(_run_ranks([sys.executable, "-m", module, *sys.argv[1:]], ranks_in_each))
+    join_group(arguments.rank, 2 * ranks_in_each, ADDRESSES[0], 29500)
+    measure(arguments)
+    leave_group()
 
 
 def route(rank: int, *, delayed: bool) -> None:
@@ -87,6 +88,22 @@ def transmitted_bytes(interface: str = INTERFACE) -> int:
         if name.strip() == interface:
             return int(counters.split()[8])
     raise LookupError(f"no interface {interface}")
+
+
+def _run_ranks(command: list[str], ranks_in_each: int) -> int:
+    with linked_namespaces() as names:
+        ranks = [
+            subprocess.Popen(
+                ["ip", "netns", "exec", names[rank // ranks_in_each], *command, f"--rank={rank}"],
+                env=os.environ | {"GLOO_SOCKET_IFNAME": INTERFACE},
+            )
+            for rank in range(2 * ranks_in_each)
+        ]
+        try:
+            return next(filter(None, (process.wait() for process in ranks)), 0)
+        finally:
+            for process in ranks:
+                process.kill()
 
 
 def _open_tunnel(namespace: str) -> int:

@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import median, quantiles
 
 from matplotlib.figure import Figure
 
 RESULTS = Path(__file__).parent / "results"
+
+
+def median_and_quartiles(ratios: Sequence[float]) -> str:
+    low, _, high = quantiles(ratios, method="inclusive")
+    return f"{median(ratios):.2f} ({low:.2f} to {high:.2f})"
 
 
 def write_table(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
