@@ -119,6 +119,11 @@ def after_backward(callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def parameters_of(group: Any) -> list[Tensor]:
+    """The sharded parameters to which a parameter group gives their gradients."""
+    return [each.sharded_param for each in group.fsdp_params]
+
+
 def reduces_over_replicas(group: Any) -> bool:
     """Whether ``set_requires_gradient_sync`` and ``set_requires_all_reduce`` are both on."""
     return bool(group.reduce_grads and group.all_reduce_grads)

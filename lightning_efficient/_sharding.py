@@ -40,7 +40,7 @@ class Sharding(NamedTuple):
         if not fsdp.is_dtensor(parameter):
             return shard.cpu()
         dim, length, size = self._chunking(parameter)
-        rows = shard.detach().to(parameter.device).movedim(dim, 0)
+        rows = shard.detach().to(self.mesh.device_type).movedim(dim, 0)
         padded = rows.new_zeros(size, *rows.shape[1:])
         padded[: len(rows)] = rows
         gathered = [torch.empty_like(padded) for _ in range(self.shard_group.size())]

@@ -1,5 +1,6 @@
 """Taking the place of FSDP2's all-reduce between replicas, at the end of a backward pass."""
 
+import operator
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 
@@ -53,7 +54,7 @@ class ReplicaHook:
 
     def __init__(self, module: nn.Module, reduce: Callable[[], None]) -> None:
         self._reduce, self._groups = reduce, fsdp.parameter_groups(module)
-        self._has_ended = False
+        self._parameters, self._has_ended = self._current_parameters(), False
         self._undo, patches = ExitStack(), Patches()
         self._undo.enter_context(separate_replicas(module))
         self._mesh_infos = [getattr(group, fsdp.MESH_INFO) for group in self._groups]
@@ -64,6 +65,9 @@ class ReplicaHook:
     def remove(self) -> None:
         """Give FSDP2 its all-reduce back."""
         self._undo.close()
+
+    def _current_parameters(self) -> list[Tensor]:
+        return [each for group in self._groups for each in fsdp.parameters_of(group)]
 
     def _end_root(self, original: Callable[[], None]) -> None:
         original()
@@ -77,6 +81,12 @@ class ReplicaHook:
             fsdp.reduces_over_replicas(group) and getattr(group, fsdp.MESH_INFO) is ours
             for group, ours in zip(self._groups, self._mesh_infos, strict=True)
         ):
+            if any(map(operator.is_not, self._parameters, self._current_parameters())):
+                raise RuntimeError(
+                    "The model's parameters were replaced after gradient compression began, as by "
+                    "`load_state_dict(assign=True)`, so their gradients would not be averaged over "
+                    "the replicas. Replace them before you call `compress_gradients`."
+                )
             for group in self._groups:
                 fsdp.wait_for_reduction(group)
             self._reduce()
@@ -110,7 +120,7 @@ class ShardedGradients:
         return sum(self._transport.dense_bytes(self._stand_ins[name]) for name in used)
 
     def average(self, used: Collection[str]) -> Outcome | Overflow:
-        """A step of the warm-up, which holds nothing back."""
+        """Hold nothing back, as in the warm-up."""
         self._compressor.begin()
         buffers, transport = [self._buffer(name) for name in used], self._transport
         for work in [transport.start_reduce(each.div_(transport.world_size)) for each in buffers]:

@@ -151,10 +151,11 @@ class CompressionState:
         self.watch(self._optimizers)
         self._passes = 0
         self._ends_window: Callable[[], bool] = lambda: True
+        self._is_put_off = False
         self._replicas: ReplicaHook | None = None
         if self._shards is not None:
-            gradients = ShardedGradients(self._compressor, trainable, self._shards.stand_ins)
-            self._replicas = ReplicaHook(module, partial(self._reduce_shards, gradients))
+            self._gradients = ShardedGradients(self._compressor, trainable, self._shards.stand_ins)
+            self._replicas = ReplicaHook(module, self._after_sharded_backward)
         if not idle:
             self._context.declare_memory(_DECLARED_AS, self._footprint)
 
@@ -214,6 +215,11 @@ class CompressionState:
     def follow_windows(self, ends_window: Callable[[], bool]) -> None:
         """Reduce a sharded model only when this says so, for a loop that sets no flag of FSDP2."""
         self._ends_window = ends_window
+
+    def close_window(self) -> None:
+        """Average what was put off for a last backward pass that never reached the model."""
+        if self._is_put_off:  # a scaler may have unscaled it since, so it enters no residual
+            self._reduce_shards(dense=True)
 
     def guard_discards(self) -> DiscardGuard:
         """From now on, report reduced gradients that no optimizer applies."""
@@ -298,19 +304,21 @@ class CompressionState:
         is_warmup = self.steps < self.settings.warmup_steps
         return BackwardPass(self._compressor, self._model_bytes, is_warmup=is_warmup)
 
+    def _after_sharded_backward(self) -> None:
+        if self._used and self._ends_window():
+            self._reduce_shards(dense=self.steps < self.settings.warmup_steps)
+        elif self._used:
+            self._is_put_off = True
+
     @torch.no_grad()
-    def _reduce_shards(self, gradients: ShardedGradients) -> None:
-        if not (self._used and self._ends_window()):
-            return
-        self._bytes_at_begin = self.sent_bytes
+    def _reduce_shards(self, *, dense: bool) -> None:
+        assert self._used is not None
+        gradients, self._is_put_off, self._bytes_at_begin = self._gradients, False, self.sent_bytes
         if not (used := gradients.used_by_any_replica(self._used)):
             return
         self._used.clear()
         self._used |= {name: self._parameters[name] for name in used}
-        if self.steps < self.settings.warmup_steps:
-            outcome = gradients.average(used)
-        else:
-            outcome = gradients.compress(used, self._loss_scale())
+        outcome = gradients.average(used) if dense else gradients.compress(used, self._loss_scale())
         self._record(outcome, gradients.dense_bytes(used))
 
     def _loss_scale(self) -> Tensor | float:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_efficient._format import check_format
 from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient._patches import Patches
+from lightning_efficient._sharding import named_parameters
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.hook import register
 from lightning_efficient.compression.kernels import KernelName
@@ -145,8 +146,11 @@ class GradientCompression(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        # A scaler may yet skip this step, which is no fault of the user's.
-        if self.state is not None and not pl_module.automatic_optimization:
+        if self.state is None:
+            return
+        if pl_module.automatic_optimization:
+            self.state.close_window()
+        else:  # a scaler may yet skip this step, which is no fault of the user's
             self.state.guard_discards().stepped(optimizer)
 
     def on_train_batch_end(
@@ -249,7 +253,7 @@ def report_traffic(trainer: Trainer, traffic: Traffic, residual_norm: float) -> 
 def _clear_unoptimized_gradients(trainer: Trainer) -> None:
     """No ``zero_grad`` reaches these, so one step's NaN would reach every later step."""
     optimized = {id(p) for optimizer in trainer.optimizers for p in optimized_parameters(optimizer)}
-    for parameter in trainer.lightning_module.parameters():
+    for parameter in named_parameters(trainer.lightning_module).values():
         if id(parameter) not in optimized:
             parameter.grad = None
 

@@ -374,15 +374,18 @@ def batches(start, stop):
 
 
 def fit_with_stock_accumulation(shape, namespace):
-    module = type("Module", (ShardedHooks, importlib.import_module(namespace).LightningModule), {})
-    model, callback, logger = module(shape), GradientCompression(**LOSSLESS), MemoryLogger()
+    class Module(ShardedHooks, importlib.import_module(namespace).LightningModule):
+        def training_step(self, batch, batch_idx):  # the last loss never reaches the model
+            return self.network(batch) if batch_idx < 5 else torch.zeros((), requires_grad=True)
+
+    model, callback, logger = Module(shape), GradientCompression(**LOSSLESS), MemoryLogger()
     sharded_trainer(
         namespace=namespace,
         callbacks=[callback],
         accumulate_grad_batches=3,
         logger=logger,
         log_every_n_steps=1,
-    ).fit(model, batches(0, 5))
+    ).fit(model, batches(0, 6))
     plain = Network()
     optimizer = torch.optim.SGD(trained(plain), 0.1)
     for window in range(3), range(3, 5):
@@ -562,6 +565,9 @@ def refusals(shape):
         compress_gradients(network, optimizer)
     state.detach()
     compress_gradients(network, optimizer)
+    network.blocks[2].load_state_dict(network.blocks[2].state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match=r"parameters were replaced.*assign=True"):
+        network(batch_of(0, 0)).backward()
 
     model = Epochs(None)
     with pytest.raises(ValueError, match=r"needs DistributedDataParallel.*fully_shard"):
