@@ -78,7 +78,7 @@ class ShardedSplitter(Splitter):
             return Whole(output, weight, ran, last)
         self._check_forecast()
         self._window.shelter()  # Lightning clears the gradients after the step
-        return self._join(ran, last._replace(has_loss=True))
+        return self._join(ran, last)
 
     def _begin(self, batch: Any) -> tuple[list[Part], int]:
         """This rank's parts, and the number that each rank runs."""
@@ -140,8 +140,7 @@ class ShardedSplitter(Splitter):
         kept = [each for each in ran if each.output is not None]
         self._context.dropped_batch |= len(kept) < len(ran)
         if not kept:
-            loss = with_value(last.loss, torch.zeros(()))
-            return Whole(None, 0.0, ran, last._replace(loss=loss))
+            return Whole(None, 0.0, ran, self._handed_on(last, torch.zeros(())))
         outputs, divisors, samples = zip(*kept, strict=True)
         totals = self._shares.totals(divisors, sum(samples), sum(each.samples for each in ran))
         weight = totals.weight
@@ -149,11 +148,15 @@ class ShardedSplitter(Splitter):
             weight = self._forecast.weight_given
         value = weighted_mean(list(map(loss_in, outputs)), divisors)
         value = value * (sum(divisors) / totals.divisor) if totals.divisor else value
-        loss, output = with_value(last.loss, value), merged(outputs, divisors)
-        if last.weight:
-            loss.register_hook(partial(self._check_factor, last.weight))
-        output = {**output, "loss": loss} if isinstance(output, Mapping) else loss
-        return Whole(output, weight, ran, last._replace(loss=loss))
+        last, output = self._handed_on(last, value), merged(outputs, divisors)
+        output = {**output, "loss": last.loss} if isinstance(output, Mapping) else last.loss
+        return Whole(output, weight, ran, last)
+
+    def _handed_on(self, last: Pass, value: Tensor) -> Pass:
+        """The last part's pass, from a loss that shows the value of the whole."""
+        loss = with_value(last.loss, value)
+        loss.register_hook(partial(self._check_factor, last.weight))
+        return last._replace(loss=loss, has_loss=True)
 
     def _check_factor(self, weight: float, gradient: Tensor) -> None:
         expected = self._context.loss_scale() * self._window.factor(weight)

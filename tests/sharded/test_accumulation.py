@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections import Counter
 
 import lightning as L
@@ -13,7 +14,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_efficient import GradientAccumulator, LossScaler, accumulate
+from lightning_efficient import GradientAccumulator, LossScaler, LossScalingPrecision, accumulate
 from lightning_efficient import _private_fsdp as fsdp
 from tests.sharded.models import (
     HYBRID,
@@ -23,7 +24,6 @@ from tests.sharded.models import (
     ShardedHooks,
     batch_of,
     gradients_of,
-    joined,
     mesh_of,
     on_meshes,
     run,
@@ -31,71 +31,21 @@ from tests.sharded.models import (
     sharded_trainer,
     weights_of,
 )
+from tests.sharded.windows import (
+    HALF,
+    SETTINGS,
+    assert_close,
+    assert_left_as_found,
+    big_gradient,
+    everybodys,
+    fit,
+    loss_of,
+    own,
+    tokens,
+    trained,
+    windows_of,
+)
 from tests.trainers import NAMESPACES, MemoryLogger, loader
-
-SETTINGS = ("micro_batch", "window")
-HALF = {"mp_policy": MixedPrecisionPolicy(torch.float16, torch.float32)}
-
-
-def tokens(batch):
-    return int((batch["labels"] != -100).sum())
-
-
-def own(count):
-    return [batch_of(index, dist.get_rank()) for index in range(count)]
-
-
-def everybodys(indices):
-    return [batch_of(index, rank) for index in indices for rank in range(dist.get_world_size())]
-
-
-def windows_of(count, length):
-    return [everybodys(range(at, min(at + length, count))) for at in range(0, count, length)]
-
-
-def loss_of(network, window, weight="tokens", normalize=True):
-    """What a window should come to."""
-    if weight == "tokens":
-        mean, total = network(joined(window)), tokens(joined(window))
-    else:
-        weights = [1 if weight is None else len(batch["labels"]) for batch in window]
-        total = sum(weights)
-        mean = sum(network(batch) * each for batch, each in zip(window, weights, strict=True))
-        mean = mean / total
-    return mean if normalize else mean * total / dist.get_world_size()
-
-
-def big_gradient(window, network=None, **arithmetic):
-    network = network or Network()
-    loss_of(network, window, **arithmetic).backward()
-    return gradients_of(network)
-
-
-def trained(windows, optimizer=torch.optim.SGD, lr=0.1, **arithmetic):
-    network = Network()
-    optimizer = optimizer([each for each in network.parameters() if each.requires_grad], lr=lr)
-    for window in windows:
-        optimizer.zero_grad()
-        loss_of(network, window, **arithmetic).backward()
-        optimizer.step()
-    return weights_of(network)
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-
-
-def assert_left_as_found(network):
-    assert fsdp.held_gradients(network) == []
-    assert all(map(fsdp.is_dtensor, network.parameters()))
-    assert all(map(fsdp.reduces_over_replicas, fsdp.parameter_groups(network)))
-
-
-def fit(model, batches, accumulator, *callbacks, ckpt_path=None, **settings):
-    trainer = sharded_trainer(callbacks=[accumulator, *callbacks], **settings)
-    trainer.fit(model, loader(batches), ckpt_path=ckpt_path)
-    assert_left_as_found(model)
-    return weights_of(model)
 
 
 def accumulate_windows(shape):
@@ -331,9 +281,10 @@ def misuse_accumulate(shape):
     # After an error, the flags are the user's, and nothing reaches the next window.
     network = shard(Network(), shape)
     network.blocks[0].set_requires_all_reduce(False)
+    held = {"reduce_scatter": "window"}
     with pytest.raises(KeyError):
-        accumulate(network, [*own(1), {}], lambda x: network(x | {"inputs": x["inputs"]}), **WINDOW)
-    accumulate(network, own(2), network, weight="tokens", **WINDOW)
+        accumulate(network, [*own(1), {}], lambda x: network(x) if x else x["inputs"], **held)
+    accumulate(network, own(2), network, weight="tokens", **held)
     assert_close(gradients_of(network), big_gradient(everybodys(range(2))))
     flags = list(map(fsdp.reduces_over_replicas, fsdp.parameter_groups(network)))
     assert flags == [True, False, True, True]
@@ -341,9 +292,6 @@ def misuse_accumulate(shape):
     network(own(1)[0]).backward()
     with pytest.raises(ValueError, match="reduction was put off"):
         accumulate(network, own(1), network)
-
-
-WINDOW = {"reduce_scatter": "window"}
 
 
 def test_misuse_fails_on_all_ranks(ranks):
@@ -377,3 +325,79 @@ def fit_windows(shape):
 @on_meshes
 def test_a_trainer_takes_the_big_batchs_steps(ranks, shape):
     run(ranks, shape, fit_windows)
+
+
+class Skipping(Sharded):
+    def training_step(self, batch):
+        return loss_or_none(self.network, batch)
+
+
+def fit_with_gaps(shape, setting, size):
+    """A gap on one rank, on all, at a window's end, and throughout a window."""
+    first = "bad plain  plain bad  bad plain  plain bad  bad bad  empty large  plain plain"
+    other = "plain plain  plain plain  bad large  plain bad  bad bad  plain bad  plain empty"
+    plans = [first.split(), *[other.split()] * (dist.get_world_size() - 1)]
+    windows = [
+        [
+            {key: odd_batch(plan[at], at, rank)[key] for key in ("inputs", "labels")}
+            for at in (start, start + 1)
+            for rank, plan in enumerate(plans)
+            if plan[at] != "bad"
+        ]
+        for start in range(0, len(plans[0]), 2)
+    ]
+    batches = [
+        odd_batch(kind, at, dist.get_rank()) for at, kind in enumerate(plans[dist.get_rank()])
+    ]
+    optimizer = functools.partial(torch.optim.SGD, momentum=0.9)
+    accumulator = GradientAccumulator(
+        2, weight=tokens, reduce_scatter=setting, micro_batch_size=size, split=size and split_rows
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`training_step` returned `None`")
+        weights = fit(Skipping(shape, optimizer), batches, accumulator)
+    assert_close(weights, trained(filter(None, windows), optimizer))
+
+
+def split_rows(batch, size):
+    pairs = zip(batch["inputs"].split(size), batch["labels"].split(size), strict=True)
+    return [batch | {"inputs": inputs, "labels": labels} for inputs, labels in pairs]
+
+
+@pytest.mark.parametrize(
+    ("shape", "setting", "size"),
+    [
+        (SHARDS, "window", None),
+        (HYBRID, "micro_batch", None),
+        (SHARDS, "window", 12),
+        (SHARDS, "micro_batch", 4),
+    ],
+)
+def test_a_training_step_may_return_none(ranks, shape, setting, size):
+    run(ranks, shape, fit_with_gaps, setting, size)
+
+
+class Watched(Sharded):
+    def on_after_backward(self):
+        """With this hook, the scaler unscales `.grad` after each pass."""
+        if self.trainer.fit_loop.batch_idx == 2:
+            self.seen = gradients_of(self.network)
+
+
+def fit_in_half_precision(shape):
+    expected = big_gradient(everybodys(range(3)))
+    for number, (options, tolerance) in enumerate([(HALF, 2e-3), ({}, 2e-3), ({}, 2e-2)]):
+        scaling = {"plugins": LossScalingPrecision(init_scale=1024, growth_interval=1)}
+        settings = {"precision": "bf16-mixed"} if number == 2 else scaling
+        passes = {
+            "reduce_scatter": SETTINGS[1 - number % 2],
+            "micro_batch_size": [None, 2, 3][number],
+        }
+        model = Watched(shape, **options)
+        weights = fit(model, own(5), GradientAccumulator(3, weight="tokens", **passes), **settings)
+        assert_close(model.seen, expected, tolerance)
+        assert_close(weights, trained(windows_of(5, 3)), tolerance / 4)
+
+
+def test_a_trainer_with_mixed_precision(ranks):
+    run(ranks, HYBRID, fit_in_half_precision)

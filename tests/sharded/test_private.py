@@ -5,7 +5,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from lightning_efficient import _private_fsdp as fsdp
-from tests.sharded.models import HYBRID, SHARDS, Network, batch_of, run, shard
+from tests.sharded.models import HYBRID, SHARDS, Network, batch_of, gradients_of, run, shard
 
 
 def look_at_parameters(shape):
@@ -49,6 +49,31 @@ def hold_gradients(shape):
 
 def test_held_gradients_are_all_that_a_put_off_reduction_adds(ranks):
     run(ranks, HYBRID, hold_gradients)
+
+
+def put_off_and_reduce(shape):
+    network = shard(Network(), shape)
+    groups = fsdp.parameter_groups(network)
+    assert not any(map(fsdp.has_been_gathered, groups))
+    network(batch_of(0, 0)).backward()
+    assert all(map(fsdp.has_been_gathered, groups))
+    expected = gradients_of(network)
+    network.set_requires_gradient_sync(False)
+    assert not any(vars(each)[flag] for each in groups for flag in (fsdp.REDUCES, fsdp.ALL_REDUCES))
+    network.zero_grad()
+    network(batch_of(1, 0)).backward()
+    assert fsdp.whole_gradient_bytes(network) == sum(x.nbytes for x in fsdp.held_gradients(network))
+    fsdp.drop_held_gradients(network)
+    network(batch_of(0, 0)).backward()
+    for group in groups:
+        setattr(group, fsdp.REDUCES, True)
+        setattr(group, fsdp.MESH_INFO, fsdp.mesh_info_of_shard_group(group))
+    fsdp.reduce_held_gradients(network)
+    torch.testing.assert_close(gradients_of(network), expected)
+
+
+def test_held_gradients_can_be_dropped_or_reduced_without_a_backward_pass(ranks):
+    run(ranks, HYBRID, put_off_and_reduce)
 
 
 def create_optimizer_state(shape):
