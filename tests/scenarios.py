@@ -48,6 +48,8 @@ class Scenario:
     legs: list[tuple[int, int]]  # (last batch, ranks): each leg resumes from the one before
     micro_batch_size: int | str | None = None
 
+    most_ranks = MOST_RANKS
+
     def ranks_at(self, batch):
         return next(ranks for last, ranks in self.legs if batch <= last)
 
@@ -60,13 +62,19 @@ class Scenario:
             epoch = range(start, start + self.batches_per_epoch)
             yield from (epoch[i : i + self.window] for i in range(0, len(epoch), self.window))
 
+    def rows(self, drawn):
+        """BatchNorm needs a few rows in every part."""
+        return 16 * math.ceil(drawn / 16) if self.micro_batch_size else drawn
+
+    def is_defined(self, name):
+        """Whether this entry of the model's final state can be predicted."""
+        return True
+
     def micro_batch(self, batch, rank):
         events = self.events.get((batch, rank), set())
         seed = 1000 * self.seed + MOST_RANKS * batch + rank
         torch.manual_seed(seed)
-        rows = int(torch.randint(40, 80, ()))
-        if self.micro_batch_size:  # BatchNorm needs a few rows in every part
-            rows = 16 * math.ceil(rows / 16)
+        rows = self.rows(int(torch.randint(40, 80, ())))
         inputs, labels = torch.randn(rows, 4), torch.randint(4, (rows,))
         labels[: rows if "zero weight" in events else int(torch.randint(rows, ()))] = -100
         if "infinite input" in events:
@@ -84,7 +92,8 @@ class Scenario:
     def part_sizes(self):
         """The limit on the parts of each (batch, rank). "auto" halves it until no part fails."""
         sizes, is_automatic = {}, self.micro_batch_size == "auto"
-        limits = [math.inf if is_automatic else self.micro_batch_size or math.inf] * MOST_RANKS
+        limits = [math.inf if is_automatic else self.micro_batch_size or math.inf]
+        limits *= self.most_ranks
         for batch in range(EPOCHS * self.batches_per_epoch):
             for rank in range(self.ranks_at(batch)):
                 data = self.micro_batch(batch, rank)
@@ -92,7 +101,7 @@ class Scenario:
                     limits[rank] = math.ceil(len(parts[0]["labels"]) / 2)
                 sizes[batch, rank] = limits[rank]
             if batch in self.saves or batch in dict(self.legs):
-                limits = [min(limits)] * MOST_RANKS
+                limits = [min(limits)] * len(limits)
         return sizes
 
 
@@ -238,10 +247,10 @@ def true_gradient(scenario, window, model, buffers, sizes):
                 loss = loss / ranks
             total_loss, total_weight = total_loss + loss, total_weight + weight
         if batch in dict(scenario.legs):  # a checkpoint holds rank 0's
-            buffers[:] = [buffers[0]] * MOST_RANKS
+            buffers[:] = [buffers[0]] * len(buffers)
     if not torch.is_tensor(total_loss):
         return {}
-    buffers[:] = [buffers[0]] * MOST_RANKS  # as DDP does after a reduction
+    buffers[:] = [buffers[0]] * len(buffers)  # as DDP does after a reduction
     is_mean = "accumulation" in scenario.pieces and scenario.normalize
     (total_loss / max(total_weight, 1) if is_mean else total_loss).backward()
     return model.gradients()
@@ -255,14 +264,14 @@ def true_run(scenario, applied):
     model = Network().double()
     optimizer, scheduler = make_optimizer(model.parameters(), scenario)
     gradients, scale, clean_steps, overflows = [], INITIAL_SCALE, 0, 0
-    buffers, sizes = [dict(model.named_buffers())] * MOST_RANKS, scenario.part_sizes()
+    buffers, sizes = [dict(model.named_buffers())] * scenario.most_ranks, scenario.part_sizes()
     for step, window in enumerate(scenario.windows()):
         places = [(batch, rank) for batch in window for rank in range(scenario.ranks_at(batch))]
         if any(OVERFLOWS & scenario.events.get(place, set()) for place in places):
             gradients.append(None)
             clean_steps, overflows = 0, overflows + 1
             scale /= 2 if overflows >= scenario.hysteresis else 1
-            buffers = [buffers[0]] * MOST_RANKS
+            buffers = [buffers[0]] * len(buffers)
             continue
         gradients.append(true_gradient(scenario, window, model, buffers, sizes))
         if not gradients[-1]:
@@ -293,8 +302,8 @@ def assert_true_result(scenario, applied, model_state, compression_state, counts
         nothing = {name: torch.zeros_like(value) for name, value in delivered.items()}
         assert_near(delivered, nothing | total(gradients[s] for s in steps), "sent plus unsent")
     state = _without_prefix(model_state)
-    for name, value in true_state.items():
-        assert_near(state[name], value, name)
+    for name in filter(scenario.is_defined, true_state):
+        assert_near(state[name], true_state[name], name)
     if "precision" in scenario.pieces:
         assert counts == [len(gradients), len(gradients) - len(steps), scale]
 

@@ -67,6 +67,13 @@ def test_fabric(tmp_path):
     assert ratio > 20
 
 
+def test_sharded(tmp_path):
+    output = python("-m", "examples.sharded", "--steps", 10, cwd=tmp_path)
+    loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
+    assert loss < 5
+    assert ratio > 20
+
+
 def muon_gradient_on_a_rank():
     torch.manual_seed(0)
     model, lines = muon.MuonModel(micro_batch_size=3), Lines(standard_library_text()[:999], 64)

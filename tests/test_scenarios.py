@@ -89,11 +89,14 @@ class Leg:
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def chosen_pieces(scenario):
+def chosen_pieces(scenario, **accumulation):
     weight = "tokens" if scenario.weighted else None
     callbacks = {
         "accumulation": le.GradientAccumulator(
-            normalize=scenario.normalize, weight=weight, micro_batch_size=scenario.micro_batch_size
+            normalize=scenario.normalize,
+            weight=weight,
+            micro_batch_size=scenario.micro_batch_size,
+            **accumulation,
         ),
         "activations": le.ActivationCheckpointing(Block, **scenario.activations),
         "compression": le.GradientCompression(**LOSSLESS if scenario.lossless else {}),
