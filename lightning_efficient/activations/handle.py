@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -73,7 +74,14 @@ class CheckpointHandle:
     @property
     def plan(self) -> Plan:
         """The plan in force, which prints as a table."""
-        return self._plan or Plan({name: each.choice for name, each in self.forwards.items()})
+        plan = self._plan or Plan({name: each.choice for name, each in self.forwards.items()})
+        idle = frozenset(
+            name for name, each in self.forwards.items() if each.has_gradients is False
+        )
+        # If no block has had gradients, the model has only been evaluated so far.
+        if idle and any(each.has_gradients for each in self.forwards.values()):
+            return replace(plan, without_gradients=idle)
+        return plan
 
     @property
     def times_planned(self) -> int:

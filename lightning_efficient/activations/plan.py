@@ -37,11 +37,14 @@ class Plan:
     """What is taken from that total, by name."""
     inside_step: Mapping[str, int] = field(default_factory=dict)
     """What the peaks allow for beside activations, by name."""
+    without_gradients: frozenset[str] = frozenset()
+    """The blocks that have only run under ``no_grad``, and so have nothing to recompute."""
 
     @property
     def checkpointed_modules(self) -> list[str]:
         """The names of the blocks that recompute anything."""
-        return [name for name, choice in self.choices.items() if choice is not KEEP]
+        chosen = (name for name, choice in self.choices.items() if choice is not KEEP)
+        return [name for name in chosen if name not in self.without_gradients]
 
     def apply(self, forwards: Mapping[str, CheckpointedForward]) -> None:
         """Make the blocks follow this plan."""
@@ -51,7 +54,13 @@ class Plan:
 
     def __str__(self) -> str:
         rows = [("Block", "Choice")]
-        rows += [(name, _describe(choice)) for name, choice in self.choices.items()]
+        rows += [
+            (
+                name,
+                "runs without gradients" if name in self.without_gradients else _describe(choice),
+            )
+            for name, choice in self.choices.items()
+        ]
         if self.micro_batch_size is not None:
             rows += [("", ""), ("Samples in a part", str(self.micro_batch_size))]
         if self.device_memory is not None:

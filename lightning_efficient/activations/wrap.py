@@ -50,9 +50,12 @@ class CheckpointedForward:
         choice: What the block recomputes.
         is_excluded: Whether it has proved impossible to recompute, and keeps everything.
         has_own_checkpoint: Whether the model was seen to use torch's checkpoint on it too.
+        has_gradients: Whether any call so far has had gradients on. None before the first.
     """
 
-    _submodules: Sequence[nn.Module] | None = None  # older pickles lack these two
+    # Here, because older pickles lack them.
+    has_gradients: bool | None = None
+    _submodules: Sequence[nn.Module] | None = None
     _units: Sequence[nn.Module] = ()
 
     def __init__(self, name: str, module: nn.Module) -> None:
@@ -123,6 +126,7 @@ class CheckpointedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
+            self.has_gradients = self.has_gradients or torch.is_grad_enabled()
             self._find_units()
         if self._units and self._users and torch.is_grad_enabled():
             return self._call_around_units(args, kwargs)

@@ -223,3 +223,24 @@ def optimize_by_hand():
 def test_the_fix_that_the_callback_names_for_manual_optimization(ranks):
     optimize_by_hand()
     ranks(2).run(optimize_by_hand)
+
+
+@pytest.mark.parametrize("budget", [None, "70%"])
+def test_a_teacher_under_no_grad_is_not_listed_as_checkpointed(budget):
+    model = nn.ModuleDict({"student": Stack(depth=6), "teacher": Stack()})
+    batch = torch.randn(256, WIDTH)
+
+    def step():
+        with torch.no_grad():
+            target = model.teacher(batch)
+        return (model.student(batch) - target).square().mean()
+
+    handle = checkpoint_modules(model, memory_budget=budget, step=step if budget else None)
+    with torch.no_grad():
+        step()
+    assert "student.blocks.0" in handle.plan.checkpointed_modules
+    step().backward()
+    assert {name.split(".")[0] for name in handle.plan.checkpointed_modules} == {"student"}
+    assert str(handle.plan).count("runs without gradients") == 3
+    model.teacher(batch).sum().backward()
+    assert "teacher.blocks.0" in handle.plan.checkpointed_modules

@@ -135,6 +135,22 @@ def test_ranks_that_recompute_different_blocks_stay_in_step(ranks, layout):
     run(ranks, SHARDS, choose_differently, layout)
 
 
+def compile_blocks(shape, layout):
+    network = shard_as(layout, Network(), shape)
+    expected = outcome(shard_as(layout, Network(), shape))
+    checkpoint_modules(network)
+    for block in network.blocks:
+        block.compile(backend="aot_eager")
+    torch.testing.assert_close(outcome(network), expected)
+    torch.compiler.reset()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.parametrize("layout", ["blocks", "both"])
+def test_compiled_blocks(ranks, layout):
+    run(ranks, SHARDS, compile_blocks, layout)
+
+
 def fit(shape, *callbacks):
     model, trainer = Sharded(shape), sharded_trainer(callbacks=list(callbacks))
     trainer.fit(model, loader([batch_of(index, dist.get_rank()) for index in range(4)]))

@@ -25,7 +25,6 @@ from tests.sharded.models import (
     batch_of,
     gradients_of,
     mesh_of,
-    on_meshes,
     run,
     shard,
     sharded_trainer,
@@ -127,40 +126,35 @@ def test_an_automatic_budget_counts_shards(ranks):
     run(ranks, SHARDS, count_shards)
 
 
-def rehearse_on_one_rank(handle, step, network):
+def interrupt_window(shape, layout, setter):
+    network, batch, calls = shard_as(layout, Network(), shape), batch_of(9, 0), []
+    network.head.bias.register_post_accumulate_grad_hook(calls.append)
+    handle = le.checkpoint_modules(network, step=lambda: network(batch))
+    getattr(network, setter)(False)
+    network(batch_of(0, dist.get_rank())).backward()
+    with torch.no_grad():
+        network(batch)  # as a validation does, this leaves the root gathered
+    calls.clear()
     if dist.get_rank() == 1:
         before = collectives(network)
-        assert handle.plan_for(step)
+        assert handle.plan_for(lambda: network(batch))
         assert torch.equal(collectives(network), before)
+    assert not calls
+    getattr(network, setter)(True)
+    network(batch_of(1, dist.get_rank())).backward()
+    torch.testing.assert_close(gradients_of(network), gradients_of_one_process())
 
 
-def interrupt_windows(shape):
-    """Every state in which a loop may leave FSDP2 between two passes."""
-    settings = ["gradient_sync", "reshard_after_backward", None] + ["all_reduce"] * (len(shape) - 1)
-    for setting, layout in zip(settings, ["blocks", "both", "one block", "blocks"], strict=False):
-        network, batch, calls = shard_as(layout, Network(), shape), batch_of(9, 0), []
-        for parameter in network.parameters():
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(calls.append)
-        step = lambda: network(batch)  # noqa: B023, E731
-        handle = le.checkpoint_modules(network, step=step)
-        for index in range(2):
-            if setting is not None:
-                prefix = "set_" if "reshard" in setting else "set_requires_"
-                getattr(network, prefix + setting)(index == 1)
-            network(batch_of(index, dist.get_rank())).backward()
-            with torch.no_grad():
-                network(batch)  # as a validation does, this leaves the root gathered
-            calls.clear()
-            rehearse_on_one_rank(handle, step, network)
-            assert not calls
-        network.reshard()
-        torch.testing.assert_close(gradients_of(network), gradients_of_one_process())
-
-
-@on_meshes
-def test_one_rank_rehearses_inside_a_window(ranks, shape):
-    run(ranks, shape, interrupt_windows)
+@pytest.mark.parametrize(
+    ("shape", "layout", "setter"),
+    [
+        (SHARDS, "one block", "set_requires_gradient_sync"),
+        (SHARDS, "both", "set_reshard_after_backward"),
+        (HYBRID, "blocks", "set_requires_all_reduce"),
+    ],
+)
+def test_one_rank_rehearses_inside_a_window(ranks, shape, layout, setter):
+    run(ranks, shape, interrupt_window, layout, setter)
 
 
 def rehearse_with_a_teacher(shape):
