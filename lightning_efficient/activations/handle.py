@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
-from lightning_efficient._arguments import check_flag
+from lightning_efficient._arguments import check_choice, check_flag
 from lightning_efficient._context import Splitter, StepContext, context_of, unwrap
 from lightning_efficient._gradients import accelerator_of
 from lightning_efficient._selectors import Selector, Selectors
@@ -162,6 +162,7 @@ def checkpoint_modules(
     device_memory: int | float | str | None = None,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     accumulates: bool | None = None,
+    reduce_scatter: Literal["micro_batch", "window"] = "micro_batch",
     verify: bool = True,
 ) -> CheckpointHandle:
     """Make submodules of ``model`` recompute their activations during the backward pass.
@@ -169,7 +170,7 @@ def checkpoint_modules(
     Gradients, buffers, random state and parameter names stay those of the unwrapped model.
 
     Args:
-        model: A plain, DDP or Fabric module, or a LightningModule. It is changed in place.
+        model: A plain, DDP, sharded or Fabric module, or a LightningModule. It is changed in place.
         modules: Module classes and name globs. None finds the repeated blocks.
         memory_budget: The most that activations, gradients and temporaries may take: "auto" (what
             the device has left), a size such as "6GiB", or a share such as "50%" of the peak
@@ -181,6 +182,8 @@ def checkpoint_modules(
             are found without it. Otherwise "auto" assumes AdamW.
         accumulates: Whether a forward pass may find gradients in ``.grad``. None allows for that,
             and False saves recomputation in a loop that always frees them first.
+        reduce_scatter: As for ``accumulate``. "window" allows for the whole gradients that a
+            sharded model keeps while its reduction is put off.
         verify: On the first steps, raise if a block's second run differs from its first.
 
     Returns:
@@ -195,7 +198,10 @@ def checkpoint_modules(
     cleared: Cleared | None = None
     if accumulates is not None:
         cleared = "never" if check_flag("accumulates", accumulates) else "before forward"
-    loop = Loop(cleared, _optimizers_of(model, optimizer))
+    by_window = (
+        check_choice("reduce_scatter", reduce_scatter, ("micro_batch", "window")) == "window"
+    )
+    loop = Loop(cleared, _optimizers_of(model, optimizer), keeps_whole_gradients=by_window)
     handle = CheckpointHandle(model, check_modules(modules), budget, check_flag("verify", verify))
     try:
         if step is not None and not handle.plan_for(step, loop=loop):

@@ -10,6 +10,7 @@ from torch import nn
 from lightning_efficient import _private
 from lightning_efficient._context import Footprint, context_of, unwrap
 from lightning_efficient._gradients import optimized_parameters
+from lightning_efficient._private_fsdp import whole_gradient_bytes
 from lightning_efficient._sharding import named_parameters
 from lightning_efficient.activations.budget import AutoBudget, Budget
 from lightning_efficient.activations.capacity import MARGIN, Capacity
@@ -41,13 +42,18 @@ class Ledger:
         parameters = named_parameters(module).values()
         if stepped and any(p.requires_grad and p not in stepped for p in parameters):
             loop = loop._replace(cleared=loop.cleared and "never")  # no optimizer clears those
+        if (context := context_of(module)).sharding is not None and context.splitter is not None:
+            loop = loop._replace(cleared="never")  # a rank runs as many parts as any other needs
         if is_auto and not optimizers:
             optimizers = [torch.optim.AdamW(parameters)]
         footprints = {"Optimizer": optimizer_footprint(optimizers, device, tries_any=is_auto)}
         if ddp is not None:
             size = _private.reduced_size(ddp)[1]
             footprints["DDP's buckets"] = Footprint(lasting=size, existing=size)
-        declared = context_of(module).footprints()
+        if loop.keeps_whole_gradients:
+            size = whole_gradient_bytes(module)
+            footprints["a window's whole gradients"] = Footprint(in_forward=size, in_backward=size)
+        declared = context.footprints()
         if isinstance(self._budget, Budget) and self._budget.is_share:
             # Compression's first calibrations can outweigh a small model, whatever it recomputes.
             declared = {name: each._replace(in_step=0) for name, each in declared.items()}

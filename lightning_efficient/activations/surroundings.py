@@ -25,6 +25,7 @@ class Loop(NamedTuple):
         steps: The optimizer's steps since the blocks were wrapped.
         has_started: Whether there is progress to lose, as in a resumed run.
         local_ranks: The processes that share this host's memory.
+        keeps_whole_gradients: Whether FSDP2 reduces once a window, and no piece declares that.
     """
 
     cleared: Cleared | None = None
@@ -32,6 +33,7 @@ class Loop(NamedTuple):
     steps: int = 0
     has_started: bool = False
     local_ranks: int | None = None
+    keeps_whole_gradients: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,15 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from lightning_efficient import ActivationCheckpointing, _private, checkpoint_modules
 from lightning_efficient._sharding import named_parameters
-from tests.activations.models import CHOICES, assert_identical
+from tests.activations.models import CHOICES, Stack, assert_identical
 from tests.sharded.models import (
+    HYBRID,
     SHARDS,
     Network,
     Sharded,
@@ -95,8 +97,10 @@ def recompute(shape, layout):
         assert len(runs) == 2 * 2 * 3
 
 
-@on_meshes
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [*((SHARDS, each) for each in LAYOUTS), (HYBRID, "blocks"), (HYBRID, "both")],
+)
 def test_gradients_and_collectives_are_those_without_recomputation(ranks, shape, layout):
     run(ranks, shape, recompute, layout)
 
@@ -133,6 +137,50 @@ def choose_differently(shape, layout):
 @pytest.mark.parametrize("layout", ["blocks", "inside the blocks", "both"])
 def test_ranks_that_recompute_different_blocks_stay_in_step(ranks, layout):
     run(ranks, SHARDS, choose_differently, layout)
+
+
+class Adapted(nn.Module):
+    """Has random numbers, buffers, and a frozen layer that is too large to be copied."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(129, 129).requires_grad_(False)
+        self.norm, self.adapter = nn.BatchNorm1d(129), nn.Linear(129, 129)
+
+    def forward(self, x):
+        return x + self.adapter(nn.functional.dropout(self.norm(self.frozen(x)))).tanh()
+
+
+def fine_tune(shape, units_of, options, budget):
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    torch.manual_seed(0)
+    stack, mesh = Stack(Adapted), mesh_of(shape)
+    for each in (*(unit for block in stack.blocks for unit in units_of(block)), stack):
+        fully_shard(each, mesh=mesh, **options)
+    batch = torch.randn(256 + dist.get_rank(), 129)
+    if budget is not None:
+        checkpoint_modules(stack, memory_budget=budget, step=lambda: stack(batch).sum())
+    for is_last in (False, True):
+        stack.set_reshard_after_backward(is_last)
+        stack(batch).square().mean().backward()
+    return gradients_of(stack), list(stack.buffers()), torch.rand(())
+
+
+def fine_tune_both_ways(shape, layout, options):
+    units_of = {
+        "blocks": lambda block: [block],
+        "grouped": lambda block: [block.frozen, [block.norm, block.adapter]],
+    }[layout]
+    expected = fine_tune(shape, units_of, options, None)
+    assert_identical(fine_tune(shape, units_of, options, "90%"), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "options"),
+    [(SHARDS, "grouped", {}), ((4,), "blocks", {"reshard_after_forward": 2})],
+)
+def test_frozen_weights_buffers_and_random_numbers(ranks, shape, layout, options):
+    run(ranks, shape, fine_tune_both_ways, layout, options)
 
 
 def compile_blocks(shape, layout):

@@ -24,6 +24,7 @@ from tests.sharded.models import (
     ShardedHooks,
     batch_of,
     gradients_of,
+    joined,
     mesh_of,
     run,
     shard,
@@ -53,7 +54,7 @@ def profiled_peak(model, train, expected):
     That only ever adds to a peak, so the lowest is the true one.
     """
     peaks = []
-    while len(peaks) < 8:
+    while len(peaks) < 24:
         model.zero_grad()
         gc.collect()
         peaks.append(peak_bytes(train))
@@ -99,6 +100,37 @@ PEAKS = {
 @pytest.mark.parametrize("case", PEAKS)
 def test_the_predicted_peak_is_the_profilers(ranks, case):
     run(ranks, PEAKS[case][0], compare_with_profiler, *PEAKS[case][1:])
+
+
+def keep_whole_gradients(shape):
+    model, batches = heavy(shape), [torch.randn(224, WIDTH)] * 2
+    settings = {"reduce_scatter": "window"}
+
+    def loss(batch):
+        return model(batch).square().mean()
+
+    handle = le.checkpoint_modules(
+        model, memory_budget="3MB", step=lambda: loss(batches[0]), **settings
+    )
+    predicted = handle.plan.predicted_peak
+    peak = profiled_peak(model, lambda: le.accumulate(model, batches, loss, **settings), predicted)
+    assert 0.8 * predicted < peak <= 1.01 * predicted
+
+
+def test_the_function_allows_for_a_windows_whole_gradients(ranks):
+    run(ranks, SHARDS, keep_whole_gradients)
+
+
+def fit_by_window(shape):
+    callback = le.ActivationCheckpointing(memory_budget="1MB")
+    callbacks = [callback, le.GradientAccumulator(2, reduce_scatter="window")]
+    sharded_trainer(callbacks=callbacks).fit(Sharded(shape), loader([batch_of(0, 0)] * 2))
+    return callback.plan.inside_step
+
+
+def test_the_callback_allows_for_them_too(ranks):
+    whole = sum(each.nbytes for each in Network().parameters() if each.requires_grad)
+    assert whole in run(ranks, SHARDS, fit_by_window)[0].values()
 
 
 def count_shards(shape):
@@ -262,6 +294,46 @@ def test_one_ranks_failed_rehearsal_stops_nobody(ranks, error, warning):
     unaffected, (message,) = run(ranks, SHARDS, fail_in_a_rehearsal, error)
     assert not unaffected
     assert warning in message
+
+
+def fit_with_all_pieces(shape, *more):
+    accumulator = le.GradientAccumulator(2, weight="tokens", micro_batch_size=300)
+    callbacks = [accumulator, le.GradientCompression(kernels="torch"), *more]
+    model, plugin = Sharded(shape), le.LossScalingPrecision("16-mixed")
+    trainer = sharded_trainer(callbacks=callbacks, plugins=plugin)
+    trainer.fit(model, loader(growing_batches(dist.get_rank())))
+    return weights_of(model)
+
+
+def plan_among_other_pieces(shape):
+    callback = le.ActivationCheckpointing(memory_budget="80%")
+    weights = fit_with_all_pieces(shape, callback)
+    assert_identical(weights, fit_with_all_pieces(shape))
+    assert not torch.equal(weights, weights_of(Network()))
+    assert callback.plan.checkpointed_modules
+
+
+def test_rehearsals_leave_residuals_windows_and_the_scale_alone(ranks):
+    run(ranks, HYBRID, plan_among_other_pieces)
+
+
+def split_automatically(shape):
+    callback = le.ActivationCheckpointing(memory_budget="400kB")
+    accumulator = le.GradientAccumulator(2, weight="tokens", micro_batch_size="auto")
+    model, network = Sharded(shape), Network()
+    batches = [growing_batches(rank)[:2] for rank in range(2)]
+    sharded_trainer(callbacks=[callback, accumulator]).fit(model, loader(batches[dist.get_rank()]))
+    network(joined(batches[0] + batches[1])).backward()
+    torch.optim.SGD(network.parameters(), lr=0.1).step()
+    torch.testing.assert_close(weights_of(model), weights_of(network))
+    assert callback.plan.predicted_peak <= callback.plan.budget
+    return callback.plan.micro_batch_size
+
+
+def test_ranks_that_need_different_numbers_of_parts_get_the_big_batchs_step(ranks):
+    whole, part = run(ranks, SHARDS, split_automatically)
+    assert whole == 100
+    assert part < 400
 
 
 def start_with_too_large_a_batch(shape):
