@@ -198,9 +198,8 @@ def checkpoint_modules(
     cleared: Cleared | None = None
     if accumulates is not None:
         cleared = "never" if check_flag("accumulates", accumulates) else "before forward"
-    by_window = (
-        check_choice("reduce_scatter", reduce_scatter, ("micro_batch", "window")) == "window"
-    )
+    check_choice("reduce_scatter", reduce_scatter, ("micro_batch", "window"))
+    by_window = reduce_scatter == "window"
     loop = Loop(cleared, _optimizers_of(model, optimizer), keeps_whole_gradients=by_window)
     handle = CheckpointHandle(model, check_modules(modules), budget, check_flag("verify", verify))
     try:
