@@ -183,7 +183,7 @@ class _Muon(torch.optim.Muon):
 def _lion(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
     from lion_pytorch import Lion
 
-    return Lion(parameters, lr=6e-4, weight_decay=0.05)
+    return Lion(parameters, lr=3e-4, weight_decay=0.05)
 
 
 def _schedule_free_adamw(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
