@@ -53,14 +53,14 @@ class Master(optim.Optimizer):
             weight.copy_(master.sub_(weight.grad, alpha=self.param_groups[0]["lr"]))
 
 
-def recipe_for(build, ranks=2, **settings):
+def recipe_for(build, ranks=2, exchanges=0, **settings):
     optimizer, settings = (
         build([torch.nn.Parameter(torch.ones(4, 4))]),
         check_update_settings(**settings),
     )
     recipe = Recipe(settings, settings.threshold or default_update_rule(ranks), optimizer, ranks)
     (group,) = optimizer.param_groups
-    changes = recipe.changes(optimizer, group)(group)
+    changes = recipe.changes(optimizer, group, lambda: exchanges)(group)
     return recipe.outer_lr, recipe.outer_lr * changes.pop("lr", group["lr"]) / group["lr"], changes
 
 
@@ -93,6 +93,14 @@ def test_the_outer_rate_follows_the_ranks_and_the_density():
     assert recipe_for(optim.SGD, 8)[0] < 2
 
 
+@pytest.mark.parametrize(("world_size", "last"), [(4, 2), (8, 8**0.5), (64, 8**0.5)])
+def test_on_more_ranks_the_mean_update_grows_to_its_length(world_size, last):
+    stretches = [recipe_for(optim.AdamW, world_size, count)[1] for count in (0, 45, 90, 9000)]
+    assert stretches == pytest.approx([1, (1 + last) / 2, last, last])
+    assert recipe_for(optim.AdamW, world_size, 45, sync_every=16)[1] == pytest.approx(last)
+    assert recipe_for(optim.SGD, world_size, 45)[1] == pytest.approx(1)
+
+
 def test_nothing_changes_if_told_so_or_if_nothing_waits():
     assert recipe_for(optim.AdamW, 8, momentum="keep") == (1.5, 1.5, {})
     assert recipe_for(optim.SGD, 8, momentum="keep") == (1, 1, {})
@@ -113,6 +121,27 @@ def test_the_users_settings_show_outside_the_update(ranks):
     seen, names = ranks(2).run(seen_settings)[0]
     assert seen == [(0.005, 0), (0.01, 0.9), (0.01, 0.9)]
     assert names == ["betas", "lr"]
+
+
+def rates_around_a_save():
+    rates, saved = [], None
+    for steps in (range(5), range(5, 7)):
+        model = network()
+        optimizer = adamw(model.parameters())
+        handle = le.compress_updates(model, optimizer, sync_every=2)
+        if saved:
+            handle.load_state_dict(saved)
+        optimizer.register_step_pre_hook(lambda own, *_: rates.append(own.param_groups[0]["lr"]))
+        for step in steps:
+            take_step(model, optimizer, step)
+        saved = handle.state_dict()
+    return rates
+
+
+def test_the_own_rate_grows_with_each_exchange_and_goes_on_after_a_save(ranks):
+    rates, *others = ranks(3).run(rates_around_a_save)
+    assert others == [rates, rates]
+    assert rates[0] == rates[1] < rates[2] == rates[3] < rates[4] < rates[5] == rates[6]
 
 
 def train(build, steps, **settings):

@@ -6,8 +6,7 @@ its gradients. docs/benchmarks.md says how the constants were found.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -30,6 +29,10 @@ _MOST_TUNED_RANKS = 8  # more ranks get the same rates
 # When the ranks agree, an outer rate above 2 overshoots by more than the error that it corrects.
 # Training stands that only while few entries move at once.
 _SPARSE, _SAFE_OUTER_LR = 0.06, 1.5
+
+# Early in a run the ranks agree, so their mean needs no stretching, and overshoots if it gets any.
+# Two ranks stand that. With more, the stretch grows from 1 over this many steps.
+_RAMP_STEPS = 720
 
 # Updates that wait act as momentum already, so these bound the optimizer's own.
 _MUON_MOMENTUM = 0.82  # which needs a smooth gradient to orthogonalise
@@ -59,7 +62,7 @@ class Recipe:
     ) -> None:
         is_dense = isinstance(rule, FixedThreshold) and rule.threshold == 0
         self._adjusts = settings.momentum == "auto" and not is_dense
-        self._doublings = math.log2(min(world_size, _MOST_TUNED_RANKS) / 2)
+        self._ranks, self._sync_every = min(world_size, _MOST_TUNED_RANKS), settings.sync_every
         groups = [group for group in optimizer.param_groups if group["params"]]
         if is_dense:
             gain = 1.0
@@ -70,11 +73,17 @@ class Recipe:
         self.outer_lr = settings.outer_lr or gain * (1 - settings.outer_momentum)
         self._gain = self.outer_lr / (1 - settings.outer_momentum)
 
-    def changes(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:
-        """For a ``StepOverride``: the learning rate and the momentum of a rank's own steps."""
+    def changes(
+        self, optimizer: Optimizer, group: dict[str, Any], exchanges: Callable[[], int]
+    ) -> Changes:
+        """For a ``StepOverride``: the learning rate and the momentum of a rank's own steps.
+
+        Args:
+            exchanges: How many there have been. Unlike steps, all ranks save the same number.
+        """
         if not (self._adjusts and group["params"]):
             return lambda _: {}
-        rate = min(self._stretch(optimizer, group) / self._gain, 1.0)
+        stretch = self._stretch(optimizer, group)
         bounds: dict[str, Any] = {}
         if treatment_of(optimizer, group).adjusts_betas:
             bounds["betas"] = (0.0,)
@@ -84,7 +93,11 @@ class Recipe:
             bounds["betas"] = _LION_BETAS
         elif _smooths_direction(optimizer, group):
             bounds["momentum"] = _MUON_MOMENTUM
-        return partial(_bounded, rate=rate, bounds=bounds)
+        return lambda now: _bounded(now, self._own_rate(stretch, exchanges()), bounds)
+
+    def _own_rate(self, stretch: float, exchanges: int) -> float:
+        to_come = 1 - exchanges * self._sync_every / _RAMP_STEPS if self._ranks > 2 else 0
+        return min((stretch - (stretch - 1) * max(to_come, 0)) / self._gain, 1.0)
 
     def _tuned_gain(
         self, rule: ThresholdRule, optimizer: Optimizer, groups: Sequence[dict[str, Any]]
@@ -97,7 +110,7 @@ class Recipe:
         is_heavy = is_schedule_free(optimizer) or any(
             _smooths_direction(optimizer, g) for g in groups
         )
-        gain: float = (2 if is_heavy else 3) * 1.63**self._doublings
+        gain: float = (2 if is_heavy else 3) * 1.63 ** math.log2(self._ranks / 2)
         return max(min(gain, gain * math.sqrt(_SPARSE / band[1])), 1.0)
 
     def _stretch(self, optimizer: Optimizer, group: dict[str, Any]) -> float:
@@ -106,7 +119,7 @@ class Recipe:
         An optimizer that normalises divides by the size of a rank's gradient, which is noisier
         than the ranks' mean.
         """
-        return 1.5 * 1.2**self._doublings if _normalizes(optimizer, group) else 1.0
+        return max(math.sqrt(self._ranks), 1.5) if _normalizes(optimizer, group) else 1.0
 
 
 def _bounded(group: Mapping[str, Any], rate: float, bounds: Mapping[str, Any]) -> dict[str, Any]:

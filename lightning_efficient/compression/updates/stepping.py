@@ -125,4 +125,5 @@ class OuterLoops:
             loop.after_step()
 
     def _changes(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:
-        return self._loops_of[optimizer][0].recipe.changes(optimizer, group)
+        loop = self._loops_of[optimizer][0]
+        return loop.recipe.changes(optimizer, group, lambda: loop.exchanges)
