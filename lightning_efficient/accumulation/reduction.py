@@ -102,6 +102,11 @@ class ShardedReduction:
             yield
         finally:
             patches.restore()
+        self._wait()  # because a new divisor may multiply the gradients next
+
+    def _wait(self) -> None:
+        for group in fsdp.parameter_groups(self._module):
+            fsdp.wait_for_reduction(group)
 
     @contextmanager
     def _inside_shard_groups(self) -> Iterator[None]:
@@ -118,8 +123,7 @@ class ShardedReduction:
         sharding, parameters = self._context.sharding, self._parameters()
         if sharding is None or (group := sharding.replicate_group) is None:
             return
-        for each in fsdp.parameter_groups(self._module):
-            fsdp.wait_for_reduction(each)
+        self._wait()
         held = [parameter.grad is not None for parameter in parameters]
         holders = torch.tensor(held, dtype=torch.int32, device=accelerator_of(parameters))
         dist.all_reduce(holders, group=group)

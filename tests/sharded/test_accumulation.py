@@ -14,7 +14,14 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_efficient import GradientAccumulator, LossScaler, LossScalingPrecision, accumulate
+from lightning_efficient import (
+    GradientAccumulator,
+    GradientCompression,
+    LossScaler,
+    LossScalingPrecision,
+    UpdateCompression,
+    accumulate,
+)
 from lightning_efficient import _private_fsdp as fsdp
 from tests.sharded.models import (
     HYBRID,
@@ -46,6 +53,7 @@ from tests.sharded.windows import (
     windows_of,
 )
 from tests.trainers import NAMESPACES, MemoryLogger, loader
+from tests.updates.models import PLAIN_AVERAGING
 
 
 def accumulate_windows(shape):
@@ -375,6 +383,59 @@ def split_rows(batch, size):
 )
 def test_a_training_step_may_return_none(ranks, shape, setting, size):
     run(ranks, shape, fit_with_gaps, setting, size)
+
+
+def fit_with_compression(shape):
+    """Lossless, so that each step must still be the big batch's."""
+    for setting, size in ("micro_batch", 2), ("window", None):
+        passes = {"weight": "tokens", "reduce_scatter": setting, "micro_batch_size": size}
+        compression = GradientCompression(threshold=0, encoding="float32")
+        weights = fit(Sharded(shape), own(5), GradientAccumulator(3, **passes), compression)
+        assert_close(weights, trained(windows_of(5, 3)))
+        assert compression.state.steps == 2
+
+        # Each replica takes its own big batch's steps, and they meet after both.
+        updates = UpdateCompression(**PLAIN_AVERAGING | {"sync_every": 2})
+        weights = fit(Sharded(shape), own(5), GradientAccumulator(3, **passes), updates)
+        replicas = [
+            [
+                [batch_of(index, rank) for index in window for rank in pair]
+                for window in (range(3), range(3, 5))
+            ]
+            for pair in ((0, 1), (2, 3))
+        ]
+        assert_close(weights, sum(map(trained, replicas)) / 2)
+
+
+def test_windows_are_exact_under_compression(ranks):
+    run(ranks, HYBRID, fit_with_compression)
+
+
+def accumulate_compiled(shape):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    network = shard(Network(), shape)
+    compiled = torch.compile(network, backend=backend)
+    batches, counts = [batch_of(index, dist.get_rank(), 3) for index in range(2)], []
+    for _ in range(3):
+        network.zero_grad()
+        accumulate(compiled, batches, compiled, weight=tokens)
+        counts.append(len(graphs))
+    window = [batch_of(index, rank, 3) for index in range(2) for rank in range(2)]
+    assert_close(gradients_of(network), big_gradient(window))
+    assert 0 < counts[0] == counts[-1]
+    accumulate(compiled, batches, lambda batch: [compiled(batch), None][dist.get_rank()])
+    assert len(graphs) == counts[0]
+    torch.compiler.reset()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # raised inside the compiler
+def test_a_compiled_model_is_compiled_once(ranks):
+    run(ranks, SHARDS, accumulate_compiled)
 
 
 class Watched(Sharded):

@@ -7,7 +7,13 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
 
-from lightning_efficient import GradientAccumulator, LossScalingPrecision, accumulate
+from lightning_efficient import (
+    GradientAccumulator,
+    GradientCompression,
+    LossScalingPrecision,
+    UpdateCompression,
+    accumulate,
+)
 from tests.sharded.models import (
     HYBRID,
     SHARDS,
@@ -52,11 +58,13 @@ class SaveAfter(Callback):
             trainer.save_checkpoint(self.path)  # which must not average a second time
 
 
-def train(shape, path, *, after=None, setting="micro_batch", half=False, size=None, **settings):
+def train(
+    shape, path, *others, after=None, setting="micro_batch", half=False, size=None, **settings
+):
     """Saves after that batch, or else resumes."""
     model = Watched(shape, ADAM, 0.01, **HALF) if half else Indexed(shape, ADAM, 0.01)
     plugins = LossScalingPrecision(init_scale=1024, growth_interval=1) if half else None
-    callbacks = [] if after is None else [SaveAfter(after, path)]
+    callbacks = others if after is None else [*others, SaveAfter(after, path)]
     passes = {"reduce_scatter": setting, "micro_batch_size": size}
     accumulator = GradientAccumulator(3, weight="tokens", **passes)
     resumed = path if after is None else None
@@ -91,6 +99,19 @@ def save_and_resume(shape, path, after, settings):
 )
 def test_a_window_resumes_bit_for_bit(ranks, tmp_path, shape, after, settings):
     run(ranks, shape, save_and_resume, tmp_path / "saved.ckpt", after, settings)
+
+
+def resume_with_compression(shape, path):
+    for make in (
+        functools.partial(GradientCompression, 1e-3),
+        functools.partial(UpdateCompression, sync_every=2),
+    ):
+        saved = train(shape, path, make(), after=3, setting="window")
+        assert train(shape, path, make(), setting="window").equal(saved)
+
+
+def test_a_window_resumes_under_compression(ranks, tmp_path):
+    run(ranks, HYBRID, resume_with_compression, tmp_path / "saved.ckpt")
 
 
 def train_whole(path, after=None):
