@@ -126,9 +126,7 @@ class WindowDriver:
         """Make the open window ready for any later save, and return its micro-batches."""
         self._held_schedulers.restore()
         self.set_aside()
-        # A shard can be saved only as part of the whole, even if replicas take their steps apart.
-        with nullcontext() if self._lockstep is None else self._context.together():
-            self._window.share(self._device)
+        self._share_window()
         self._share_size()
         return self._window.micro_batches
 
@@ -156,7 +154,7 @@ class WindowDriver:
         if not self._window.is_open:
             return None
         if self._may_communicate():
-            self._window.share(self._device)
+            self._share_window()
         is_lost = self._in_backward or (self._lockstep is not None and not self._window.is_shared)
         if is_lost or (self._has_peers and not self._window.is_shared):
             lacking = "the unfinished window" if is_lost else "the other ranks' part of it"
@@ -187,6 +185,11 @@ class WindowDriver:
 
     def _may_communicate(self) -> bool:
         return all_ranks_are_saving(self._trainer) and not (self._is_closed or self._in_backward)
+
+    def _share_window(self) -> None:
+        # A shard can be saved only as part of the whole, even if replicas take their steps apart.
+        with nullcontext() if self._lockstep is None else self._context.together():
+            self._window.share(self._device)
 
     def _share_size(self) -> None:
         """All ranks take the smallest, and so go on as they would after resuming."""

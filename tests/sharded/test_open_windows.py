@@ -54,7 +54,7 @@ class SaveAfter(Callback):
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         if batch_idx == self.batch + 1:
-            trainer.save_checkpoint(self.path.with_suffix(".first"))
+            trainer.callbacks[0].state_dict()
             trainer.save_checkpoint(self.path)  # which must not average a second time
 
 
@@ -101,17 +101,15 @@ def test_a_window_resumes_bit_for_bit(ranks, tmp_path, shape, after, settings):
     run(ranks, shape, save_and_resume, tmp_path / "saved.ckpt", after, settings)
 
 
-def resume_with_compression(shape, path):
-    for make in (
-        functools.partial(GradientCompression, 1e-3),
-        functools.partial(UpdateCompression, sync_every=2),
-    ):
-        saved = train(shape, path, make(), after=3, setting="window")
-        assert train(shape, path, make(), setting="window").equal(saved)
+def resume_with_compression(shape, path, make):
+    settings = {"setting": "window", "distributed_checkpoint": False}
+    saved = train(shape, path, make(), after=3, **settings)
+    assert train(shape, path, make(), **settings).equal(saved)
 
 
-def test_a_window_resumes_under_compression(ranks, tmp_path):
-    run(ranks, HYBRID, resume_with_compression, tmp_path / "saved.ckpt")
+@pytest.mark.parametrize("make", [functools.partial(GradientCompression, 1e-3), UpdateCompression])
+def test_a_window_resumes_under_compression(ranks, tmp_path, make):
+    run(ranks, HYBRID, resume_with_compression, tmp_path / "saved.ckpt", make)
 
 
 def train_whole(path, after=None):
