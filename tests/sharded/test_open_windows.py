@@ -23,7 +23,16 @@ from tests.sharded.models import (
     run,
     weights_of,
 )
-from tests.sharded.windows import HALF, assert_close, big_gradient, everybodys, fit, own, trained
+from tests.sharded.windows import (
+    HALF,
+    assert_close,
+    big_gradient,
+    everybodys,
+    fit,
+    own,
+    trained,
+    windows_of,
+)
 from tests.trainers import loader, make_trainer
 
 ADAM = functools.partial(torch.optim.Adam, eps=1e-3)
@@ -163,6 +172,41 @@ def stop_inside_a_window(shape):
 
 def test_one_rank_may_ask_for_the_state_once_training_has_stopped(ranks):
     run(ranks, SHARDS, stop_inside_a_window)
+
+
+def save_after_fit(shape, path):
+    """Before the optimizer's first step, so that it has no state to save."""
+    momentum = functools.partial(torch.optim.SGD, momentum=0.9)
+    accumulator = GradientAccumulator(3, weight="tokens")
+    trainer = sharded_trainer(callbacks=[accumulator, StopAfterTwo(fails=False)], max_epochs=2)
+    trainer.fit(Sharded(shape, momentum), loader(own(3)))
+    trainer.save_checkpoint(path)
+    resumed = GradientAccumulator(3, weight="tokens")
+    weights = fit(Sharded(shape, momentum), own(3)[2:], resumed, ckpt_path=path, max_epochs=2)
+    assert_close(weights, trained([everybodys(range(3))], momentum))
+
+
+def test_a_checkpoint_after_fit_holds_the_open_window(ranks, tmp_path):
+    run(ranks, SHARDS, save_after_fit, tmp_path / "saved.ckpt")
+
+
+class Validated(Sharded):
+    def validation_step(self, batch):
+        self.network(batch)
+
+    def val_dataloader(self):
+        return loader(own(1))
+
+
+def validate_inside_windows(shape):
+    accumulator = GradientAccumulator(2, weight="tokens", reduce_scatter="window")
+    model, trainer = Validated(shape), sharded_trainer(callbacks=accumulator, val_check_interval=1)
+    trainer.fit(model, loader(own(4)))
+    assert_close(weights_of(model), trained(windows_of(4, 2)))
+
+
+def test_validation_leaves_held_gradients_alone(ranks):
+    run(ranks, SHARDS, validate_inside_windows)
 
 
 def miss_a_step(shape):
