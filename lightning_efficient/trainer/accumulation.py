@@ -151,13 +151,6 @@ class GradientAccumulator(Callback):
                 "not applied. A checkpoint holds them, and applies them when it is resumed."
             )
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        """Lightning calls no ``teardown`` after this."""
-        if self._run is not None:
-            self._run.abandon()
-
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the Trainer as it was found."""
         if self._run is not None:

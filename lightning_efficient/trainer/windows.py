@@ -133,11 +133,6 @@ class WindowDriver:
             self._trainer.optimizers[0].zero_grad()
         return self._window.micro_batches
 
-    def abandon(self) -> None:
-        """Keep an interrupted window out of whatever trains the model next."""
-        if self._lockstep is not None:
-            self._window.reduction.discard()
-
     def close(self) -> None:
         """Undo the patches."""
         self._held_schedulers.restore()
@@ -145,8 +140,9 @@ class WindowDriver:
         if self._splitter is not None and self._context.splitter is self._splitter:
             self._context.splitter = None
             self._context.declare_memory(_PARTS, None)
-        if self._lockstep is not None:
+        if self._lockstep is not None and not self._is_closed:
             self._context.declare_memory(_WHOLE, None)
+            self._window.reduction.discard()  # or an interrupted window would join the next run's
         self._model = self._ddp = None  # or DDP's buckets and hooks would outlive the run
         self._is_closed = True
 
@@ -171,7 +167,7 @@ class WindowDriver:
 
     def load_window(self, state: Mapping[str, Any] | None) -> None:
         """Replace the window with a saved one, or with none."""
-        self.abandon()
+        self._window.reduction.discard()
         self._window.clear()
         self._loaded = state
 
@@ -305,7 +301,7 @@ class WindowDriver:
         if not self._is_empty and (self._is_last or self._pass.has_loss):
             return self._pass.loss
         if self._is_empty:
-            self.abandon()
+            self._window.reduction.discard()
         lockstep.skip_backward()
         self._pass, self._in_backward = None, False
         return None

@@ -21,6 +21,7 @@ from tests.sharded.models import (
     batch_of,
     gradients_of,
     run,
+    sharded_trainer,
     weights_of,
 )
 from tests.sharded.windows import (
