@@ -20,8 +20,11 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient import (
+    ActivationCheckpointing,
     CompressionState,
+    GradientAccumulator,
     GradientCompression,
+    LossScalingPrecision,
     TargetDensityThreshold,
     compress_gradients,
 )
@@ -407,6 +410,31 @@ def fit_with_stock_accumulation(shape, namespace):
 @pytest.mark.parametrize("namespace", NAMESPACES)
 def test_a_trainer_compresses_once_for_each_stock_window(ranks, namespace):
     run(ranks, HYBRID, fit_with_stock_accumulation, namespace)
+
+
+class Overflowing(Sharded):
+    def training_step(self, batch, batch_idx):
+        return self.network(batch) * (math.inf if (batch_idx, self.global_rank) == (2, 3) else 1)
+
+
+def fit_with_the_other_pieces(shape):
+    def fit_with(reduce_scatter, *callbacks):
+        model, plugin = Overflowing(shape), LossScalingPrecision(init_scale=64, growth_interval=1)
+        accumulator = GradientAccumulator(2, weight="samples", reduce_scatter=reduce_scatter)
+        trainer = sharded_trainer(callbacks=[accumulator, *callbacks], plugins=[plugin])
+        trainer.fit(model, batches(0, 6))
+        assert plugin.skipped_steps == 1
+        return weights_of(model)
+
+    expected, budget = fit_with("window"), ActivationCheckpointing(memory_budget="10MB")
+    for others in ("window",), ("micro_batch", budget):
+        weights = fit_with(*others, callback := GradientCompression(**LOSSLESS))
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-4)
+        assert callback.state.steps == 2  # and none for a rehearsal
+
+
+def test_a_window_is_one_exchange_beside_a_loss_scale_and_a_budget(ranks):
+    run(ranks, HYBRID, fit_with_the_other_pieces)
 
 
 class Epochs(Sharded):
