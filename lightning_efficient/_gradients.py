@@ -5,10 +5,9 @@ from itertools import filterfalse
 from operator import attrgetter
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_efficient import _private
 from lightning_efficient._private_fsdp import local
 
 
@@ -43,12 +42,3 @@ def accelerator_of(parameters: Iterable[Tensor]) -> torch.device:
     """The first device among the parameters' that is not the CPU, or else the CPU."""
     first = next(filterfalse(attrgetter("is_cpu"), parameters), None)  # no Python for each
     return torch.device("cpu") if first is None else first.device
-
-
-def refuse_sharded(model: nn.Module, piece: str) -> None:
-    """Refuse a model whose ranks each hold a part of the gradient, and reduce it themselves."""
-    if torch.distributed.is_initialized() and any(map(_private.is_sharded, model.parameters())):
-        raise ValueError(
-            f"{piece} does not support a model with sharded parameters. Wrap it in "
-            "DistributedDataParallel instead, or train it on a single device."
-        )

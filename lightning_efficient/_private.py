@@ -224,11 +224,6 @@ def named_buffers(model: nn.Module) -> list[tuple[str, Tensor, bool]]:
     ]
 
 
-def is_sharded(parameter: Tensor) -> bool:
-    """A DTensor, whose class is slow to import, or a parameter that FSDP1 has flattened."""
-    return hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
-
-
 def running_ddp() -> nn.Module | None:
     """The DDP wrapper whose forward pass is under way. A module does not know its wrapper."""
     wrapper: nn.Module | None = nn.parallel.DistributedDataParallel._active_ddp_module

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, StackDataset
 
 from examples.language_model import Block
 from tests.commands import ROOT
+from tests.sharded.models import weights_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -43,19 +44,20 @@ class Tagger(L.LightningModule):
 def run_page(page, folder):
     """Returns whether the page's model was trained."""
     samples = StackDataset(inputs=torch.randn(64, 32, 8), labels=torch.randint(8, (64, 32)))
-    model = Tagger()
-    names = {"L": L, "torch": torch, "nn": nn, "model": model}
+    names = {"L": L, "torch": torch, "nn": nn, "model": Tagger()}
     names["train_loader"] = DataLoader(samples, batch_size=4)
     with contextlib.chdir(folder), contextlib.redirect_stdout(None):
         for block in code_of(page):
             exec(compile(block, page, "exec"), names)
-    return not all(map(torch.equal, model.parameters(), Tagger().parameters()))
+    return not torch.equal(weights_of(names["model"]), weights_of(Tagger()))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the pages' Trainers would choose the GPU")
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_code_runs(page, ranks, tmp_path):
-    if re.search("devices=2|DistributedDataParallel", "".join(code_of(page))):
+    if "devices=4" in "".join(code_of(page)):
+        assert ranks(4).run(run_page, page, tmp_path) == [True] * 4
+    elif re.search("devices=2|DistributedDataParallel", "".join(code_of(page))):
         assert ranks(2).run(run_page, page, tmp_path) == [True, True]
     else:
         assert run_page(page, tmp_path)

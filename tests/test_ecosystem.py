@@ -143,5 +143,5 @@ def test_each_piece_refuses_a_sharding_strategy_by_name(name):
         start = partial(plugin.connect, model, [], [])
     else:
         start = partial(trainer.callbacks[0].setup, trainer, model, "fit")
-    with pytest.raises(ValueError, match=r"does not support FSDPStrategy.*strategy='ddp'"):
+    with pytest.raises(ValueError, match=r"support FSDPStrategy.*strategy='ddp'.*sharding.md"):
         start()

@@ -240,8 +240,6 @@ def test_buffers_and_autograd_nodes():
 
 def look_inside_wrappers():
     from lightning import Fabric
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
 
     module, running = torch.nn.Linear(2, 2), []
     module.register_forward_pre_hook(lambda *_: running.append(_private.running_ddp()))
@@ -251,9 +249,6 @@ def look_inside_wrappers():
     wrapped = fabric.setup_optimizers(optimizer)
     assert _private.wrapped_optimizer(wrapped) == (optimizer, fabric.strategy.precision)
     assert _private.wrapped_optimizer(optimizer) == (optimizer, None)
-    sharded = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
-    assert _private.is_sharded(sharded.weight)
-    assert not _private.is_sharded(module.weight)
 
 
 def test_wrappers_of_modules_and_optimizers(ranks):

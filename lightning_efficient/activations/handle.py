@@ -28,7 +28,6 @@ from lightning_efficient.activations.plan import Plan
 from lightning_efficient.activations.planning import Planning
 from lightning_efficient.activations.sandbox import probe_step
 from lightning_efficient.activations.surroundings import Cleared, Loop
-from lightning_efficient.activations.units import refuse_other_sharding
 from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
 
 _PIECE = "Activation checkpointing"
@@ -50,7 +49,6 @@ class CheckpointHandle:
         verify: bool,
     ) -> None:
         self._model, self._verify = unwrap(model).module, verify
-        refuse_other_sharding(self._model, _PIECE)
         try:
             blocks = choose_blocks(self._model, selectors)
         except ValueError:

@@ -9,7 +9,8 @@ from torch.amp import GradScaler
 
 from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient._private import stock_scaler
-from lightning_efficient._sharding import USE_FSDP2, refuse_tensor_parallelism
+from lightning_efficient._private_fsdp import is_dtensor
+from lightning_efficient._sharding import USE_FSDP2, named_parameters, refuse_tensor_parallelism
 from lightning_efficient.trainer import _private
 from lightning_efficient.trainer.namespaces import is_instance
 
@@ -23,6 +24,8 @@ def step_context(trainer: Trainer) -> StepContext:
     """
     context = context_of(trainer.lightning_module)
     is_custom = trainer.world_size > 1 and unwrap(trainer.lightning_module).ddp is None
+    if is_custom and is_instance(trainer.strategy, strategies.ModelParallelStrategy):
+        _refuse_whole_model(trainer)
     context.group = dist.group.WORLD if is_custom else None
     stock = stock_scaler(trainer.lightning_module)
     if stock is not None or isinstance(context.scaler, GradScaler):  # an earlier Trainer's
@@ -48,18 +51,16 @@ def refuse_strategy(trainer: Trainer, piece: str) -> None:
         refuse_tensor_parallelism(piece, f"the strategy's `tensor_parallel_size` is {size}")
 
 
-def refuse_sharding(trainer: Trainer, piece: str) -> None:
-    """For a piece that needs whole parameters."""
-    if is_instance(trainer.strategy, strategies.ModelParallelStrategy):
-        raise ValueError(
-            f"{piece} does not support ModelParallelStrategy, which manages gradients itself. "
-            f"Use `strategy='ddp'` or a single device, or remove {piece}."
-        )
-    refuse_strategy(trainer, piece)
-
-
 def refuse_duplicate(trainer: Trainer, callback: object) -> None:
     """Two callbacks of one kind would each apply their effect."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if sum(isinstance(other, type(callback)) for other in callbacks) > 1:
         raise ValueError(f"The Trainer has more than one {type(callback).__name__}. Keep one.")
+
+
+def _refuse_whole_model(trainer: Trainer) -> None:
+    if not any(map(is_dtensor, named_parameters(trainer.lightning_module).values())):
+        raise ValueError(
+            "`configure_model` has sharded nothing, so under ModelParallelStrategy nothing would "
+            "average the ranks' gradients. Call `fully_shard` there, or use `strategy='ddp'`."
+        )

@@ -7,10 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from lightning_efficient import ActivationCheckpointing, _private, checkpoint_modules
+from lightning_efficient import (
+    ActivationCheckpointing,
+    LossScaler,
+    _private,
+    checkpoint_modules,
+    compress_updates,
+)
 from lightning_efficient._sharding import named_parameters
 from tests.activations.models import CHOICES, Stack, assert_identical
 from tests.sharded.models import (
@@ -216,12 +223,46 @@ def test_the_callback_finds_the_blocks_of_configure_model(ranks, shape):
     assert run(ranks, shape, fit_with_callback)[0] == [f"network.blocks.{i}" for i in range(3)]
 
 
-def refuse(shape):
-    network = Network(hidden=12)
-    parallelize_module(network.blocks[0].up, mesh_of(shape), ColwiseParallel())
+def with_tensor_parallelism(shape):
+    network, plain = Network(hidden=12), Network(hidden=12)
+    for block in network.blocks:
+        styles = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        parallelize_module(block, mesh_of(shape), styles)
+    network.blocks[1].up.weight.requires_grad_(False)
     with pytest.raises(ValueError, match=r"tensor parallelism: 'blocks\.0\.up\.weight'"):
-        checkpoint_modules(network)
+        checkpoint_modules(network, memory_budget="80%", step=lambda: network(batch_of(0, 0)))
+    assert len(checkpoint_modules(network).plan.checkpointed_modules) == 3
+    for each in network, plain:
+        each(batch_of(0, 0)).backward()
+    torch.testing.assert_close(gradients_of(network), gradients_of(plain))
 
+
+def test_the_function_recomputes_under_tensor_parallelism_but_cannot_rehearse(ranks):
+    run(ranks, SHARDS, with_tensor_parallelism)
+
+
+def with_fsdp1(shape):
+    plain, network = Network().requires_grad_(), Network().requires_grad_()
+    policy, cpu = ModuleWrapPolicy([type(network.blocks[0])]), torch.device("cpu")
+    wrapped = FullyShardedDataParallel(network, auto_wrap_policy=policy, device_id=cpu)
+    checkpoint_modules(wrapped, type(plain.blocks[0]))
+    for each in wrapped, plain:
+        each(batch_of(0, 0)).backward()
+        torch.optim.SGD(each.parameters(), lr=1).step()
+    torch.testing.assert_close(wrapped(batch_of(1, 0)), plain(batch_of(1, 0)))
+    for piece in (
+        LossScaler,
+        lambda model: compress_updates(model, torch.optim.SGD(model.parameters())),
+    ):
+        with pytest.raises(ValueError, match=r"FSDP1.*docs/sharding\.md"):
+            piece(wrapped)
+
+
+def test_the_function_recomputes_under_fsdp1_which_other_pieces_refuse(ranks):
+    run(ranks, SHARDS, with_fsdp1)
+
+
+def refuse(shape):
     network = shard_as("blocks", Network(), shape)
     network.blocks[2].set_unshard_in_backward(False)
     checkpoint_modules(network)

@@ -225,7 +225,9 @@ def with_tensor_parallelism(shape):
     trainer = make_trainer(strategy=ModelParallelStrategy(), plugins=[le.LossScalingPrecision()])
     with pytest.raises(ValueError, match=r"LossScalingPrecision .* `tensor_parallel_size` is 2"):
         trainer.fit(Sharded(shape), own_batches([0]))
+    with pytest.raises(ValueError, match="has sharded nothing"):
+        sharded_trainer(plugins=[le.LossScalingPrecision()]).fit(Sharded(None), own_batches([0]))
 
 
-def test_the_strategys_default_of_tensor_parallelism_is_refused(ranks):
+def test_the_strategys_default_of_tensor_parallelism_and_a_whole_model_are_refused(ranks):
     run(ranks, SHARDS, with_tensor_parallelism)
