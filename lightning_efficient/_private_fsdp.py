@@ -152,10 +152,10 @@ def has_been_gathered(group: Any) -> bool:
     return all(hasattr(each, "_unsharded_param") for each in group.fsdp_params)
 
 
-def reduce_held_gradients(module: nn.Module) -> None:
-    """Reduce them at the end of this backward pass, even if it misses their root, or else now."""
+def end_backward(module: nn.Module, *, only_holding: bool) -> None:
+    """Have roots reduce what they hold after this backward pass, even if it misses them, or now."""
     for root in (unit for unit in units(module) if unit._get_fsdp_state()._is_root):
-        if held_gradients(root):
+        if not only_holding or held_gradients(root):
             state = root._get_fsdp_state()
             if torch._C._current_graph_task_id() < 0:
                 getattr(state, END_OF_BACKWARD)()

@@ -23,7 +23,8 @@ class Pass(NamedTuple):
     """A backward pass on which all ranks have agreed.
 
     Attributes:
-        loss: This rank's own or, if it has none, one of zero that reaches the same parameters.
+        loss: This rank's own or, if it has none, one of zero that reaches the same parameters as
+            the other ranks' do.
         weight: What it counts for.
         guess: The total weight that the window may come to, the same on all ranks.
         has_loss: Whether any rank has one of its own.
@@ -73,7 +74,10 @@ class Lockstep:
         returned.clear()
         weight = 0.0 if output is None else weight
         weights, losses = self._context.gather([weight, output is not None], self._device)
-        if not all(losses):
+        if not any(losses):
+            loss = torch.zeros((), device=self._device, requires_grad=True)
+            _sharding.reshard(self._module)  # or gathered weights would miss the optimizer's step
+        elif not all(losses):
             self._check_reach(loss)
         return output, Pass(loss, weight, length * sum(weights) / len(weights), any(losses))
 
@@ -87,13 +91,9 @@ class Lockstep:
             self._window.expect(agreed.guess)
         with (
             self._window.weighing(loss, agreed.weight, divided_by),
-            self._window.reduction.around(loss, is_last=is_last),
+            self._window.reduction.around(loss, is_last=is_last, is_idle=not agreed.has_loss),
         ):
             yield
-
-    def skip_backward(self) -> None:
-        """Without one, weights would stay gathered, and so miss the optimizer's step."""
-        _sharding.reshard(self._module)
 
     def _check_reach(self, loss: Tensor) -> None:
         """FSDP2 adds up flat buffers, without asking which parameters each rank put in them."""

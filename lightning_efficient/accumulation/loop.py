@@ -155,8 +155,6 @@ def _run_sharded(
                     torch.autocast(device.type, enabled=False),
                 ):
                     backward(agreed.loss)
-            else:
-                lockstep.skip_backward()
             del output, agreed  # the next forward pass needs the memory
     except BaseException:
         window.reduction.discard()

@@ -39,8 +39,8 @@ class ShardedReduction:
         self._replicas_differ = False
 
     @contextmanager
-    def around(self, loss: Tensor, *, is_last: bool) -> Iterator[None]:
-        """Surrounds a backward pass from this loss."""
+    def around(self, loss: Tensor, *, is_last: bool, is_idle: bool) -> Iterator[None]:
+        """Surrounds a backward pass from this loss, which reaches no parameter if it is idle."""
         # Whatever has separated the replicas also brings them together.
         must_average = is_last and self._replicas_differ
         must_average = must_average and not fsdp.has_separate_replicas(self._module)
@@ -56,15 +56,16 @@ class ShardedReduction:
 
             def begin(_: Tensor) -> None:
                 hook.remove()
+                if is_idle or not self._is_eager:  # compression, too, waits for that end
+                    fsdp.end_backward(self._module, only_holding=not is_idle)
                 if must_average:  # twice, to follow the callbacks that FSDP2 has yet to queue
                     fsdp.after_backward(partial(fsdp.after_backward, average))
-                elif not self._is_eager:
-                    fsdp.reduce_held_gradients(self._module)
 
             if is_last and loss.requires_grad:
                 hook = stack.enter_context(loss.register_hook(begin))
             yield
-        self._replicas_differ = self._is_eager and not is_last
+        if is_last or not is_idle:
+            self._replicas_differ = self._is_eager and not is_last
 
     def complete(self) -> None:
         """Between passes, bring the group's mean of all gradients so far into ``.grad``."""
@@ -73,7 +74,7 @@ class ShardedReduction:
             ratio = self._context.loss_scale() / self._context.gradient_scale()
             _private.multiply_all(gradient_values(self._parameters()), ratio)
             with self._flags(scatter=True, across=False), self._inside_shard_groups():
-                fsdp.reduce_held_gradients(self._module)
+                fsdp.end_backward(self._module, only_holding=True)
             _private.multiply_all(gradient_values(self._parameters()), 1 / ratio)
         if self._context.world_size == dist.get_world_size():  # or replicas take steps apart
             self._average_replicas()

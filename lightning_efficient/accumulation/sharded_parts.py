@@ -156,7 +156,7 @@ class ShardedSplitter(Splitter):
         """The last part's pass, from a loss that shows the value of the whole."""
         loss = with_value(last.loss, value)
         loss.register_hook(partial(self._check_factor, last.weight))
-        return last._replace(loss=loss, has_loss=True)
+        return last._replace(loss=loss)
 
     def _check_factor(self, weight: float, gradient: Tensor) -> None:
         expected = self._context.loss_scale() * self._window.factor(weight)

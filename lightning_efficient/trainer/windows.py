@@ -287,7 +287,7 @@ class WindowDriver:
             coming = None if self._is_left_out else self._weight
             self._is_empty = not self._window.count_ranks(self._device, coming)
         if self._is_left_out and self._lockstep is not None:
-            return self._stand_in(self._lockstep)
+            return self._stand_in()
         if ddp is None or not self._is_last:
             return output
         if self._is_empty:
@@ -295,14 +295,13 @@ class WindowDriver:
             return None
         return loss_without_gradients(ddp, self._device)
 
-    def _stand_in(self, lockstep: Lockstep) -> Tensor | None:
+    def _stand_in(self) -> Tensor | None:
         """The loss that takes a rank without one through FSDP2's backward pass, if any runs it."""
         assert self._pass is not None
-        if not self._is_empty and (self._is_last or self._pass.has_loss):
+        # Another rank may have kept an earlier part of a split batch, and so have a loss.
+        is_needed = self._is_last or self._pass.has_loss or self._splitter is not None
+        if is_needed and not self._is_empty:
             return self._pass.loss
-        if self._is_empty:
-            self._window.reduction.discard()
-        lockstep.skip_backward()
         self._pass, self._in_backward = None, False
         return None
 

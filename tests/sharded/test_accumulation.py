@@ -21,6 +21,7 @@ from lightning_efficient import (
     LossScalingPrecision,
     UpdateCompression,
     accumulate,
+    compress_gradients,
 )
 from lightning_efficient import _private_fsdp as fsdp
 from tests.sharded.models import (
@@ -158,6 +159,19 @@ def alternate_tasks(shape):
         batches = [batch | {"task": task} for task, batch in enumerate(own(2))]
         accumulate(model, batches, model, reduce_scatter=setting)
         assert_close(gradients_of(model), gradients_of(expected))
+        assert_left_as_found(model)
+
+        # What only a batch without a loss has used gets no gradient, not even one of zero.
+        model.zero_grad()
+
+        def first_only(batch, model=model):
+            return [model(batch), None][batch["task"]]
+
+        accumulate(model, batches, first_only, reduce_scatter=setting)
+        first = {
+            name: 2 * x for name, x in gradients_of(expected).items() if name.split(".")[1] == "0"
+        }
+        assert_close(gradients_of(model), first)
         assert_left_as_found(model)
 
 
@@ -405,6 +419,22 @@ def fit_with_compression(shape):
             for pair in ((0, 1), (2, 3))
         ]
         assert_close(weights, sum(map(trained, replicas)) / 2)
+
+
+def compress_window_that_ends_in_none(shape):
+    for setting in SETTINGS:
+        network = shard(Network(), shape)
+        optimizer = torch.optim.SGD(network.parameters())
+        state = compress_gradients(network, optimizer, threshold=0, encoding="float32")
+        batches = [odd_batch(kind, at, dist.get_rank()) for at, kind in enumerate(["plain", "bad"])]
+        loss_fn = functools.partial(loss_or_none, network)
+        accumulate(network, batches, loss_fn, weight=tokens, reduce_scatter=setting)
+        assert_close(gradients_of(network), big_gradient(everybodys([0])))
+        assert state.steps == 1
+
+
+def test_compression_ends_a_window_whose_last_batch_is_none_on_all_ranks(ranks):
+    run(ranks, HYBRID, compress_window_that_ends_in_none)
 
 
 def test_windows_are_exact_under_compression(ranks):

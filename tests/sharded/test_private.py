@@ -68,7 +68,7 @@ def put_off_and_reduce(shape):
     for group in groups:
         setattr(group, fsdp.REDUCES, True)
         setattr(group, fsdp.MESH_INFO, fsdp.mesh_info_of_shard_group(group))
-    fsdp.reduce_held_gradients(network)
+    fsdp.end_backward(network, only_holding=True)
     torch.testing.assert_close(gradients_of(network), expected)
 
 
