@@ -186,6 +186,11 @@ class StepContext:
         scale = getattr(self.scaler, "gradient_scale", None)
         return self.loss_scale() if scale is None else float(scale)
 
+    def held_scale(self) -> float:
+        """The factor on the gradients that FSDP2 has yet to reduce."""
+        scale = getattr(self.scaler, "held_scale", None)
+        return self.loss_scale() if scale is None else float(scale)
+
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         """Sum in place over the group."""
         if self.world_size > 1:

@@ -70,14 +70,15 @@ class ShardedReduction:
     def complete(self) -> None:
         """Between passes, bring the group's mean of all gradients so far into ``.grad``."""
         if not self._is_eager:
-            # A scaler may have unscaled `.grad`, but not what FSDP2 holds.
-            ratio = self._context.loss_scale() / self._context.gradient_scale()
-            _private.multiply_all(gradient_values(self._parameters()), ratio)
-            with self._flags(scatter=True, across=False), self._inside_shard_groups():
+            with (
+                self._scaled_by(self._context.held_scale()),
+                self._flags(scatter=True, across=False),
+                self._inside_shard_groups(),
+            ):
                 fsdp.end_backward(self._module, only_holding=True)
-            _private.multiply_all(gradient_values(self._parameters()), 1 / ratio)
         if self._context.world_size == dist.get_world_size():  # or replicas take steps apart
-            self._average_replicas()
+            with self._scaled_by(1):  # those that have done so each have their own loss scale
+                self._average_replicas()
         self._replicas_differ = False
 
     def discard(self) -> None:
@@ -92,6 +93,13 @@ class ShardedReduction:
     def _parameters(self) -> list[Tensor]:
         named = _sharding.named_parameters(self._module)
         return [each for each in named.values() if fsdp.is_dtensor(each)]
+
+    @contextmanager
+    def _scaled_by(self, scale: float) -> Iterator[None]:
+        ratio = scale / self._context.gradient_scale()
+        _private.multiply_all(gradient_values(self._parameters()), ratio)
+        yield
+        _private.multiply_all(gradient_values(self._parameters()), 1 / ratio)
 
     @contextmanager
     def _flags(self, *, scatter: bool, across: bool) -> Iterator[None]:

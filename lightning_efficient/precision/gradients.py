@@ -38,6 +38,11 @@ class ScaledGradients:
         return self._scale
 
     @property
+    def scale_of_backward(self) -> float:
+        """The factor in the latest backward pass."""
+        return self._scale_of_backward
+
+    @property
     def device(self) -> torch.device:
         """Where the model computes."""
         return accelerator_of(self._parameters)

@@ -114,6 +114,11 @@ class LossScaler(Counted):
         """The factor on ``.grad`` now: 1 once the gradients are unscaled."""
         return self._gradients.scale
 
+    @property
+    def held_scale(self) -> float:
+        """The factor on the gradients that FSDP2 has yet to reduce, which are never unscaled."""
+        return self._gradients.scale_of_backward
+
     def get_scale(self) -> float:
         """The factor on the loss in the next backward pass."""
         self._read_results()

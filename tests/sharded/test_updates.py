@@ -305,3 +305,37 @@ def without_replicas(shape):
 
 def test_without_replicas_it_says_once_that_it_has_nothing_to_do(ranks):
     assert run(ranks, SHARDS, without_replicas) == [1, 0]
+
+
+class SavesInsideAWindow(Sharded):
+    """The second replica skips the first step, which may lower its loss scale."""
+
+    def training_step(self, batch, batch_idx):
+        is_bad = (batch_idx, self.global_rank) == (0, 1)
+        return super().training_step(batch, batch_idx) * (torch.inf if is_bad else 1)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 3:
+            self.trainer.save_checkpoint(self.path)
+
+
+def saved_window(shape, path, reduce_scatter, order, backoff_factor):
+    accumulator = le.GradientAccumulator(2, reduce_scatter=reduce_scatter)
+    pace = {"backoff_factor": backoff_factor} if backoff_factor else {"dynamic": False}
+    trainer = sharded_trainer(
+        distributed_checkpoint=False,
+        callbacks=[accumulator, le.UpdateCompression()][::order],
+        plugins=le.LossScalingPrecision(init_scale=1024, **pace),
+    )
+    model = SavesInsideAWindow(shape)
+    model.path = path
+    trainer.fit(model, loader([batch_of(index, dist.get_rank()) for index in range(4)]))
+    window = torch.load(path)["callbacks"]["GradientAccumulator"]["window"]
+    return torch.cat([each.flatten() for each in window["gradients"].values()])
+
+
+def test_a_saved_window_is_right_though_the_replicas_loss_scales_differ(ranks, tmp_path):
+    alike = run(ranks, (2, 1), saved_window, tmp_path / "alike", "micro_batch", 1, None)[0]
+    for setting, order in ("micro_batch", 1), ("window", -1):
+        found = run(ranks, (2, 1), saved_window, tmp_path / setting, setting, order, 0.25)[0]
+        assert (found - alike).norm() < 2e-3 * alike.norm()

@@ -17,6 +17,7 @@ from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
 from lightning_efficient._gradients import accelerator_of, gradient_values
 from lightning_efficient._hooks import WeakHook
 from lightning_efficient._patches import Patches
+from lightning_efficient._private_fsdp import held_gradients
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.optimizers import as_optimizers
@@ -369,7 +370,7 @@ class UpdateHandle:
                 each.load_state_dict(state)
         if scaler is not None and scale and not hasattr(scaler, "gradient_scale"):
             # A GradScaler takes the gradients of an open window to carry its present scale.
-            gradients = gradient_values(self._parameters.values())
+            gradients = gradient_values(self._parameters.values()) + held_gradients(self._module)
             _private.multiply_all(gradients, scaler.get_scale() / scale)
         self._is_shared = True
 
