@@ -7,7 +7,7 @@ Their modules are slow to import, so this looks for them only if they are loaded
 import copy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -36,8 +36,19 @@ def is_flattened(parameter: Tensor) -> bool:
 
 def units(module: nn.Module) -> list[Any]:
     """The modules on which ``fully_shard`` was called, outermost first."""
+    return units_among(module.modules())
+
+
+def units_among(modules: Iterable[nn.Module]) -> list[Any]:
+    """Those of the modules on which ``fully_shard`` was called."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    return [] if kind is None else [each for each in module.modules() if isinstance(each, kind)]
+    return [] if kind is None else [each for each in modules if isinstance(each, kind)]
+
+
+def all_units() -> list[Any]:
+    """Every sharded module of this process. A module does not know the unit around it."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    return [] if registry is None else units_among(list(registry._module_state_mapping))
 
 
 def parameter_groups(module: nn.Module) -> list[Any]:

@@ -122,6 +122,17 @@ def reshard(module: nn.Module) -> None:
         unit.reshard()
 
 
+def refuse_part(module: nn.Module, piece: str) -> None:
+    """Only the outermost unit hears of the end of a backward pass, and it does so for all."""
+    own = set(fsdp.units(module))
+    for unit in fsdp.all_units():
+        if unit not in own and not own.isdisjoint(fsdp.units(unit)):
+            raise ValueError(
+                f"{piece} was given only a part of a sharded {type(unit).__name__}. Give it the "
+                "whole model."
+            )
+
+
 @contextmanager
 def separate_replicas(module: nn.Module) -> Iterator[None]:
     """Have FSDP2 reduce inside the shard group only. ``.grad`` is then one replica's mean."""

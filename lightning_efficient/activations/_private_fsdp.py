@@ -3,7 +3,6 @@
 ``test_activations.py`` and ``test_budget.py`` in ``tests/sharded`` fail when one of them moves.
 """
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_efficient._private_fsdp import units_among
 from lightning_efficient.activations.history import Containers
 
 START_GATHER, END_GATHER = "unshard", "wait_for_unshard"
@@ -30,18 +30,6 @@ _EMPTY_BETWEEN_STEPS = (
     *("all_gather_outputs", "_unsharded_inner_tensors", "reduce_scatter_states"),
     *("post_forward_order", "_post_forward_indices", "_modules_to_run_forward"),
 )
-
-
-def units_among(modules: Sequence[nn.Module]) -> list[Any]:
-    """``fsdp.units`` without the walk, for each call of a block."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    return [] if kind is None else [each for each in modules if isinstance(each, kind)]
-
-
-def all_units() -> list[Any]:
-    """Every sharded module of this process. A module does not know the unit around it."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    return [] if registry is None else units_among(list(registry._module_state_mapping))
 
 
 def class_before_sharding(module: nn.Module) -> type:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_efficient import _private
 from lightning_efficient._patches import Patches
-from lightning_efficient._private_fsdp import local
+from lightning_efficient._private_fsdp import all_units, local
 from lightning_efficient.activations import _private_fsdp as fsdp
 from lightning_efficient.activations.guard import Guard, fill_by_repeating
 from lightning_efficient.activations.observer import Observer
@@ -25,7 +25,7 @@ class RehearsedShards:
     """All of the process's sharded modules: a step may also call a model that it alone knows."""
 
     def __init__(self, mode: Observer, guard: Guard) -> None:
-        self._mode, self._guard, self._units = mode, guard, fsdp.all_units()
+        self._mode, self._guard, self._units = mode, guard, all_units()
         self._groups = fsdp.groups_of(self._units)
 
     @contextmanager

@@ -14,8 +14,8 @@ from lightning_efficient import _private
 from lightning_efficient._generators import accessor_of
 from lightning_efficient._lazy import lazy_names
 from lightning_efficient._patches import Patches
+from lightning_efficient._private_fsdp import units_among
 from lightning_efficient._structures import leaves
-from lightning_efficient.activations._private_fsdp import units_among
 from lightning_efficient.activations.history import History
 from lightning_efficient.activations.recompute import Recomputation, nesting
 from lightning_efficient.activations.selective import KeptResults, OperatorKey

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_efficient import _private_fsdp as fsdp
 from lightning_efficient._context import context_of, unwrap
 from lightning_efficient._patches import Patches
-from lightning_efficient._sharding import Sharding, separate_replicas
+from lightning_efficient._sharding import Sharding, refuse_part, separate_replicas
 from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
 from lightning_efficient.compression.residuals import Bucket
 
@@ -33,6 +33,7 @@ def hybrid_sharding(model: nn.Module, group: dist.ProcessGroup | None) -> Shardi
         )
     if sharding.replicate_group is None:
         raise ValueError(f"CompressionState {NO_REPLICAS} `compress_gradients` allows either.")
+    refuse_part(module, "Gradient compression")
     if group not in (None, sharding.replicate_group):
         raise ValueError(
             "A sharded model's mesh says who its replicas are. Remove `process_group`."

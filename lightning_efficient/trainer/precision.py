@@ -22,7 +22,6 @@ from lightning_efficient.precision.scaler import DTYPES, LossScaler
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Charts, Precision, is_instance, is_overridden
 from lightning_efficient.trainer.run import refuse_strategy, step_context
-from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
 
 class LossScalingPrecision(Precision, Counted):
@@ -83,7 +82,7 @@ class LossScalingPrecision(Precision, Counted):
         self._scaler = self._make_scaler(nn.Module())
         self._fp32_modules = check_selectors("fp32_modules", fp32_modules)
         self._fp32_hooks: list[RemovableHandle] = []
-        self._held_schedulers, self._strategy_patches = Patches(), Patches()
+        self._held_schedulers = Patches()
         self._trainer: Trainer | None = None
         self._device_type = "cpu"
         self._in_training_step = self._has_stepped = False
@@ -110,7 +109,6 @@ class LossScalingPrecision(Precision, Counted):
         self._fp32_hooks = keep_in_fp32(module, self._fp32_modules)
         if trainer.state.fn == "fit":
             step_context(trainer).look_for_sharding("LossScalingPrecision")
-            keep_unstepped_optimizers(trainer, self._strategy_patches)
             self._move_scaler_to(module)
             readers = [module, *trainer.callbacks]  # type: ignore[attr-defined]
             watched = any(is_overridden("on_after_backward", reader) for reader in readers)
@@ -207,7 +205,6 @@ class LossScalingPrecision(Precision, Counted):
 
     def _disconnect(self) -> None:
         self._scaler.close()
-        self._strategy_patches.restore()
         self._held_schedulers.restore()
         while self._fp32_hooks:
             self._fp32_hooks.pop().remove()

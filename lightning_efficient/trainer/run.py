@@ -13,6 +13,7 @@ from lightning_efficient._private_fsdp import is_dtensor
 from lightning_efficient._sharding import USE_FSDP2, named_parameters, refuse_tensor_parallelism
 from lightning_efficient.trainer import _private
 from lightning_efficient.trainer.namespaces import is_instance
+from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
 _MANAGE_GRADIENTS = strategies.DeepSpeedStrategy, strategies.FSDPStrategy, XLAStrategy
 
@@ -24,8 +25,9 @@ def step_context(trainer: Trainer) -> StepContext:
     """
     context = context_of(trainer.lightning_module)
     is_custom = trainer.world_size > 1 and unwrap(trainer.lightning_module).ddp is None
-    if is_custom and is_instance(trainer.strategy, strategies.ModelParallelStrategy):
+    if is_instance(trainer.strategy, strategies.ModelParallelStrategy):
         _refuse_whole_model(trainer)
+        keep_unstepped_optimizers(trainer.strategy)
     context.group = dist.group.WORLD if is_custom else None
     stock = stock_scaler(trainer.lightning_module)
     if stock is not None or isinstance(context.scaler, GradScaler):  # an earlier Trainer's
@@ -59,7 +61,8 @@ def refuse_duplicate(trainer: Trainer, callback: object) -> None:
 
 
 def _refuse_whole_model(trainer: Trainer) -> None:
-    if not any(map(is_dtensor, named_parameters(trainer.lightning_module).values())):
+    parameters = named_parameters(trainer.lightning_module).values()
+    if trainer.world_size > 1 and not any(map(is_dtensor, parameters)):
         raise ValueError(
             "`configure_model` has sharded nothing, so under ModelParallelStrategy nothing would "
             "average the ranks' gradients. Call `fully_shard` there, or use `strategy='ddp'`."

@@ -5,40 +5,48 @@ counts towards Adam's bias correction. And torch leaves it out if there are grad
 skipped step or inside a window: the checkpoint then lacks entries, and never opens.
 """
 
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
 from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient._patches import Patches
-from lightning_efficient.trainer.namespaces import is_instance
 
 _KEY = "lightning_efficient_unstepped_optimizers"  # part of the format: a list of indices
+_KEPT: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def keep_unstepped_optimizers(trainer: Trainer, patches: Patches) -> None:
-    """Save them with a placeholder state, and clear that after saving and after loading."""
-    if not is_instance(trainer.strategy, ModelParallelStrategy):
-        return
+def keep_unstepped_optimizers(strategy: Any) -> None:
+    """Save them with a placeholder state, and clear that after saving and after loading.
 
-    def save(original: Callable[..., None], checkpoint: dict[str, Any], *a: Any, **k: Any) -> None:
-        unstepped = [index for index, each in enumerate(trainer.optimizers) if not each.state]
-        has_mark = unstepped and "optimizer_states" in checkpoint
-        original(checkpoint | {_KEY: unstepped} if has_mark else checkpoint, *a, **k)
+    This lasts as long as the strategy, because a script may save once ``fit`` has ended.
+    """
+    if strategy not in _KEPT:
+        _KEPT.add(strategy)
+        patches = Patches()
+        patches.wrap(strategy, "optimizer_state", _with_placeholder)
+        patches.wrap(strategy, "save_checkpoint", partial(_save, strategy))
+        patches.wrap(strategy, "load_checkpoint", partial(_load, strategy))
 
-    def load(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = original(*args, **kwargs)
-        for index in checkpoint.get(_KEY, ()):
-            trainer.optimizers[index].state.clear()
-        return checkpoint
 
-    patches.wrap(trainer.strategy, "optimizer_state", _with_placeholder)
-    patches.wrap(trainer.strategy, "save_checkpoint", save)
-    patches.wrap(trainer.strategy, "load_checkpoint", load)
+def _save(
+    strategy: Any, original: Callable[..., None], checkpoint: dict[str, Any], *a: Any, **k: Any
+) -> None:
+    unstepped = [index for index, each in enumerate(strategy.optimizers) if not each.state]
+    has_mark = unstepped and "optimizer_states" in checkpoint
+    original(checkpoint | {_KEY: unstepped} if has_mark else checkpoint, *a, **k)
+
+
+def _load(strategy: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    checkpoint = original(*args, **kwargs)
+    for index, optimizer in enumerate(strategy.optimizers):
+        if index in checkpoint.get(_KEY, ()):
+            optimizer.state.clear()
+    return checkpoint
 
 
 def _with_placeholder(original: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:

@@ -26,7 +26,6 @@ from lightning_efficient.trainer.namespaces import (
     rank_zero_info,
     rank_zero_warn,
 )
-from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
 
 class UpdateCompression(Callback):
@@ -69,6 +68,7 @@ class UpdateCompression(Callback):
             threshold, sync_every, outer_lr, outer_momentum, overlap, encoding, momentum, kernels
         )
         self.handle: UpdateHandle | None = None
+        self._earlier: UpdateHandle | None = None  # of the last fit, until this one continues it
         self._saved: dict[str, Any] = {}
         self._trainer: Trainer | None = None
         self._module: weakref.ref[LightningModule] | None = None
@@ -108,10 +108,11 @@ class UpdateCompression(Callback):
         self.handle, self._module, self._is_fitting = handle, weakref.ref(pl_module), True
         if self._saved:
             self.load_state_dict(self._saved)
+        elif trainer.strategy.restore_checkpoint_after_setup:  # whether it will is not yet known
+            self._earlier = earlier
         elif earlier and trainer.ckpt_path is None:
             handle.take_over(earlier)  # a second fit continues the first
 
-        keep_unstepped_optimizers(trainer, self._patches)
         wrap = self._patches.wrap
         wrap(trainer.strategy, "optimizer_step", handle.counting_step)
         wrap(trainer, "save_checkpoint", self._save)
@@ -127,6 +128,9 @@ class UpdateCompression(Callback):
                 wrap(callback, "on_train_epoch_end", self._showing_shared)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        earlier, self._earlier = self._earlier, None
+        if self.handle and earlier and trainer.ckpt_path is None:
+            self.handle.take_over(earlier)
         reporting.report_layout(trainer, self)
 
     def on_train_batch_start(
@@ -193,8 +197,8 @@ class UpdateCompression(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A process group cannot be pickled, so a copy starts without the last run."""
-        dropped = {"handle": None, "_trainer": None, "_module": None, "_is_fitting": False}
-        return self.__dict__ | dropped | {"_patches": Patches()}
+        dropped = dict.fromkeys(("handle", "_earlier", "_trainer", "_module"))
+        return self.__dict__ | dropped | {"_is_fitting": False, "_patches": Patches()}
 
     def _synchronized(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self.handle is not None

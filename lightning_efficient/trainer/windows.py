@@ -32,7 +32,6 @@ from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.logs import logging_once
 from lightning_efficient.trainer.namespaces import rank_zero_warn
 from lightning_efficient.trainer.run import all_ranks_are_saving, step_context
-from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
 _LAST_MICRO_BATCH_ALONE = (
     "but under GradientAccumulator a closure repeats only the window's last micro-batch. Use "
@@ -98,7 +97,6 @@ class WindowDriver:
             return
         self._lockstep = Lockstep(self._module, self._window, self._device)
         self._context.declare_memory(_WHOLE, self._sharded_footprint)
-        keep_unstepped_optimizers(self._trainer, self._patches)
         if self._splitter is not None:
             self._context.declare_memory(_PARTS, None)
             self._context.splitter = self._splitter = ShardedSplitter(

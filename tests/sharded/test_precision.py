@@ -189,7 +189,6 @@ def save_and_resume(shape, folder, is_distributed):
         )
         model.train_dataloader = lambda: own_batches([trainer.current_epoch])
         trainer.fit(model, ckpt_path=path)
-        assert "optimizer_state" not in vars(trainer.strategy)
         return weights_of(model).tolist(), plugin.statistics()
 
     unsaved = fit()
@@ -201,6 +200,22 @@ def save_and_resume(shape, folder, is_distributed):
 @pytest.mark.parametrize("is_distributed", [True, False])
 def test_resumes_bit_for_bit_even_before_the_first_taken_step(ranks, tmp_path, is_distributed):
     run(ranks, SHARDS, save_and_resume, tmp_path, is_distributed)
+
+
+def save_after_only_skips(shape, path):
+    def fit(epochs, bad_batches, path=None):
+        model = overflowing()(shape, torch.optim.Adam)
+        model.bad_batches = bad_batches
+        trainer = sharded_trainer(plugins=le.LossScalingPrecision("bf16-mixed"), max_epochs=epochs)
+        trainer.fit(model, own_batches([0]), ckpt_path=path)
+        return trainer, weights_of(model)
+
+    fit(1, [0])[0].save_checkpoint(path)
+    assert torch.equal(fit(2, [], path)[1], fit(1, [])[1])
+
+
+def test_a_save_after_a_fit_of_only_skips_resumes_with_a_new_optimizer(ranks, tmp_path):
+    run(ranks, SHARDS, save_after_only_skips, tmp_path / "saved")
 
 
 def keep_a_layer_in_fp32(shape):

@@ -339,3 +339,36 @@ def test_a_saved_window_is_right_though_the_replicas_loss_scales_differ(ranks, t
     for setting, order in ("micro_batch", 1), ("window", -1):
         found = run(ranks, (2, 1), saved_window, tmp_path / setting, setting, order, 0.25)[0]
         assert (found - alike).norm() < 2e-3 * alike.norm()
+
+
+def fit_again_after_resuming(shape, path):
+    def start(epochs):
+        callback = le.UpdateCompression(sync_every=2)
+        return callback, sharded_trainer(callbacks=[callback], max_epochs=epochs)
+
+    batches = loader([batch_of(index, dist.get_rank()) for index in range(2)])
+    _, trainer = start(1)
+    trainer.fit(Sharded(shape), batches)
+    trainer.save_checkpoint(path)
+    (callback, trainer), model, found = start(2), Sharded(shape), []
+    trainer.fit(model, batches, ckpt_path=path)
+    left = callback.handle.residual_norm()
+    model.on_train_epoch_start = lambda: found.append(callback.handle.residual_norm())
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(model, batches)
+    assert found == [left] != [0]
+
+
+def test_a_second_fit_keeps_the_residual_of_a_resumed_one(ranks, tmp_path):
+    run(ranks, (2, 1), fit_again_after_resuming, tmp_path / "saved")
+
+
+def compress_a_part(shape):
+    model = shard(Network(), shape)
+    for compress in le.compress_gradients, le.compress_updates:
+        with pytest.raises(ValueError, match="only a part of a sharded FSDPNetwork"):
+            compress(model.blocks, sgd(trained(model.blocks)))
+
+
+def test_both_compressions_refuse_a_part_of_a_sharded_model(ranks):
+    run(ranks, (2, 1), compress_a_part)

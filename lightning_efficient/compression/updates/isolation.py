@@ -13,6 +13,7 @@ from lightning_efficient import _private
 from lightning_efficient._context import context_of, unwrap
 from lightning_efficient._patches import Patches
 from lightning_efficient._private_fsdp import has_separate_replicas
+from lightning_efficient._sharding import refuse_part
 
 # Kept for the next run, which spares NCCL a communicator for each `fit`.
 _SIDE_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
@@ -69,6 +70,7 @@ def return_side_group(group: dist.ProcessGroup, side: dist.ProcessGroup) -> None
 def refuse_conflicts(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     """Refuse all that needs the other ranks on every step."""
     module, ddp = unwrap(model)
+    refuse_part(module, "Update compression")
     if context_of(model).local_steps is not None:
         raise ValueError(
             "This model's updates are compressed already. Give all its optimizers to one call of "
