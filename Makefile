@@ -5,8 +5,9 @@ PYTHON ?= python3
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo $(ARGS)
 
+# Two workers, whatever the cores: each keeps a dozen ranks of its own. ARGS="-n 0" turns them off.
 test: .venv/installed
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -1,5 +1,6 @@
 """What must stay in float32: trainable weights, and the modules that the user names."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,16 @@ def refuse_reduced_weights(model: nn.Module) -> None:
                 f"Loss scaling updates fp32 master weights, but the trainable parameter "
                 f"{name!r} is {parameter.dtype}. Call `model.float()`, or freeze the parameter."
             )
+
+
+def warn_of_unscaled_fp16(model: nn.Module) -> None:
+    """For bf16, which needs no scale. FSDP2 computes a gradient in its gathered weight's dtype."""
+    if torch.float16 in gathered_dtypes(model).values():
+        warnings.warn(
+            "FSDP2 gathers weights in float16, but 'bf16-mixed' does not scale the loss, so small "
+            "gradients will vanish. Use '16-mixed', or `param_dtype=torch.bfloat16`.",
+            stacklevel=3,
+        )
 
 
 def keep_in_fp32(model: nn.Module, selectors: Sequence[Selector]) -> list[RemovableHandle]:

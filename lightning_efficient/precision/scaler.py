@@ -26,7 +26,11 @@ from lightning_efficient.precision.accounting import (
     explain_failure,
 )
 from lightning_efficient.precision.buffers import BufferSnapshot
-from lightning_efficient.precision.fp32 import keep_in_fp32, refuse_reduced_weights
+from lightning_efficient.precision.fp32 import (
+    keep_in_fp32,
+    refuse_reduced_weights,
+    warn_of_unscaled_fp16,
+)
 from lightning_efficient.precision.gradients import Check, ScaledGradients
 from lightning_efficient.precision.scale import ScaleRule, ScaleState
 from lightning_efficient.precision.state import FORMAT_VERSION, read_state
@@ -90,6 +94,8 @@ class LossScaler(Counted):
         self._max_skips = check_integer("max_consecutive_skips", max_consecutive_skips, 0)
         self._gradients = ScaledGradients(model)
         refuse_reduced_weights(module)
+        if precision == "bf16-mixed":
+            warn_of_unscaled_fp16(module)
         self._handles = keep_in_fp32(module, check_selectors("fp32_modules", fp32_modules))
 
         self._scale, self._counts = self._rule.start(), NO_STEPS

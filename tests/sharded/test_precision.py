@@ -222,6 +222,8 @@ def keep_a_layer_in_fp32(shape):
     policy, seen = MixedPrecisionPolicy(torch.float16), []
     with pytest.raises(ValueError, match=r"'blocks\.0\.gate'.*`fully_shard` on that module"):
         le.LossScaler(shard(Network(), shape, mp_policy=policy), fp32_modules=["*.gate"])
+    with pytest.warns(UserWarning, match="gathers weights in float16"):
+        le.LossScaler(shard(Network(), shape, mp_policy=policy), "bf16-mixed")
     network = Network()
     gate = fully_shard(network.blocks[0].gate, mesh=mesh_of(shape))
     scaler = le.LossScaler(shard(network, shape, mp_policy=policy), fp32_modules=["*.0.gate"])
