@@ -126,9 +126,6 @@ class WindowDriver:
         self.set_aside()
         self._share_window()
         self._share_size()
-        if self._lockstep is not None and self._window.is_open:
-            # Beside gradients, torch saves an optimizer without state in a form that cannot load.
-            self._trainer.optimizers[0].zero_grad()
         return self._window.micro_batches
 
     def close(self) -> None:

@@ -1,8 +1,7 @@
-"""``compress_updates``, and the handle that joins outer loops to a model and its optimizers."""
+"""The handle that joins outer loops to a model and its optimizers."""
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,13 +17,9 @@ from lightning_efficient._gradients import accelerator_of, gradient_values
 from lightning_efficient._hooks import WeakHook
 from lightning_efficient._patches import Patches
 from lightning_efficient._private_fsdp import held_gradients
-from lightning_efficient.compression.codec import Encoding
-from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.optimizers import as_optimizers
 from lightning_efficient.compression.override import innermost
 from lightning_efficient.compression.parameters import reducible
-from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.settings import Momentum
 from lightning_efficient.compression.traffic import Traffic, summarize
 from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates import agreement, isolation
@@ -32,51 +27,11 @@ from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.replica import Replica
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
 from lightning_efficient.compression.updates.settings import (
-    SYNC_EVERY,
     UpdateSettings,
-    check_update_settings,
 )
 from lightning_efficient.compression.updates.stepping import OuterLoops
 
 _NAME = "Update compression"
-
-
-def compress_updates(
-    model: nn.Module,
-    optimizer: Optimizer | Sequence[Optimizer],
-    *,
-    threshold: ThresholdRule | float | None = None,
-    sync_every: int = SYNC_EVERY,
-    outer_lr: float | None = None,
-    outer_momentum: float = 0.0,
-    overlap: bool | int = True,
-    encoding: Encoding = "exponent",
-    momentum: Momentum = "auto",
-    kernels: KernelName = "auto",
-    scaler: Scaler | None = None,
-    process_group: dist.ProcessGroup | None = None,
-) -> "UpdateHandle":
-    """Let each rank step alone, and exchange the largest weight changes every few steps.
-
-    Call it on every rank, and call the handle's ``synchronize`` before you use the weights. The
-    settings are those of ``UpdateCompression``.
-
-    Args:
-        model: A DDP, Fabric or plain module, or one that FSDP2 has sharded and replicated. DDP
-            stops communicating, and FSDP2 does so between the replicas.
-        optimizer: All that train the model.
-        scaler: A ``GradScaler`` of your own, so that the steps that it skips are counted. A
-            ``LossScaler``, Fabric's scaler and a Trainer's are found without it.
-        process_group: Defaults to the DDP model's, or else to all ranks. Not for a sharded model.
-    """
-    settings = check_update_settings(
-        threshold, sync_every, outer_lr, outer_momentum, overlap, encoding, momentum, kernels
-    )
-    handle = UpdateHandle(model, optimizer, settings, scaler=scaler, process_group=process_group)
-    if handle.is_idle:
-        where = "without replicas" if context_of(model).sharding else "in a single process"
-        warnings.warn(f"`compress_updates` has nothing to do {where}.", stacklevel=2)
-    return handle
 
 
 class UpdateHandle:

@@ -1,0 +1,57 @@
+"""``compress_updates``, for plain loops, Fabric and manual optimization."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_efficient._context import Scaler, context_of
+from lightning_efficient.compression.codec import Encoding
+from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.rules import ThresholdRule
+from lightning_efficient.compression.settings import Momentum
+from lightning_efficient.compression.updates.handle import UpdateHandle
+from lightning_efficient.compression.updates.settings import (
+    SYNC_EVERY,
+    check_update_settings,
+)
+
+
+def compress_updates(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    threshold: ThresholdRule | float | None = None,
+    sync_every: int = SYNC_EVERY,
+    outer_lr: float | None = None,
+    outer_momentum: float = 0.0,
+    overlap: bool | int = True,
+    encoding: Encoding = "exponent",
+    momentum: Momentum = "auto",
+    kernels: KernelName = "auto",
+    scaler: Scaler | None = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> UpdateHandle:
+    """Let each rank step alone, and exchange the largest weight changes every few steps.
+
+    Call it on every rank, and call the handle's ``synchronize`` before you use the weights. The
+    settings are those of ``UpdateCompression``.
+
+    Args:
+        model: A DDP, Fabric or plain module, or one that FSDP2 has sharded and replicated. DDP
+            stops communicating, and FSDP2 does so between the replicas.
+        optimizer: All that train the model.
+        scaler: A ``GradScaler`` of your own, so that the steps that it skips are counted. A
+            ``LossScaler``, Fabric's scaler and a Trainer's are found without it.
+        process_group: Defaults to the DDP model's, or else to all ranks. Not for a sharded model.
+    """
+    settings = check_update_settings(
+        threshold, sync_every, outer_lr, outer_momentum, overlap, encoding, momentum, kernels
+    )
+    handle = UpdateHandle(model, optimizer, settings, scaler=scaler, process_group=process_group)
+    if handle.is_idle:
+        where = "without replicas" if context_of(model).sharding else "in a single process"
+        warnings.warn(f"`compress_updates` has nothing to do {where}.", stacklevel=2)
+    return handle
