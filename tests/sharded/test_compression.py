@@ -598,7 +598,7 @@ def refusals(shape):
         network(batch_of(0, 0)).backward()
 
     model = Epochs(None)
-    with pytest.raises(ValueError, match=r"needs DistributedDataParallel.*fully_shard"):
+    with pytest.raises(ValueError, match=r"has sharded nothing.*fully_shard"):
         sharded_trainer(callbacks=[GradientCompression()]).fit(model)
 
 
