@@ -42,6 +42,8 @@ def ranks():
 @pytest.fixture(scope="session")
 def simulated():
     """Like ``ranks``, in processes that have the simulated device. One has no process group."""
+    if not simulated_device.IS_POSSIBLE:
+        pytest.skip("before torch 2.10, a device cannot be written in Python")
     groups = {
         size: Ranks(size, "gloo" if size > 1 else None, simulated_device.install)
         for size in (1, 2, 3)

@@ -24,6 +24,7 @@ from tests.trainers import make_trainer
 
 NAME = "simulated"
 DEVICE = f"{NAME}:0"
+IS_POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 
 aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -120,7 +121,7 @@ class _SharedDeviceDDP(DDPStrategy):
         return None  # with an index, Lightning asks for a CUDA stream
 
 
-class _DeviceModule(backend_registration._DummyBackendModule):
+class _DeviceModule(getattr(backend_registration, "_DummyBackendModule", object)):
     """``torch.simulated``."""
 
     def __init__(self):
