@@ -38,6 +38,11 @@ REASONS: dict[str, str] = {
     "wait_for_unshard": "The same, for the second half of a gather.",
     "post_forward": "The same, for the shards that FSDP2 keeps on a smaller mesh.",
     "post_backward": "The same, for its reduction, which would also write `.grad`.",
+    "pre_forward": "FSDP2 has no switch for a recomputation, which must cast but move no weights.",
+    "_training_state": "The same.",
+    "_states_to_forward_prefetch": "The same.",
+    "_root_pre_forward": "The same.",
+    "_register_pre_backward_hook": "The same.",
     "resize_": "FSDP2 frees gathered weights by this method, which is no operator.",
     "_in_fabric_backward": "Fabric refuses any backward pass but its own, a rehearsal's too.",
     #

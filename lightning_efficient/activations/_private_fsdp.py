@@ -5,11 +5,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_efficient._patches import Patches
 from lightning_efficient._private_fsdp import units_among
 from lightning_efficient.activations.history import Containers
 
@@ -53,18 +55,33 @@ def parameter_tables(units: Sequence[Any]) -> list[dict[str, Any]]:
 
 @contextmanager
 def as_in_backward(units: Sequence[Any]) -> Iterator[None]:
-    """Have the units' forward hooks take a call for a recomputation.
+    """Have the units' forward hooks only cast, and gather weights that are missing.
 
-    They then neither prefetch nor free weights, and leave nothing half done if it stops early.
+    They then neither prefetch nor free weights, and leave nothing half done if a call stops early.
+    FSDP2's own state for a recomputation would do, but under it torch 2.9 leaves the casts out.
     """
-    before = [(state, state._training_state) for state in (u._get_fsdp_state() for u in units)]
-    for state, phase in before:
-        state._training_state = type(phase).PRE_BACKWARD
+    states = [unit._get_fsdp_state() for unit in units]
+    before, patches = Containers([state._modules_to_run_forward for state in states]), Patches()
+    for state in states:
+        patches.replace(state, "_training_state", type(state._training_state).IDLE)
+        patches.replace(state, "_states_to_forward_prefetch", [])
+        patches.replace(state, "_root_pre_forward", lambda _, args, kwargs: (args, kwargs))
+        patches.replace(state, "_register_pre_backward_hook", lambda output: output)
+    for group in groups_of(units):
+        patches.replace(group, "pre_forward", partial(_gather, group))
+        patches.replace(group, END_FORWARD, lambda _, __, output: output)
     try:
         yield
     finally:
-        for state, phase in before:
-            state._training_state = phase
+        patches.restore()
+        before.restore()
+
+
+def _gather(group: Any, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    if not group.is_unsharded:
+        group.unshard()
+        group.wait_for_unshard()
+    return args, kwargs
 
 
 def groups_of(units: Sequence[Any]) -> list[Any]:

@@ -112,6 +112,59 @@ def test_gradients_and_collectives_are_those_without_recomputation(ranks, shape,
     run(ranks, shape, recompute, layout)
 
 
+def with_casts(shape, recomputes):
+    """Only the units inside the blocks are in bf16, so each casts its input and its output."""
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    network, mesh = Network(), mesh_of(shape)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.float32)
+    for each in LAYOUTS["inside the blocks"](network):
+        fully_shard(each, mesh=mesh, mp_policy=policy)
+    if recomputes:
+        checkpoint_modules(network, verify=False)
+    return outcome(fully_shard(network, mesh=mesh))
+
+
+def cast_again(shape):
+    assert_identical(with_casts(shape, True), with_casts(shape, False))
+
+
+def test_units_cast_in_a_recomputation_as_they_did_at_first(ranks):
+    run(ranks, SHARDS, cast_again)
+
+
+class StopsEarly(nn.Module):
+    """The last tensor that it saves comes before the last module of its group."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4), nn.Identity()
+
+    def forward(self, x):
+        return x + self.last(self.first(x).tanh())
+
+
+def with_groups(shape, recomputes):
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    torch.manual_seed(0)
+    stack = Stack(StopsEarly)
+    for each in (*([block.first, block.last] for block in stack.blocks), stack):
+        fully_shard(each, mesh=mesh_of(shape))
+    if recomputes:
+        checkpoint_modules(stack)
+    for is_last in (False, True):
+        stack.set_is_last_backward(is_last)
+        stack(torch.randn(3 + dist.get_rank(), 4)).square().sum().backward()
+    return gradients_of(stack)
+
+
+def stop_inside_a_group(shape):
+    assert_identical(with_groups(shape, True), with_groups(shape, False))
+
+
+def test_a_recomputation_may_stop_inside_a_group_of_modules(ranks):
+    run(ranks, SHARDS, stop_inside_a_group)
+
+
 def two_passes_then_backward(network):
     sum(network(batch_of(index, dist.get_rank())) for index in range(2)).backward()
 
