@@ -1,4 +1,4 @@
-"""Set every piece from YAML: ``python -m examples.cli fit --config examples/config.yaml``."""
+"""Set the pieces from YAML: ``python -m examples.cli fit --config examples/config.yaml``."""
 
 import lightning as L
 from lightning.pytorch.cli import LightningCLI

@@ -1,4 +1,4 @@
-"""Exact, composable memory and network savers for PyTorch and Lightning."""
+"""Composable memory and network savers for PyTorch and Lightning."""
 
 from typing import TYPE_CHECKING
 

@@ -1,6 +1,7 @@
-"""Every private name that the cores use, each with its reason: of torch, and of wrappers of models.
+"""The private names that the cores call or read, each with its reason: of torch, and of wrappers.
 
-``tests/test_private.py`` fails when one of them moves.
+``tests/test_private.py`` fails when one of them moves. Names that are only matched as text, such as
+those of operators, stay where they are matched, and patched ones are listed in ``_patches.py``.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Every private name of FSDP2 and of DTensor that the package uses, each with its reason.
+"""The private names of FSDP2 and of DTensor that the pieces share, each with its reason.
 
 Their modules are slow to import, so this looks for them only if they are loaded.
 ``tests/sharded/test_private.py`` fails when one of the names moves.

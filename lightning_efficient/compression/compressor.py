@@ -159,8 +159,8 @@ class Compressor:
     def finish(self, others_are_finite: bool = True) -> Outcome | Overflow:
         """Turn gradients into residuals and messages into gradients.
 
-        If any rank is not finite, make all gradients NaN instead, so that every optimizer skips
-        the step.
+        If any rank is not finite, fill the buffers that ``add`` took with NaN instead, so that a
+        loss scaler skips the step on all ranks.
         """
         senders, self._exchanges = self._exchanges, []
         is_finite = others_are_finite and (not senders or self._encode_without_spikes(senders))

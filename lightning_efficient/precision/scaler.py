@@ -61,7 +61,8 @@ class LossScaler(Counted):
         growth_factor: Multiplies the scale after ``growth_interval`` clean steps in a row.
         backoff_factor: Multiplies the scale on an overflow.
         growth_interval: See ``growth_factor``.
-        hysteresis: The scale first falls at this overflow since it last grew.
+        hysteresis: How many overflows it takes to lower the scale. After that each one lowers it,
+            until the scale grows again.
         min_scale: The scale's floor.
         max_scale: The scale's ceiling.
         dynamic: False keeps the scale fixed. Overflowed steps are still skipped and counted.

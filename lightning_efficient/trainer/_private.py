@@ -1,6 +1,7 @@
-"""Every private name of a Trainer that the package uses, each with its reason.
+"""The private names of a Trainer that the package calls or reads, each with its reason.
 
-``tests/test_private.py`` fails when one of them moves.
+``tests/test_private.py`` fails when one of them moves. ``namespaces.py`` overrides one more,
+``Precision._clip_gradients``.
 """
 
 import traceback
