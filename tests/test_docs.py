@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.data import DataLoader, StackDataset
 
 from examples.language_model import Block
-from tests.commands import ROOT
+from tests.commands import ROOT, python
 from tests.sharded.models import weights_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
 
 
 def code_of(page):
@@ -53,7 +53,7 @@ def run_page(page, folder):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the pages' Trainers would choose the GPU")
-@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, MANUAL)], ids=lambda page: page.name)
 def test_code_runs(page, ranks, tmp_path):
     if "devices=4" in "".join(code_of(page)):
         assert ranks(4).run(run_page, page, tmp_path) == [True] * 4
@@ -63,7 +63,40 @@ def test_code_runs(page, ranks, tmp_path):
         assert run_page(page, tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_the_readme_runs_as_pasted_in_an_empty_folder(tmp_path):
+    (snippet,) = code_of(README)
+    (tmp_path / "train.py").write_text(snippet)
+    output = python("train.py", cwd=tmp_path)
+    assert "smallest reachable peak" not in output or torch.cuda.is_available()
+    (checkpoint,) = map(torch.load, tmp_path.glob("lightning_logs/*/checkpoints/*.ckpt"))
+    counts = checkpoint["LossScalingPrecision"]
+    assert counts["skipped_steps"] < counts["total_steps"] / 2
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *MANUAL], ids=lambda p: p.name)
+def test_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!http)([^)]+)", prose_of(page))
+    assert [link for link in links if not leads_somewhere(link, page)] == []
+
+
+def test_pages_that_the_package_names_exist():
+    source = "".join(file.read_text() for file in ROOT.glob("lightning_efficient/**/*.py"))
+    links = re.findall(r"docs/\w+\.md(?:#[\w-]+)?", source)
+    assert links
+    assert [link for link in links if not leads_somewhere(link, README)] == []
