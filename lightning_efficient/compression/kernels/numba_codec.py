@@ -138,7 +138,9 @@ def _decode(
             return False
         if not 0 < unary_words <= UNARY_WORDS:
             return False
-        body[: stop - begin] = words[start + begin : start + stop]
+        source = words[start + begin : start + stop]
+        for i in range(len(source)):  # assigning to a slice takes Numba seconds to compile
+            body[i] = source[i]
 
         ends[0], found = unary_start - 1, np.uint64(0)
         for word in range(unary_start >> 5, stop - begin):
