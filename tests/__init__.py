@@ -3,5 +3,6 @@ import os
 import torch
 
 # Triton reads this when it is imported, which Lightning may cause.
-if not torch.cuda.is_available():
+# Unlike `is_available`, counting leaves CUDA usable in the ranks that are forked afterwards.
+if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")

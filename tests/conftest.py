@@ -1,9 +1,10 @@
+import gc
+import importlib
 from importlib.util import find_spec
 
 import pytest
 import torch
 
-from tests import simulated_device
 from tests.ranks import Ranks
 
 torch.set_num_threads(1)  # tiny tensors and several ranks: threads only contend
@@ -14,6 +15,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
+        return  # xdist's controller runs no test, and the workers would wait for its imports
+    importlib.import_module("tests.warm")
     # pytest imports a filter's class, so pyproject.toml cannot name those of optional packages,
     # nor Lightning's, which would import Triton before `tests/__init__.py` has set it up.
     for category in (
@@ -23,6 +27,10 @@ def pytest_configure(config):
     ):
         if find_spec(category.partition(".")[0]):
             config.addinivalue_line("filterwarnings", f"ignore::{category}")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the test modules and what they import
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +50,8 @@ def ranks():
 @pytest.fixture(scope="session")
 def simulated():
     """Like ``ranks``, in processes that have the simulated device. One has no process group."""
+    from tests import simulated_device  # with Lightning, which xdist's controller does not need
+
     if not simulated_device.IS_POSSIBLE:
         pytest.skip("before torch 2.10, a device cannot be written in Python")
     groups = {

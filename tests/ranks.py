@@ -61,7 +61,7 @@ class Ranks:
     def _start(self):
         # Forking from a server that has imported Lightning saves each rank several seconds.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lightning_efficient.trainer", "torch._dynamo", "pytest"])
+        context.set_forkserver_preload(["tests.warm"])
         port = free_port()
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
