@@ -1,8 +1,11 @@
 """Work that every process of the suite would otherwise repeat. Importing this does it."""
 
+import dataclasses
 import fcntl
 import gc
 import importlib
+import inspect
+import os
 import threading
 from importlib.util import find_spec
 
@@ -31,12 +34,35 @@ def _compile_in_turn():
     registry.cpu_target.target_context.refresh()  # else each process does, on its first kernel
 
 
+def _hasten_tritons_interpreter():
+    """It spends nearly half its time on two things that have no effect."""
+    from triton.language.core import is_builtin
+    from triton.runtime import interpreter
+
+    # It works out whether each sum overflows, and looks at the answer only when debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # For each call inside a kernel, it searches the language for functions that it has replaced.
+    replace_builtins, builtins = interpreter._patch_builtin, {}
+
+    def replace_once(owner, *arguments):
+        if owner not in builtins:
+            builtins[owner] = [name for name, _ in inspect.getmembers(owner, is_builtin)]
+        if any(is_builtin(getattr(owner, name)) for name in builtins[owner][:1]):
+            replace_builtins(owner, *arguments)
+
+    interpreter._patch_builtin = replace_once
+
+
 gc.disable()
 try:
     for name in MODULES:
         importlib.import_module(name)
     if find_spec("numba"):
         _compile_in_turn()
+    if find_spec("triton") and os.environ.get("TRITON_INTERPRET") == "1":
+        _hasten_tritons_interpreter()
 finally:
     gc.freeze()  # a full collection would go through half a million imported objects
     gc.enable()
