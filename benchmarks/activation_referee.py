@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 
@@ -17,7 +17,7 @@ def peak_bytes(step: Callable[[], object], device: str = "cpu") -> int:
         before = torch.cuda.memory_allocated()
         step()
         return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
+    with profile(profile_memory=True, use_kineto=True) as run:
         step()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
