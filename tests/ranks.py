@@ -89,7 +89,7 @@ class Ranks:
         return [results[pipe] for pipe in self.pipes]
 
 
-def _join_group(rank, world_size, backend, port):
+def _imitate_torchrun(rank, world_size, port):
     os.environ.update(
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
@@ -100,15 +100,16 @@ def _join_group(rank, world_size, backend, port):
         LOCAL_WORLD_SIZE=str(world_size),
         TORCHELASTIC_RUN_ID="tests",
     )
-    dist.init_process_group(backend, rank=rank, world_size=world_size)
 
 
 def _serve(rank, world_size, backend, prepare, port, pipe):
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    if backend is not None or world_size > 1:
+        _imitate_torchrun(rank, world_size, port)
     if backend is not None:
-        _join_group(rank, world_size, backend, port)
+        dist.init_process_group(backend, rank=rank, world_size=world_size)
     if prepare is not None:
         prepare()
     with contextlib.suppress(EOFError):

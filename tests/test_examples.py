@@ -11,7 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from examples import demo, finetune, gan, muon, out_of_memory
 from examples.language_model import Lines, line_loss, standard_library_text
-from tests.commands import python
+from tests.commands import on_new_ranks, python
 from tests.trainers import make_trainer
 
 
@@ -51,7 +51,7 @@ def torchrun(example, *arguments, cwd):
     return python(*launcher, *local, "-m", f"examples.{example}", *arguments, cwd=cwd)
 
 
-def test_plain_loop(tmp_path):
+def test_plain_loop_under_torchrun(tmp_path):
     output = torchrun("plain_loop", "--steps", 10, cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
     assert loss < 5  # an untrained model's is 5.7
@@ -61,14 +61,14 @@ def test_plain_loop(tmp_path):
 
 
 def test_fabric(tmp_path):
-    output = python("-m", "examples.fabric", "--steps", 20, cwd=tmp_path)
+    output = on_new_ranks(2, "examples.fabric", "--steps", 20, cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
     assert loss < 4.5
     assert ratio > 20
 
 
 def test_sharded(tmp_path):
-    output = python("-m", "examples.sharded", "--steps", 10, cwd=tmp_path)
+    output = on_new_ranks(4, "examples.sharded", "--steps", 10, cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
     assert loss < 5
     assert ratio > 20
@@ -95,8 +95,8 @@ def test_muon(run_main):
     assert numbers(r"Loss (\S+)", run_main(muon, "--steps", 20))[0] < 4
 
 
-def test_plain_ddp_under_torchrun(tmp_path):
-    output = torchrun("plain_ddp", "--steps", 40, "--save", "saved.pt", cwd=tmp_path)
+def test_plain_ddp(tmp_path):
+    output = on_new_ranks(2, "examples.plain_ddp", "--steps=40", "--save=saved.pt", cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
     assert loss < 4
     assert ratio > 20

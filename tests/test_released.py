@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lightning_efficient as le
-from tests.commands import python
+from tests.commands import on_new_ranks
 from tests.stack import PIECES, Stack, pieces
 from tests.trainers import loader, make_trainer
 
@@ -70,7 +70,7 @@ def test_documented_attributes(ranks):
 
 
 def test_a_config_that_the_release_saved_runs(tmp_path):
-    python("-m", "examples.cli", "fit", "--config", FIXTURES / "config_0.1.yaml", cwd=tmp_path)
+    on_new_ranks(1, "examples.cli", "fit", "--config", FIXTURES / "config_0.1.yaml", cwd=tmp_path)
     (checkpoint,) = map(torch.load, tmp_path.glob("*/*/checkpoints/*.ckpt"))
     assert checkpoint["LossScalingPrecision"]["scale"] == 16384
     assert checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["ready"] == 2

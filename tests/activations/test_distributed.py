@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -101,7 +102,8 @@ def test_ddp_spawn():
     task, batches = Task(Stack(depth=6)), [torch.randn(256, WIDTH)]
     spawned, callback = copy.deepcopy(task), ActivationCheckpointing(memory_budget="70%")
     fit(task, batches)
-    trainer = make_trainer(callbacks=[callback], strategy="ddp_spawn")
+    # Pickles as "spawn" does, which test_ecosystem.py runs, and need not import Lightning again.
+    trainer = make_trainer(callbacks=[callback], strategy=DDPStrategy(start_method="forkserver"))
     trainer.fit(spawned, DataLoader(batches, batch_size=None))
     assert trainer.callback_metrics["activations/checkpointed_modules"] > 0
     torch.testing.assert_close(spawned.state_dict(), task.state_dict())
