@@ -62,7 +62,7 @@ class Trainee:
             ddp.register_comm_hook(self.state, threshold_hook)
         elif method.startswith(UPDATES):
             self.updates = compress_updates(ddp, self.optimizer, overlap=method == UPDATES)
-        else:
+        elif method != ALONE:
             register_peer(ddp, method)
 
     def step(self, count: int = 1) -> float:

@@ -199,6 +199,18 @@ OTHER_OPTIMIZERS = {
 }
 
 
+def with_beta1(task: Task, beta1: float) -> Task:
+    """A control for compression, which lowers beta1 too."""
+
+    def optimizer(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+        adam = task.optimizer(parameters)
+        for group in adam.param_groups:
+            group["betas"] = beta1, group["betas"][1]
+        return adam
+
+    return replace(task, optimizer=optimizer)
+
+
 def by_name(name: str, fashion_mnist: Path) -> Task:
     if name in OTHER_ADAMS:
         return replace(gpt(), optimizer=OTHER_ADAMS[name])

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchmetrics import MeanMetric
 
 from benchmarks.peers import Peer, ddp_settings
-from benchmarks.tasks import Task, loss_and_logits
+from benchmarks.tasks import Task, loss_and_logits, with_beta1
 from examples.language_model import warmup_cosine
 from lightning_efficient import GradientCompression, TargetDensityThreshold, UpdateCompression
 
@@ -23,8 +23,31 @@ from lightning_efficient import GradientCompression, TargetDensityThreshold, Upd
 class Outcome(NamedTuple):
     loss: float
     accuracy: float
+    initial_loss: float
     byte_ratio: float
+    late_byte_ratio: float  # after the first tenth of the steps
     seconds: float
+
+
+class Bytes(L.Callback):
+    """How many times fewer bytes than dense DDP the ranks send with a hook."""
+
+    def __init__(self, hook: Any, early_steps: int) -> None:
+        self._hook, self._early_steps = hook, early_steps
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx == self._early_steps:
+            self._early = self._totals()
+
+    def ratios(self) -> list[float]:
+        """Over the whole run, and after its early steps. Call it on all ranks."""
+        totals = torch.stack([self._totals(), self._totals() - self._early])
+        dist.all_reduce(totals)
+        return (totals[:, 0] / totals[:, 1]).nan_to_num(1).tolist()  # one rank sends nothing
+
+    def _totals(self) -> Tensor:
+        counter = getattr(self._hook, "state", None) or getattr(self._hook, "handle", self._hook)
+        return torch.tensor([counter.dense_bytes, counter.sent_bytes], dtype=torch.float64)
 
 
 class TaskModule(L.LightningModule):
@@ -76,10 +99,14 @@ class TaskModule(L.LightningModule):
 
 
 def train(task: Task, method: str, seed: int, *callbacks: L.Callback) -> Outcome:
-    """``method`` is one that ``_callback`` knows."""
+    """``method`` is one that ``_callback`` knows, which may end in "beta1=NUMBER" for Adam."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
+    method, _, beta1 = method.partition(" beta1=")
+    if beta1:
+        task = with_beta1(task, float(beta1))
     torch.manual_seed(seed)
     module = TaskModule(task)
+    initial_loss = module.evaluate()[0]
     torch.manual_seed(seed * world_size + rank)  # dropout differs between ranks
     order = RandomSampler(
         task.data[0],
@@ -89,12 +116,14 @@ def train(task: Task, method: str, seed: int, *callbacks: L.Callback) -> Outcome
     loader = DataLoader(
         task.data[0], task.batch_size // world_size, sampler=list(order)[rank::world_size]
     )
-    hook = _callback(method)
+    early_steps = max(task.steps // 10, 2)  # the dense start that torch advises for PowerSGD
+    hook = _callback(method, early_steps)
+    sent = Bytes(hook, early_steps)
     trainer = L.Trainer(
         accelerator="cpu",
         devices=world_size,
         strategy=DDPStrategy(**ddp_settings(method)),
-        callbacks=[hook, *callbacks],
+        callbacks=[hook, sent, *callbacks],
         max_epochs=1,
         gradient_clip_val=task.clip,
         use_distributed_sampler=False,
@@ -103,17 +132,10 @@ def train(task: Task, method: str, seed: int, *callbacks: L.Callback) -> Outcome
     start = time.perf_counter()
     trainer.fit(module, loader)
     seconds = time.perf_counter() - start
-    if isinstance(hook, Peer):
-        byte_ratio = hook.byte_ratio(trainer.global_step)
-    else:
-        state = hook.state if isinstance(hook, GradientCompression) else hook.handle
-        totals = torch.tensor([state.dense_bytes, state.sent_bytes])
-        dist.all_reduce(totals)
-        byte_ratio = float(totals[0] / totals[1])
-    return Outcome(*module.evaluate(), byte_ratio, seconds)
+    return Outcome(*module.evaluate(), initial_loss, *sent.ratios(), seconds)
 
 
-def _callback(method: str) -> Any:
+def _callback(method: str, dense_steps: int) -> Any:
     """One of "ours [DENSITY [from INITIAL_DENSITY]]", "updates [DENSITY] [SETTING=NUMBER ...]",
     "local SGD STEPS", "DiLoCo STEPS", or the name of a peer.
     """
@@ -128,7 +150,7 @@ def _callback(method: str) -> Any:
         outer = {"outer_lr": 0.7, "outer_momentum": 0.9} if name == "DiLoCo" else {"outer_lr": 1}
         dense = {"threshold": 0, "encoding": "bfloat16", "overlap": False}
         return UpdateCompression(sync_every=int(words[-1]), **dense, **outer)
-    return Peer(method)
+    return Peer(method, dense_steps)
 
 
 def _rule(densities: str) -> TargetDensityThreshold | None:
