@@ -2,12 +2,15 @@
 
 Each method trains its own copy of a 12.9M-parameter transformer, and they take turns step by
 step. The default rule starts denser, so it is timed in its first steps and once it has settled.
+Compression's own estimate of dense DDP's wait, and its verdict, are checked against these times.
 """
 
 import argparse
 import time
 from collections import defaultdict
-from itertools import cycle
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, field
+from itertools import chain, cycle
 from statistics import fmean, median
 from typing import Any
 
@@ -20,14 +23,17 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks import namespaces
 from benchmarks.peers import ddp_settings, register_peer
-from benchmarks.report import write_plot, write_table
+from benchmarks.report import median_and_quartiles, write_plot, write_table
 from benchmarks.tasks import loss_and_logits
 from examples.language_model import Transformer, byte_tokens, split_passages, standard_library_text
 from lightning_efficient import CompressionState, compress_updates, threshold_hook
+from lightning_efficient.compression.timing import Timekeeper, Timing
+from lightning_efficient.compression.updates.settings import SYNC_EVERY
 
 LIMIT, OURS, OURS_EARLY = "no communication", "ours", "ours, first steps"
 ALONE, UPDATES = "no DDP at all", "UpdateCompression"
-METHODS = [LIMIT, OURS, OURS_EARLY, "PowerSGD rank 4", "fp16", "dense"]
+OURS_SLOW = "ours, tensor operators"  # which should lose on a fast link, and say so
+METHODS = [LIMIT, "dense", OURS, OURS_EARLY, OURS_SLOW, "PowerSGD rank 4", "fp16"]
 LINKS = {"100 Mbit/s": 100, "1 Gbit/s": 1000, "unthrottled": None}
 CONTEXT, BATCH_SIZE = 128, 2
 LEARNING_RATE, WARMUP_STEPS = 5e-4, 30
@@ -58,7 +64,8 @@ class Trainee:
     def communicate(self, method: str) -> None:
         ddp: Any = self.model
         if method.startswith(OURS):
-            self.state = CompressionState(ddp, optimizer=self.optimizer)
+            kernels = "torch" if method == OURS_SLOW else "auto"
+            self.state = CompressionState(ddp, optimizer=self.optimizer, kernels=kernels)
             ddp.register_comm_hook(self.state, threshold_hook)
         elif method.startswith(UPDATES):
             self.updates = compress_updates(ddp, self.optimizer, overlap=method == UPDATES)
@@ -93,37 +100,81 @@ class Trainee:
         return None
 
 
+@dataclass
+class Rounds:
+    """What was measured on one link, by method."""
+
+    seconds: defaultdict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    wire_bytes: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    logged_bytes: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    timings: defaultdict[str, list[Timing]] = field(default_factory=lambda: defaultdict(list))
+    is_losing: dict[str, bool] = field(default_factory=dict)
+
+    def median_seconds(self, method: str) -> float:
+        return median(self.seconds[method].values())
+
+    def ratios(self, method: str) -> list[float]:
+        """Over the limit's time in the same round."""
+        return [time / self.seconds[LIMIT][key] for key, time in self.seconds[method].items()]
+
+    def added_ms(self, method: str) -> list[float]:
+        """Beyond the limit's time in the same round."""
+        limit = self.seconds[LIMIT]
+        return [1e3 * (time - limit[key]) for key, time in self.seconds[method].items()]
+
+    def note_timing(self, method: str, timekeeper: Timekeeper) -> None:
+        """That of the rank that waited less, which is the slower one, as in ``Trainee.step``."""
+        both: list[Any] = [None, None]
+        dist.all_gather_object(both, timekeeper.latest)
+        self.timings[method].append(min(both, key=lambda timing: timing.wait_ms))
+        self.is_losing[method] = timekeeper.is_losing
+
+
 def measure(arguments: argparse.Namespace) -> None:
     data = passages()
     trainees = {method: Trainee(method, data) for method in METHODS if method != OURS_EARLY}
     steps_needed = race_to_dense_loss(trainees, arguments.dense_steps)
-    ours = trainees[OURS]
-    assert ours.state is not None
-    while ours.state.steps < arguments.settling_steps:
+    while (ours := trainees[OURS]).state and ours.state.steps < arguments.settling_steps:
         ours.step()
+    trainees[OURS_SLOW].step(20)  # until it gives verdicts
+    updating = Trainee(UPDATES, data)
+    updating.step(3 * SYNC_EVERY)
+    print("Timing begins.", flush=True)
 
-    seconds: dict[str, dict[str, float]] = {}
-    wire_bytes, logged_bytes = defaultdict(list), defaultdict(list)
+    results = {link: Rounds() for link in LINKS}
     for link, megabits in LINKS.items():
         namespaces.throttle(None)
         trainees[OURS_EARLY] = Trainee(OURS_EARLY, data)
         for trainee in trainees.values():
-            for _ in range(UNTIMED_STEPS):
-                trainee.step()
+            trainee.step(UNTIMED_STEPS)
         namespaces.throttle(megabits)
-        times = defaultdict(list)
-        for repeat in range(arguments.repeats):
-            for method in METHODS:
-                if megabits == 100 and method in ("dense", "fp16") and repeat % 5:
-                    continue  # seconds a step, and bound by the link alone
-                before = namespaces.transmitted_bytes()
-                times[method].append(trainees[method].step())
-                wire_bytes[method].append(namespaces.transmitted_bytes() - before)
-                if (state := trainees[method].state) and state.last_step:
-                    logged_bytes[method].append(state.last_step.sent_bytes)
-        seconds[link] = {method: median(times[method]) for method in METHODS}
+        take_turns(trainees, results[link], arguments.repeats, is_slow=megabits == 100)
+        updating.updates.timing.measure_link()
+        for key in range(3):
+            seconds = [each.step(SYNC_EVERY) / SYNC_EVERY for each in (trainees[LIMIT], updating)]
+            results[link].seconds[LIMIT][-1 - key], results[link].seconds[UPDATES][-1 - key] = (
+                seconds
+            )
+            results[link].note_timing(UPDATES, updating.updates.timing)
     if dist.get_rank() == 0:
-        report(seconds, wire_bytes, logged_bytes, steps_needed)
+        report(results, steps_needed)
+        report_estimates(results)
+
+
+def take_turns(trainees: dict[str, Trainee], rounds: Rounds, repeats: int, is_slow: bool) -> None:
+    for trainee in trainees.values():
+        if trainee.state:
+            trainee.state.timing.measure_link()
+    for repeat in range(repeats):
+        for method in METHODS[:: -1 if repeat % 2 else 1]:
+            if is_slow and method in ("dense", "fp16") and repeat % 5:
+                continue  # seconds a step, and bound by the link alone
+            before = namespaces.transmitted_bytes()
+            rounds.seconds[method][repeat] = trainees[method].step()
+            rounds.wire_bytes[method].append(namespaces.transmitted_bytes() - before)
+            if (state := trainees[method].state) and state.last_step:
+                rounds.logged_bytes[method].append(state.last_step.sent_bytes)
+                rounds.note_timing(method, state.timing)
 
 
 def race_to_dense_loss(trainees: dict[str, Trainee], steps: int) -> dict[str, int | None]:
@@ -137,27 +188,54 @@ def race_to_dense_loss(trainees: dict[str, Trainee], steps: int) -> dict[str, in
     return {"dense": steps} | {m: trainees[m].steps_to_reach(loss, 2 * steps) for m in rivals}
 
 
-def report(
-    seconds: dict[str, dict[str, float]],
-    wire_bytes: dict[str, list[int]],
-    logged_bytes: dict[str, list[int]],
-    steps_needed: dict[str, int | None],
-) -> None:
+def report_estimates(results: dict[str, Rounds]) -> None:
+    rows = []
+    for link, rounds in results.items():
+        dense = rounds.added_ms("dense")
+        for method in OURS, OURS_SLOW, UPDATES:
+            wait, compute, estimate = map(
+                median, zip(*map(astuple, rounds.timings[method]), strict=True)
+            )
+            rows.append(
+                (
+                    link,
+                    method,
+                    median_and_quartiles(dense, decimals=0),
+                    f"{estimate:.0f} ({estimate / median(dense) - 1:+.0%})",
+                    median_and_quartiles(rounds.added_ms(method), decimals=0),
+                    f"{compute:.0f} + {wait:.0f}",
+                    "losing" if rounds.is_losing[method] else "",
+                )
+            )
+    header = ["Dense adds, ms", "Estimate", "The method adds", "Logged compute + wait", "Verdict"]
+    write_table("link_estimates", ["Link", "Method", *header], rows)
+
+
+def report(results: dict[str, Rounds], steps_needed: dict[str, int | None]) -> None:
+    def mean_mib(counts: Iterable[list[int]]) -> str:
+        return f"{fmean(every) / 2**20:.3f}" if (every := [*chain(*counts)]) else ""
+
     rows = [
         (
             method,
-            *(f"{1e3 * t[method]:.0f} ms, {t[method] / t[LIMIT]:.2f}x" for t in seconds.values()),
-            f"{fmean(wire_bytes[method]) / 2**20:.3f}",
-            f"{fmean(logged_bytes[method]) / 2**20:.3f}" if method in logged_bytes else "",
+            *(median_and_quartiles(rounds.ratios(method)) for rounds in results.values()),
+            mean_mib(rounds.wire_bytes[method] for rounds in results.values()),
+            mean_mib(rounds.logged_bytes[method] for rounds in results.values()),
         )
-        for method in METHODS
+        for method in METHODS[1:]
     ]
     write_table("link", ["Method", *LINKS, "MiB a step, interface", "MiB a step, logged"], rows)
+    limits = (f"{1e3 * rounds.median_seconds(LIMIT):.0f}" for rounds in results.values())
+    print(f"A step without communication took {', '.join(limits)} ms.")
 
     # The race falls within the default's denser start, so it is charged the slower step.
     charged = {method: OURS_EARLY if method == OURS else method for method in steps_needed}
     rows = [
-        (method, steps, *(f"{steps * t[charged[method]]:.0f} s" for t in seconds.values()))
+        (
+            method,
+            steps,
+            *(f"{steps * r.median_seconds(charged[method]):.0f} s" for r in results.values()),
+        )
         if steps
         else (method, f"over {2 * (steps_needed['dense'] or 0)}", *[""] * len(LINKS))
         for method, steps in steps_needed.items()
@@ -165,10 +243,10 @@ def report(
     write_table("time_to_loss", ["Method", "Steps to the dense loss", *LINKS], rows)
 
     figure = Figure(figsize=(9, 2.8), layout="constrained")
-    for axes, (link, times) in zip(
-        figure.subplots(1, 3, sharey=True), seconds.items(), strict=True
+    for axes, (link, rounds) in zip(
+        figure.subplots(1, 3, sharey=True), results.items(), strict=True
     ):
-        ratios = [times[method] / times[LIMIT] for method in METHODS]
+        ratios = [median(rounds.ratios(method)) for method in METHODS]
         colours = ["tab:blue" if method.startswith(OURS) else "silver" for method in METHODS]
         axes.bar_label(axes.barh(METHODS, ratios, color=colours), fmt=" %.2f")
         axes.set(title=link, xlabel="step time over the limit", xlim=(0, 1.25 * max(ratios)))
@@ -178,7 +256,7 @@ def report(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--repeats", type=int, default=21)
     parser.add_argument("--dense-steps", type=int, default=60, help="0 skips the race to a loss")
     parser.add_argument("--settling-steps", type=int, default=300)
     namespaces.run_in_both("benchmarks.link", parser, measure)

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 RESULTS = Path(__file__).parent / "results"
 
 
-def median_and_quartiles(ratios: Sequence[float]) -> str:
+def median_and_quartiles(ratios: Sequence[float], decimals: int = 2) -> str:
     low, _, high = quantiles(ratios, method="inclusive")
-    return f"{median(ratios):.2f} ({low:.2f} to {high:.2f})"
+    return f"{median(ratios):.{decimals}f} ({low:.{decimals}f} to {high:.{decimals}f})"
 
 
 def write_table(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -58,9 +58,6 @@ def main() -> None:
         parser.error("--steps must be at least 1")
     train, held_out = split_passages(byte_tokens(read_text(arguments.text)), CONTEXT, HELD_OUT)
 
-    precision = LossScalingPrecision(growth_interval=25)  # short, so that the demo meets overflows
-    activations = ActivationCheckpointing(memory_budget="70%")
-    compression = GradientCompression()
     history = ValidationHistory()
     gpus = torch.cuda.device_count()
     disable_possible_user_warnings()
@@ -69,8 +66,13 @@ def main() -> None:
         accelerator="cuda" if gpus else "cpu",
         devices=min(gpus, 2) or 2,
         strategy="ddp",
-        plugins=[precision],
-        callbacks=[GradientAccumulator(WINDOW, weight="tokens"), activations, compression, history],
+        plugins=[LossScalingPrecision(growth_interval=25)],  # short, so that it meets overflows
+        callbacks=[
+            GradientAccumulator(WINDOW, weight="tokens"),
+            ActivationCheckpointing(memory_budget="70%"),
+            GradientCompression(),
+            history,
+        ],
         logger=TensorBoardLogger(arguments.logs, "demo", default_hp_metric=False),
         log_every_n_steps=2,
         max_epochs=1,
@@ -87,16 +89,9 @@ def main() -> None:
     trainer.fit(LanguageModel(context=CONTEXT), *loaders)
 
     if trainer.is_global_zero:
-        plan, taken = activations.plan, precision.total_steps - precision.skipped_steps
-        network = compression.state.summary() if compression.state else "one GPU, nothing to send"
         print(
-            f"\nValidation loss    {history.losses[0]:.2f} -> {history.losses[-1]:.2f}\n"
-            f"Steps              {taken} taken, {precision.skipped_steps} skipped\n"
-            f"Loss scale         {precision.loss_scale:g}\n"
-            f"Activation memory  {plan.measured_peak / 2**20:.2f} MiB at the peak, against "
-            f"{plan.unwrapped_peak / 2**20:.2f} MiB without checkpointing\n"
-            f"Network            {network}\n\n"
-            f"See the charts:    {Path(sys.executable).with_name('tensorboard')} "
+            f"\nValidation loss: {history.losses[0]:.2f} -> {history.losses[-1]:.2f}\n"
+            f"See the charts:  {Path(sys.executable).with_name('tensorboard')} "
             f"--logdir {arguments.logs}"
         )
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         GradientCompression,
         LossScalingPrecision,
         UpdateCompression,
+        summary,
     )
 else:
     __getattr__ = lazy_names(
@@ -33,6 +34,7 @@ else:
         GradientCompression="trainer",
         LossScalingPrecision="trainer",
         UpdateCompression="trainer",
+        summary="trainer",
     )
 load_trainer_with_lightning()
 
@@ -54,6 +56,7 @@ __all__ = [
     "checkpoint_modules",
     "compress_gradients",
     "compress_updates",
+    "summary",
     "threshold_hook",
 ]
 

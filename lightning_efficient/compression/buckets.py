@@ -33,7 +33,8 @@ class BackwardPass:
     def add(self, bucket: GradBucket, is_last: bool) -> torch.futures.Future[Tensor]:
         """Take a bucket. Its future completes in ``complete``."""
         buffer, transport = bucket.buffer(), self._transport
-        self.dense_bytes += transport.dense_bytes(buffer)
+        self.dense_bytes += (dense_bytes := transport.dense_bytes(buffer))
+        transport.stopwatch.bucket_is_ready(len(self._results), dense_bytes)
         if buffer.is_sparse:
             buffer = transport.sum_sparse(buffer / transport.world_size)
             self._uncompressed.append((buffer.values(), None))
@@ -60,7 +61,7 @@ class BackwardPass:
         checks = []
         for mean, work in self._uncompressed:
             if work is not None:
-                work.wait()
+                self._transport.wait(work)
             checks.append(mean.isfinite().all().to(self._transport.device))
         # The means are equal on all ranks, and so is the answer.
         return self._compressor.finish(not checks or bool(torch.stack(checks).all()))

@@ -74,7 +74,8 @@ class Compressor:
         self._settings, self._spikes = settings, spikes or SpikeClip(None, 0)
         trained = {name: each for name, each in parameters.items() if each.requires_grad}
         device = next(iter((trained or parameters).values()), torch.empty(0)).device
-        self.transport, self.shards = Transport(group, device), Transport(shard_group, device)
+        self.transport = Transport(group, device)
+        self.shards = Transport(shard_group, device, self.transport.stopwatch)
         self.residuals = Residuals(
             parameters, relative, self.transport, buffers_move=shard_group is not None
         )

@@ -125,7 +125,7 @@ class ShardedGradients:
         self._compressor.begin()
         buffers, transport = [self._buffer(name) for name in used], self._transport
         for work in [transport.start_reduce(each.div_(transport.world_size)) for each in buffers]:
-            work.wait()
+            transport.wait(work)
         own = [each.isfinite().all().to(transport.device) for each in buffers]
         is_finite = self._compressor.shards.table(torch.stack(own).tolist()).all(axis=0)
         for buffer in () if is_finite.all() else buffers:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_efficient import _private
 from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
+from lightning_efficient._private_fsdp import local
 from lightning_efficient._sharding import named_parameters
 from lightning_efficient.compression.buckets import BackwardPass
 from lightning_efficient.compression.codec import Encoding
@@ -31,6 +32,7 @@ from lightning_efficient.compression.saving import FORMAT_VERSION, checked_state
 from lightning_efficient.compression.settings import Momentum, check_settings
 from lightning_efficient.compression.shards import Shards, meet_all_ranks
 from lightning_efficient.compression.spikes import SpikeClip
+from lightning_efficient.compression.timing import Timekeeper
 from lightning_efficient.compression.traffic import Traffic, summarize
 
 _DECLARED_AS = "Gradient compression"
@@ -65,6 +67,7 @@ class CompressionState:
             include those of saves since the step before.
         dense_bytes: What a dense all-reduce would have sent from this rank; compare ``sent_bytes``.
         non_finite_parameters: The parameters that made the latest step non-finite on any rank.
+        timing: The time of the ``latest`` step and the ``mean``, beside dense DDP's.
     """
 
     def __init__(
@@ -137,6 +140,8 @@ class CompressionState:
             shard_group=None if sharding is None else sharding.shard_group,
         )
         self._everyone = everyone or self._compressor.transport
+        size = self._model_bytes if sharding is None else sum(local(p).nbytes for p in trained)
+        self.timing = Timekeeper(_DECLARED_AS, self._compressor.transport, self._everyone, size)
 
         self.last_step: Traffic | None = None
         self.non_finite_parameters: list[str] = []
@@ -156,6 +161,7 @@ class CompressionState:
         if self._shards is not None:
             self._gradients = ShardedGradients(self._compressor, trainable, self._shards.stand_ins)
             self._replicas = ReplicaHook(module, self._after_sharded_backward)
+            self.timing.watch_backward(module, trained)
         if not idle:
             self._context.declare_memory(_DECLARED_AS, self._footprint)
 
@@ -228,7 +234,7 @@ class CompressionState:
 
     def detach(self) -> None:
         """Let go of the parameters and the optimizers, once the model is no longer trained."""
-        for hooks in (self._betas, self._guard, self._replicas, *self._handles):
+        for hooks in (self._betas, self._guard, self._replicas, self.timing, *self._handles):
             if hooks is not None:
                 hooks.remove()
         self._context.overflow_sources = ()
@@ -242,12 +248,14 @@ class CompressionState:
         if self.last_step is None:
             self._seen_tensors += len(bucket.parameters())
         is_last = bucket.is_last() or self._seen_tensors == self._tensors
-        future = backward.add(bucket, is_last)
-        if is_last:
-            self._record(backward.finish(), backward.dense_bytes)
-            backward.complete()
-        else:
+        with self._compressor.transport.stopwatch.working():
+            future = backward.add(bucket, is_last)
+            outcome = backward.finish() if is_last else None
+        if outcome is None:
             self._backward = backward
+        else:
+            self._record(outcome, backward.dense_bytes)
+            backward.complete()
         return future
 
     def all_ranks_call(self) -> bool:
@@ -314,11 +322,13 @@ class CompressionState:
     def _reduce_shards(self, *, dense: bool) -> None:
         assert self._used is not None
         gradients, self._is_put_off, self._bytes_at_begin = self._gradients, False, self.sent_bytes
-        if not (used := gradients.used_by_any_replica(self._used)):
-            return
-        self._used.clear()
-        self._used |= {name: self._parameters[name] for name in used}
-        outcome = gradients.average(used) if dense else gradients.compress(used, self._loss_scale())
+        with self._compressor.transport.stopwatch.working():
+            if not (used := gradients.used_by_any_replica(self._used)):
+                return
+            self._used.clear()
+            self._used |= {name: self._parameters[name] for name in used}
+            scale = self._loss_scale()
+            outcome = gradients.average(used) if dense else gradients.compress(used, scale)
         self._record(outcome, gradients.dense_bytes(used))
 
     def _loss_scale(self) -> Tensor | float:
@@ -331,6 +341,8 @@ class CompressionState:
     def _record(self, outcome: Outcome | Overflow, dense_bytes: int) -> None:
         self.dense_bytes += dense_bytes
         self._has_overflowed = isinstance(outcome, Overflow)
+        is_warmup = self.steps <= self.settings.warmup_steps
+        self.timing.end_lap(0 if self._has_overflowed else 1, dense_bytes, is_warmup=is_warmup)
         if isinstance(outcome, Overflow):
             self.non_finite_parameters = [*outcome.parameters]
             self._reported_bytes += self.sent_bytes - self._bytes_at_begin

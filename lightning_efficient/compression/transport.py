@@ -16,17 +16,24 @@ from torch import Tensor
 
 from lightning_efficient.compression.codec import Messages
 from lightning_efficient.compression.layout import Array, to_device
+from lightning_efficient.compression.stopwatch import Stopwatch, clock_of
 
 _ROLL_CALL_SECONDS = 10.0
 _PATIENCE = timedelta(minutes=30)  # as long as a collective waits by default
 
 
 class Transport:
-    """A process group, and a count of the bytes that this rank has sent through it."""
+    """A process group, with a count of the bytes that this rank has sent, and of its waits."""
 
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        device: torch.device,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
         """Without a group, this process is alone and only ``handshake`` and ``table`` work."""
         self._group, self.device = group, device
+        self.stopwatch = stopwatch or Stopwatch(clock_of(device))
         self.rank, self.world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.is_peer: Array = np.arange(self.world_size) != self.rank
         self.peers = to_device(self.is_peer.nonzero()[0], device)
@@ -37,6 +44,15 @@ class Transport:
     def sent_bytes(self) -> int:
         """The bytes sent since the handshake."""
         return self._sent_bytes
+
+    def uncounted(self) -> "Transport":
+        """The same ranks, for traffic that is no part of training."""
+        return Transport(self._group, self.device)
+
+    def wait(self, work: dist.Work) -> None:
+        """Wait for a collective, on the stopwatch. Raises if a peer has died."""
+        with self.stopwatch.waiting():
+            work.wait()
 
     def dense_bytes(self, tensor: Tensor) -> int:
         """What each rank sends in a ring all-reduce of ``tensor``."""
@@ -54,7 +70,7 @@ class Transport:
     def any(self, flags: list[bool]) -> Tensor:
         """For each flag, whether any rank raised it, as bytes on the device."""
         tensor = to_device(np.array(flags, np.uint8), self.device)
-        self.start_reduce(tensor, dist.ReduceOp.MAX).wait()
+        self.wait(self.start_reduce(tensor, dist.ReduceOp.MAX))
         return tensor
 
     def swap_rows(self, rows: Tensor) -> Tensor:
@@ -62,7 +78,8 @@ class Transport:
         rows = rows.to(self.device).contiguous()
         received = torch.empty_like(rows)
         self._sent_bytes += rows[0].nbytes * (self.world_size - 1)
-        dist.all_to_all_single(received, rows, group=self._group)
+        with self.stopwatch.waiting():
+            dist.all_to_all_single(received, rows, group=self._group)
         return received
 
     def table(self, numbers: ArrayLike) -> Array:
@@ -82,7 +99,7 @@ class Transport:
         own = np.full(self.world_size, len(data))
         lengths = self.swap_rows(torch.from_numpy(own)).cpu().numpy()
         received, work = self.start_swap(data.repeat(self.world_size), own, lengths)
-        work.wait()
+        self.wait(work)
         return received, lengths.tolist()
 
     def handshake(self, value: Any) -> list[Any]:
@@ -175,7 +192,7 @@ class Transfer:
     def wait(self) -> None:
         """Leave no collective unfinished. Raises if a peer has died."""
         while self._works:
-            self._works.pop().wait()
+            self._transport.wait(self._works.pop())
 
     def receive(self) -> tuple[Tensor, Array]:
         """The words that arrived, and where each rank's message starts in them."""

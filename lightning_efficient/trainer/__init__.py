@@ -8,6 +8,7 @@ from lightning_efficient.trainer.accumulation import GradientAccumulator
 from lightning_efficient.trainer.activations import ActivationCheckpointing
 from lightning_efficient.trainer.compression import GradientCompression
 from lightning_efficient.trainer.precision import LossScalingPrecision
+from lightning_efficient.trainer.reporting import summary
 from lightning_efficient.trainer.updates import UpdateCompression
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "GradientCompression",
     "LossScalingPrecision",
     "UpdateCompression",
+    "summary",
 ]

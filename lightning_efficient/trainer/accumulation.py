@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -10,12 +11,12 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_efficient._arguments import check_flag, check_integer
-from lightning_efficient._context import unwrap
+from lightning_efficient._context import context_of, unwrap
 from lightning_efficient._format import Expected, OrNone, check_entries, check_format
 from lightning_efficient.accumulation.loop import refuse_static_graph
 from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
 from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
-from lightning_efficient.accumulation.splitting import Split
+from lightning_efficient.accumulation.splitting import Split, count_samples
 from lightning_efficient.accumulation.weights import Weight, check_weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import _private, reporting
@@ -42,11 +43,13 @@ class GradientAccumulator(Callback):
             arrays and lists with one row for each sample.
         reduce_scatter: Under FSDP2, "micro_batch" keeps only a shard of each gradient, and "window"
             keeps them whole, to send them once.
+        enable_summary: False, on any piece, prints no table when ``fit`` ends.
     """
 
     _micro_batch_size: int | Literal["auto"] | None = None  # older pickles lack these three
     _split: Split | None = None
     _reduce_scatter: ReduceScatter = "micro_batch"
+    _samples: int | None = None  # in a micro-batch of this run: 0 if unknown, None before the first
     _plain_function = "accumulate(model, micro_batches, loss_fn)"
     _charts: ClassVar[Charts] = {
         "Accumulation": {
@@ -65,7 +68,9 @@ class GradientAccumulator(Callback):
         micro_batch_size: int | Literal["auto"] | None = None,
         split: Split | None = None,
         reduce_scatter: ReduceScatter = "micro_batch",
+        enable_summary: bool = True,
     ) -> None:
+        self._enable_summary = check_flag("enable_summary", enable_summary)
         self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
         self._normalize = check_flag("normalize", normalize)
         self._weight = check_weight(weight)
@@ -102,6 +107,7 @@ class GradientAccumulator(Callback):
             passes = self._micro_batch_size, self._split, self._reduce_scatter
             self._run = WindowDriver(trainer, self._normalize, self._weight, *passes)
             self._set_length(epoch=0)
+            self._samples = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check the DDP wrapper or the sharding, which exist by now."""
@@ -139,9 +145,18 @@ class GradientAccumulator(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Protect a window that missed its step."""
-        if self._run is not None:
-            self._run.end_batch()
+        """Protect a window that missed its step, and note the size of the micro-batch."""
+        if self._run is None:
+            return
+        self._run.end_batch()
+        if (splitter := self._run.splitter) is not None:
+            # Unless a limit is in force, a smaller batch is only the last of its epoch.
+            is_limited = splitter.size or context_of(pl_module).planned_part_size
+            self._samples = max(splitter.last_size, 0 if is_limited else self._samples or 0)
+        elif self._samples is None:
+            self._samples = 0
+            with suppress(Exception):  # a batch may be anything, and this is only for the summary
+                self._samples = count_samples(batch, None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Share an open window while all ranks are here, so that one alone can save it later."""
@@ -150,6 +165,10 @@ class GradientAccumulator(Callback):
                 f"Training ended inside a window, without notice, so its {left} micro-batches were "
                 "not applied. A checkpoint holds them, and applies them when it is resumed."
             )
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Report the summary."""
+        reporting.report_summary(trainer, self)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the Trainer as it was found."""
@@ -189,6 +208,12 @@ class GradientAccumulator(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_run": None}
+
+    def _figures(self, trainer: Trainer) -> dict[str, float]:
+        if self._samples is None:
+            return {}
+        size = {"micro_batch_size": self._samples} if self._samples else {}
+        return {**size, "accumulation_steps": trainer.accumulate_grad_batches}
 
     def _set_length(self, epoch: int) -> None:
         if self._run is not None and self._schedule is not None:

@@ -37,6 +37,7 @@ class ActivationCheckpointing(Callback):
         measure: Rehearse without a budget too, to fill in the plan's peaks.
         verify: On the first steps and after each new plan, raise if a block's second run differs
             from its first.
+        enable_summary: False, on any piece, prints no table when ``fit`` ends.
     """
 
     _plain_function = "checkpoint_modules(model, memory_budget=..., step=...)"
@@ -48,6 +49,7 @@ class ActivationCheckpointing(Callback):
     }
 
     _first_step = 0
+    _largest: Plan | None = None  # that of the batch that needs the most memory
 
     def __init__(
         self,
@@ -57,7 +59,9 @@ class ActivationCheckpointing(Callback):
         device_memory: int | float | str | None = None,
         measure: bool = False,
         verify: bool = True,
+        enable_summary: bool = True,
     ) -> None:
+        self._enable_summary = check_flag("enable_summary", enable_summary)
         self._selectors = check_modules(modules)
         self._budget = check_budget(memory_budget, device_memory)
         self._rehearses = check_flag("measure", measure) or self._budget is not None
@@ -88,7 +92,7 @@ class ActivationCheckpointing(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Wrap the blocks of the finished model."""
         handle = self._wrap(pl_module)
-        self.plan = None if self._rehearses else handle.plan
+        self.plan, self._largest = None if self._rehearses else handle.plan, None
         if self._rehearses:
             handle.check_can_plan()
             plan_batch = functools.partial(self._plan_batch, trainer, handle)
@@ -115,6 +119,10 @@ class ActivationCheckpointing(Callback):
         if self._rehearses:
             scalars["times_planned"] = self._handle.times_planned
         reporting.report(trainer, {f"activations/{tag}": value for tag, value in scalars.items()})
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Report the summary."""
+        reporting.report_summary(trainer, self)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Restore the model."""
@@ -143,6 +151,20 @@ class ActivationCheckpointing(Callback):
         if handle.plan_for(functools.partial(_run_step, trainer, batch_idx), batch, loop=loop):
             reporting.report_text(trainer, "activations/plan", str(handle.plan))
         self.plan = handle.plan if handle.times_planned else None
+        self._largest = max(self.plan, self._largest, key=_unwrapped_peak)
+
+    def _figures(self, trainer: Trainer) -> dict[str, float]:
+        if self._handle is None or self.plan is None:
+            return {}
+        plan = self._largest or self._handle.plan
+        figures = {
+            "blocks": float(len(plan.choices)),
+            "checkpointed_modules": len(plan.checkpointed_modules),
+        }
+        peak = plan.predicted_peak if plan.is_estimated else plan.measured_peak
+        if peak is not None and plan.unwrapped_peak:
+            figures |= {"peak_mib": peak / MIB, "unwrapped_peak_mib": plan.unwrapped_peak / MIB}
+        return figures
 
     def _wrap(self, pl_module: LightningModule) -> CheckpointHandle:
         self._unwrap()
@@ -154,6 +176,10 @@ class ActivationCheckpointing(Callback):
         if self._handle is not None:
             self._handle.remove()
         self._handle = None
+
+
+def _unwrapped_peak(plan: Plan | None) -> int:
+    return -1 if plan is None else plan.unwrapped_peak or 0
 
 
 def _check_step_can_be_rehearsed(pl_module: LightningModule) -> None:

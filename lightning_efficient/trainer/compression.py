@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_efficient._arguments import check_flag
 from lightning_efficient._format import check_format
 from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient._patches import Patches
@@ -22,6 +24,7 @@ from lightning_efficient.compression.saving import FORMAT_VERSION, OWNER
 from lightning_efficient.compression.settings import Momentum, check_settings
 from lightning_efficient.compression.state import CompressionState
 from lightning_efficient.compression.traffic import Traffic
+from lightning_efficient.compression.updates.handle import UpdateHandle
 from lightning_efficient.trainer import _private, reporting, run
 from lightning_efficient.trainer.namespaces import Callback, Charts, rank_zero_info, rank_zero_warn
 
@@ -45,6 +48,7 @@ class GradientCompression(Callback):
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
         max_norm: The norm to which you clip gradients, if you do so past Lightning's
             ``gradient_clip_val`` and ``clip_gradients``. A rank clips its own spikes to suit.
+        enable_summary: False, on any piece, prints no table when ``fit`` ends.
 
     Attributes:
         state: The hook's ``CompressionState`` once ``fit`` has started on several replicas.
@@ -57,6 +61,11 @@ class GradientCompression(Callback):
             "Fraction of entries sent": ["compression/density"],
             "Threshold": ["compression/threshold"],
             "Residual norm": ["compression/residual_norm"],
+            "Milliseconds a step": [
+                "compression/wait_ms",
+                "compression/compute_ms",
+                "compression/dense_wait_ms",
+            ],
         }
     }
 
@@ -71,7 +80,9 @@ class GradientCompression(Callback):
         momentum: Momentum = "auto",
         kernels: KernelName = "auto",
         max_norm: float | None = None,
+        enable_summary: bool = True,
     ) -> None:
+        self._enable_summary = check_flag("enable_summary", enable_summary)
         self._settings = check_settings(
             threshold, relative, encoding, warmup_steps, residual_clip, momentum, kernels, max_norm
         )
@@ -169,11 +180,14 @@ class GradientCompression(Callback):
         if self.state.last_step is None or not reporting.is_reported(trainer):
             return
         # Of the latest clean step, so that a skip draws no spike.
-        report_traffic(trainer, self.state.last_step, self.state.residual_norm())
+        report_traffic(trainer, self.state.last_step, self.state)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.state is not None and self.state.sent_bytes:
             reporting.report_text(trainer, "compression/summary", self.state.summary())
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        reporting.report_summary(trainer, self)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._unhook()
@@ -215,6 +229,9 @@ class GradientCompression(Callback):
             "_patches": Patches(),
         }
 
+    def _figures(self, trainer: Trainer) -> dict[str, float]:
+        return traffic_figures(self.state)
+
     def _unhook(self) -> None:
         if self.state is not None:
             self.state.detach()
@@ -238,16 +255,30 @@ class GradientCompression(Callback):
             rank_zero_info(message)
 
 
-def report_traffic(trainer: Trainer, traffic: Traffic, residual_norm: float) -> None:
+def report_traffic(
+    trainer: Trainer, traffic: Traffic, source: CompressionState | UpdateHandle
+) -> None:
     """Log the tags that both kinds of compression have."""
     scalars = {
         "compression/threshold": traffic.threshold,
         "compression/density": traffic.density,
         "compression/ratio": traffic.ratio,
         "compression/sent_mib": traffic.sent_bytes / _MIB,
-        "compression/residual_norm": residual_norm,
+        "compression/residual_norm": source.residual_norm(),
     }
+    if timing := source.timing.latest:
+        scalars |= {f"compression/{name}": ms for name, ms in asdict(timing).items()}
     reporting.report(trainer, scalars)
+
+
+def traffic_figures(source: CompressionState | UpdateHandle | None) -> dict[str, float]:
+    """The part of the summary that both kinds of compression have."""
+    if source is None or not source.dense_bytes:
+        return {}
+    figures = {"sent_mib": source.sent_bytes / _MIB, "dense_mib": source.dense_bytes / _MIB}
+    if (mean := source.timing.mean) and (link := source.timing.link):
+        figures |= asdict(mean) | {"link_mbit_per_s": 8e-6 * link.bytes_a_second}
+    return figures
 
 
 def _clear_unoptimized_gradients(trainer: Trainer) -> None:

@@ -24,10 +24,20 @@ _StandaloneCallback: Any = STANDALONE.Callback if STANDALONE else object
 _StandalonePrecision: Any = STANDALONE.plugins.Precision if STANDALONE else object
 
 
-class Callback(pl.Callback, _StandaloneCallback):  # type: ignore[misc]
-    """A callback for a Trainer of either namespace, which refuses to sit idle under Fabric."""
+class Piece:
+    """What the callbacks and the plugin show to ``reporting``."""
 
     _charts: ClassVar[Charts] = {}
+    _enable_summary = True
+
+    def _figures(self, trainer: pl.Trainer) -> dict[str, float]:
+        """This piece's part of the summary. It must not communicate."""
+        return {}
+
+
+class Callback(Piece, pl.Callback, _StandaloneCallback):  # type: ignore[misc]
+    """A callback for a Trainer of either namespace, which refuses to sit idle under Fabric."""
+
     _plain_function: ClassVar[str]  # the call that does the same without a Trainer
 
     def on_exception(
@@ -45,10 +55,8 @@ class Callback(pl.Callback, _StandaloneCallback):  # type: ignore[misc]
         _refuse_fabric(self, self._plain_function)
 
 
-class Precision(pl.plugins.Precision, _StandalonePrecision):  # type: ignore[misc]
+class Precision(Piece, pl.plugins.Precision, _StandalonePrecision):  # type: ignore[misc]
     """A precision plugin for a Trainer of either namespace."""
-
-    _charts: ClassVar[Charts] = {}
 
     def convert_output(self, data: Any) -> NoReturn:
         """Refuse Fabric, which alone calls this, after each forward pass."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from lightning_efficient._arguments import check_flag
 from lightning_efficient._context import context_of
 from lightning_efficient._patches import Patches
 from lightning_efficient._selectors import Selectors, check_selectors
@@ -40,6 +41,7 @@ class LossScalingPrecision(Precision, Counted):
         dynamic: False keeps the scale fixed. Overflowed steps are still skipped and counted.
         max_consecutive_skips: One more skip in a row raises ``LossScaleError``.
         fp32_modules: Module classes or name globs that run outside autocast.
+        enable_summary: False, on any piece, prints no table when ``fit`` ends.
     """
 
     _charts: ClassVar[Charts] = {
@@ -63,8 +65,10 @@ class LossScalingPrecision(Precision, Counted):
         dynamic: bool = True,
         max_consecutive_skips: int = 100,
         fp32_modules: Selectors = (),
+        enable_summary: bool = True,
     ) -> None:
         super().__init__()
+        self._enable_summary = check_flag("enable_summary", enable_summary)
         self.precision = precision
         self._make_scaler = partial(
             LossScaler,
@@ -124,6 +128,7 @@ class LossScalingPrecision(Precision, Counted):
         trainer = self._trainer
         if trainer and trainer.state.fn == "fit" and not trainer.interrupted and self.total_steps:
             reporting.report_text(trainer, "precision/summary", str(self.statistics()))
+            reporting.report_summary(trainer, self)  # a plugin has no `on_fit_end`
         self._disconnect()
 
     @contextmanager
@@ -198,6 +203,11 @@ class LossScalingPrecision(Precision, Counted):
             state := checkpoint.get("LossScalingPrecision") or checkpoint.get("MixedPrecision")
         ):
             self.load_state_dict(state)
+
+    def _figures(self, trainer: Trainer) -> dict[str, float]:
+        counts = self.statistics()
+        figures = {"steps": counts.total_steps, "skipped_steps": counts.skipped_steps}
+        return {**figures, "loss_scale": counts.loss_scale} if counts.total_steps else {}
 
     def _move_scaler_to(self, module: nn.Module) -> None:
         state = self._scaler.state_dict() | {"buffers": None}  # a new run starts a new window

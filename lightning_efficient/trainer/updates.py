@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer, callbacks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_efficient._arguments import check_flag
 from lightning_efficient._format import check_format
 from lightning_efficient._patches import Patches
 from lightning_efficient.compression.codec import Encoding
@@ -18,7 +19,11 @@ from lightning_efficient.compression.updates.handle import UpdateHandle
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, OWNER
 from lightning_efficient.compression.updates.settings import SYNC_EVERY, check_update_settings
 from lightning_efficient.trainer import _private, reporting, run
-from lightning_efficient.trainer.compression import GradientCompression, report_traffic
+from lightning_efficient.trainer.compression import (
+    GradientCompression,
+    report_traffic,
+    traffic_figures,
+)
 from lightning_efficient.trainer.namespaces import (
     Callback,
     Charts,
@@ -44,6 +49,7 @@ class UpdateCompression(Callback):
         momentum: "auto" lowers the optimizer's learning rate and momentum to suit the outer rate,
             during each update only. "keep" never touches an optimizer.
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
+        enable_summary: False, on any piece, prints no table when ``fit`` ends.
 
     Attributes:
         handle: The ``UpdateHandle`` once ``fit`` has started on several ranks.
@@ -63,7 +69,9 @@ class UpdateCompression(Callback):
         encoding: Encoding = "exponent",
         momentum: Momentum = "auto",
         kernels: KernelName = "auto",
+        enable_summary: bool = True,
     ) -> None:
+        self._enable_summary = check_flag("enable_summary", enable_summary)
         self._settings = check_update_settings(
             threshold, sync_every, outer_lr, outer_momentum, overlap, encoding, momentum, kernels
         )
@@ -155,11 +163,14 @@ class UpdateCompression(Callback):
                 "stay as they are. momentum='keep' turns this off."
             )
         if reporting.is_reported(trainer) and (traffic := handle.last_step):
-            report_traffic(trainer, traffic, handle.residual_norm())
+            report_traffic(trainer, traffic, handle)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.handle is not None and self.handle.dense_bytes:
             reporting.report_text(trainer, "compression/summary", self.handle.summary())
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        reporting.report_summary(trainer, self)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._patches.restore()
@@ -199,6 +210,9 @@ class UpdateCompression(Callback):
         """A process group cannot be pickled, so a copy starts without the last run."""
         dropped = dict.fromkeys(("handle", "_earlier", "_trainer", "_module"))
         return self.__dict__ | dropped | {"_is_fitting": False, "_patches": Patches()}
+
+    def _figures(self, trainer: Trainer) -> dict[str, float]:
+        return traffic_figures(self.handle)
 
     def _synchronized(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self.handle is not None

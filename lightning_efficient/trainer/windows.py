@@ -83,6 +83,11 @@ class WindowDriver:
         self._patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
         self._patches.wrap(_private.optimization_loop(trainer), _private.STEP_RESULT, self._result)
 
+    @property
+    def splitter(self) -> Splitter | None:
+        """What cuts batches into parts, if anything does."""
+        return self._splitter
+
     def module_in_training(self) -> LightningModule | None:
         """The module, or None once the Trainer has gone on to another stage."""
         return self._module if self._trainer.state.fn == "fit" else None

@@ -20,6 +20,7 @@ from lightning_efficient._private_fsdp import held_gradients
 from lightning_efficient.compression.optimizers import as_optimizers
 from lightning_efficient.compression.override import innermost
 from lightning_efficient.compression.parameters import reducible
+from lightning_efficient.compression.timing import Timekeeper
 from lightning_efficient.compression.traffic import Traffic, summarize
 from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates import agreement, isolation
@@ -65,12 +66,12 @@ class UpdateHandle:
         sharding = self._context.look_for_sharding(_NAME)
         self._group = isolation.find_group(model, process_group)
         device = accelerator_of(self._parameters.values())
-        self._replica = side_group = None
+        side_group = None
         if self._group is not None:
             isolation.refuse_conflicts(model, optimizers)
             side_group = isolation.take_side_group(self._group)
-            self._replica = Replica(sharding, device) if sharding else None
         self._side_group, self._transport = side_group, Transport(side_group, device)
+        self._replica = Replica(sharding, self._transport) if sharding and side_group else None
         kinds = [type(inner).__name__ for each in optimizers for inner in innermost(each)]
         shard_group = self._replica.transport if self._replica else None
         self._link = Link(settings, self._transport, self._parameters.values(), kinds, shard_group)
@@ -81,6 +82,7 @@ class UpdateHandle:
         self._equalize(self._module, self._ignored, average=False)
         self._loops.watch(optimizers)
         self._is_open = True
+        self.timing.watch_backward(self._module, self._parameters.values())
         if ddp is not None:
             isolation.silence(ddp, self._patches)
         if self._replica:
@@ -135,6 +137,11 @@ class UpdateHandle:
         largest = max(parts, key=lambda each: each.dense_bytes)
         density = sum(each.density * each.dense_bytes for each in parts) / dense
         return Traffic(largest.threshold, density, sum(each.sent_bytes for each in parts), dense)
+
+    @property
+    def timing(self) -> Timekeeper:
+        """The time a step of the ``latest`` exchange and the ``mean``, beside dense DDP's."""
+        return self._link.timing
 
     def residual_norm(self) -> float:
         """How far this rank's weights were from the shared ones at the latest exchange."""
@@ -260,6 +267,7 @@ class UpdateHandle:
         if self._group and self._side_group and self._is_paused:
             isolation.return_side_group(self._group, self._side_group)
         self._loops.unwatch()
+        self.timing.remove()
         for hook in self._load_hooks:
             hook.remove()
         self._patches.restore()

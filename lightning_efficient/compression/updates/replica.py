@@ -27,9 +27,10 @@ class Replica:
         transport: Inside the shard group. Its bytes are not counted: they cross no slow link.
     """
 
-    def __init__(self, sharding: Sharding, device: torch.device) -> None:
-        self._sharding, self.transport = sharding, Transport(sharding.shard_group, device)
-        self.mesh = sharding.mesh
+    def __init__(self, sharding: Sharding, between_replicas: Transport) -> None:
+        device, stopwatch = between_replicas.device, between_replicas.stopwatch
+        self.transport = Transport(sharding.shard_group, device, stopwatch)
+        self._sharding, self.mesh = sharding, sharding.mesh
 
     def equalize(self, module: nn.Module, *, average: bool) -> None:
         """Agree on what each rank holds whole, such as BatchNorm's statistics."""

@@ -102,7 +102,7 @@ class Round:
 
     def wait(self) -> None:
         """Leave no collective unfinished. Raises if a peer has died."""
-        self._work.wait()
+        self._transport.wait(self._work)
 
     def receive(self) -> list[Entries]:
         """For each part, what all senders selected from it."""

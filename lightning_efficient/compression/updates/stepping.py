@@ -1,5 +1,6 @@
 """Following the user's optimizers, so that each outer loop hears of every step exactly once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ class OuterLoops:
         self._hooks: list[RemovableHandle] = []
         self._override = StepOverride(self._changes)
         self._stepping: OuterLoop | None = None
+        self._lap_steps, self._lap_dense_bytes = Counter[OuterLoop](), 0
 
     def __iter__(self) -> Iterator[OuterLoop]:
         return iter(self._loops)
@@ -113,16 +115,27 @@ class OuterLoops:
             return
         self._stepping = loop
         self._on_step()
-        for other in self._loops:
-            if other is not loop and other.has_aside(loop.optimizer):
-                other.take_up()
-        loop.before_step()
+        with self._link.transport.stopwatch.working():
+            for other in self._loops:
+                if other is not loop and other.has_aside(loop.optimizer):
+                    other.take_up()
+            loop.before_step()
 
     @torch.no_grad()
     def _after_step(self, loop: OuterLoop, *_: object) -> None:
         if self._stepping is loop:  # once, though a subclass's step may run its base class's hooks
-            self._stepping = None
-            loop.after_step()
+            self._stepping, before = None, loop.dense_bytes
+            with self._link.transport.stopwatch.working():
+                loop.after_step()
+            self._time_step(loop, loop.dense_bytes - before)
+
+    def _time_step(self, loop: OuterLoop, dense_bytes: int) -> None:
+        """A lap is ``sync_every`` steps of the busiest optimizer, and so holds one exchange."""
+        self._lap_steps[loop] += 1
+        self._lap_dense_bytes += dense_bytes
+        if self._lap_steps[loop] >= self._link.settings.sync_every:
+            self._link.timing.end_lap(self._lap_steps[loop], self._lap_dense_bytes)
+            self._lap_steps, self._lap_dense_bytes = Counter(), 0
 
     def _changes(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:
         loop = self._loops_of[optimizer][0]

@@ -1,0 +1,170 @@
+"""The time that compression takes, beside what dense DDP would have waited on the same link."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_efficient import _private_fsdp as fsdp
+from lightning_efficient.compression.link_speed import BUCKET_BYTES, LinkSpeed, measure_link
+from lightning_efficient.compression.stopwatch import Lap, Reading, Stopwatch
+from lightning_efficient.compression.transport import Transport
+
+_LOG = logging.getLogger(__name__)
+
+_SETTLING_STEPS = 20  # which compile kernels and calibrate thresholds
+_FIRST_BUCKET_BYTES = 2**20  # as in DDP
+# A verdict needs this much evidence, and this share of laps that lose by more than the estimate
+# may be wrong. A count, because one pause of the machine would decide a mean.
+_FEWEST_STEPS, _FEWEST_LAPS, _LOSING_SHARE, _MARGIN = 10, 3, 0.8, 1.25
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One rank's milliseconds in one step.
+
+    Attributes:
+        wait_ms: Waiting for the network, and for slower ranks.
+        compute_ms: The rest of compression's work: selecting, encoding and decoding.
+        dense_wait_ms: An estimate of what dense DDP would have waited, for slower ranks too.
+    """
+
+    wait_ms: float
+    compute_ms: float
+    dense_wait_ms: float
+
+
+class _Ended(NamedTuple):
+    lap: Lap
+    steps: int
+    sent_bytes: int
+    dense_bytes: int
+    is_warmup: bool
+
+
+class Timekeeper:
+    """Reads the laps of a transport's stopwatch, and says once if compression is losing.
+
+    Args:
+        everyone: All ranks, including those that hold the other shards of a model.
+        model_bytes: The size of this rank's gradients.
+
+    Attributes:
+        link: As ``measure_link`` found it. None in a single process.
+        latest: Of the latest lap that the device has finished.
+        is_losing: Whether most steps have taken clearly longer than with dense DDP.
+    """
+
+    def __init__(
+        self, name: str, transport: Transport, everyone: Transport, model_bytes: int
+    ) -> None:
+        self._name, self._model_bytes = name, model_bytes
+        self._transport, self._everyone = transport, everyone
+        self._hooks: list[RemovableHandle] = []
+        self._ended: deque[_Ended] = deque()
+        self._settling_steps, self._sent_bytes = _SETTLING_STEPS, transport.sent_bytes
+        self._is_settled = False
+        self.link: LinkSpeed | None = None
+        self.latest: Timing | None = None
+        self.measure_link()
+
+    @property
+    def mean(self) -> Timing | None:
+        """Over the steps after the first 20 or, until then, over those after the first lap."""
+        return Timing(*(self._totals / self._steps).tolist()) if self._steps else self.latest
+
+    def measure_link(self) -> None:
+        """Measure the link, and begin the mean and the verdict anew. Call it on all ranks."""
+        self._ended.clear()
+        self._forget()
+        self.is_losing = False
+        if self._transport.world_size > 1:
+            both = self._transport.uncounted(), self._everyone.uncounted()
+            self.link = measure_link(*both, self._model_bytes)
+
+    def watch_backward(self, module: nn.Module, parameters: Iterable[Tensor]) -> None:
+        """Learn when dense buckets would be ready, where no communication hook tells."""
+        trained = dict.fromkeys(p for p in parameters if p.requires_grad and not p.is_inference())
+        groups = map(fsdp.parameters_of, fsdp.parameter_groups(module))
+        buckets = [[each for each in group if each in trained] for group in groups]
+        for key, bucket in enumerate(filter(None, buckets or _buckets_of_ddp(trained))):
+            size = sum(self._transport.dense_bytes(fsdp.local(each)) for each in bucket)
+            hook = partial(torch.compiler.disable(_note), self._transport.stopwatch, key, size)
+            self._hooks.append(bucket[-1].register_post_accumulate_grad_hook(hook))
+
+    def remove(self) -> None:
+        """Undo ``watch_backward``."""
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def end_lap(self, steps: int, dense_bytes: int, *, is_warmup: bool = False) -> None:
+        """Close the lap of so many steps, or drop it if there were none."""
+        lap, sent = self._transport.stopwatch.end_lap(), self._transport.sent_bytes
+        if steps:
+            self._ended.append(_Ended(lap, steps, sent - self._sent_bytes, dense_bytes, is_warmup))
+        self._sent_bytes = sent
+        while self._ended and self._ended[0].lap.is_over:
+            ended = self._ended.popleft()
+            self._account(ended, ended.lap.read())
+
+    def _forget(self) -> None:
+        self._totals = np.zeros(3)
+        self._steps = self._laps = self._lost_laps = 0
+
+    def _account(self, ended: _Ended, reading: Reading) -> None:
+        if self.link is None:
+            return
+        dense = self.link.dense_wait(reading.buckets, ended.dense_bytes / ended.steps) * ended.steps
+        # What the link cannot explain was spent on slower ranks, for which dense DDP waits too.
+        on_link = min(reading.wait, self.link.seconds(ended.sent_bytes, reading.waits))
+        seconds = reading.wait, reading.compute, dense + reading.wait - on_link
+        is_first, self.latest = (
+            self.latest is None,
+            Timing(*(1e3 * s / ended.steps for s in seconds)),
+        )
+        if self._settling_steps <= 0 and not self._is_settled:
+            self._is_settled = True
+            self._forget()
+        self._settling_steps -= 0 if ended.is_warmup else ended.steps
+        if not is_first:
+            self._totals += np.multiply(astuple(self.latest), ended.steps)
+            self._steps += ended.steps
+        if self._is_settled:
+            self._judge(has_lost=reading.compute + on_link > _MARGIN * dense)
+
+    def _judge(self, *, has_lost: bool) -> None:
+        self._laps, self._lost_laps = self._laps + 1, self._lost_laps + has_lost
+        if self.is_losing or self._steps < _FEWEST_STEPS or self._laps < _FEWEST_LAPS:
+            return
+        self.is_losing = self._lost_laps >= _LOSING_SHARE * self._laps
+        if self.is_losing and self._everyone.rank == 0 and (mean := self.mean):
+            _LOG.warning(
+                "%s is losing time on this link: it takes %.1f ms a step, where dense training "
+                "would wait about %.1f ms. Unless the bytes themselves matter, remove it.",
+                self._name,
+                mean.wait_ms + mean.compute_ms,
+                mean.dense_wait_ms,
+            )
+
+
+def _note(stopwatch: Stopwatch, key: int, dense_bytes: int, _: Tensor) -> None:
+    stopwatch.bucket_is_ready(key, dense_bytes)
+
+
+def _buckets_of_ddp(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Roughly those of DDP: a backward pass tends to reach the last parameter first."""
+    buckets: list[list[Tensor]] = [[]]
+    room = _FIRST_BUCKET_BYTES
+    for parameter in reversed(list(parameters)):
+        buckets[-1].append(parameter)
+        if (room := room - parameter.nbytes) <= 0:
+            buckets.append([])
+            room = BUCKET_BYTES
+    return buckets
