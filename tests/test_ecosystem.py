@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.tuner import Tuner
 
-from lightning_efficient import GradientAccumulator
+from lightning_efficient import GradientAccumulator, summary
 from tests.ranks import free_port
 from tests.stack import PIECES, Stack, pieces
 from tests.trainers import MemoryLogger, loader, make_trainer
@@ -131,6 +131,8 @@ def test_ddp_spawn_matches_ranks_that_were_started_outside(ranks, monkeypatch):
     model, trainer = fit(strategy="ddp_spawn", devices=2)
     assert torch.equal(model.flat(), ranks(2).run(on_started_ranks)[0])
     assert trainer.callback_metrics["compression/ratio"] > 10
+    assert summary(trainer)["dense_mib"] * 2**20 == 3 * model.flat().nbytes
+    assert "Steps skipped" in str(summary(trainer))
 
 
 @pytest.mark.parametrize("name", PIECES)

@@ -24,13 +24,12 @@ def numbers(pattern, text):
 def test_demo_on_a_users_text(tmp_path):
     (tmp_path / "my text.txt").write_text("Grüße aus Köln.\r\n" * 300, encoding="utf-16")
     output = python("-m", "examples.demo", "--steps", 8, "--text", "my text.txt", cwd=tmp_path)
-    before, after = numbers(r"Validation loss +(\S+) -> (\S+)", output)
+    before, after = numbers(r"Validation loss: (\S+) -> (\S+)", output)
     assert after < before - 0.5
-    assert sum(numbers(r"(\d+) taken, (\d+) skipped", output)) == 8
-    peak, unwrapped = numbers(r"(\S+) MiB at the peak, against (\S+) MiB", output)
-    assert peak < 0.75 * unwrapped
+    assert numbers(r"Steps skipped +\d+ of (\d+)", output) == [8]
+    assert numbers(r"Memory of a step .* (\d+)% of", output)[0] <= 70
     if torch.cuda.device_count() != 1:
-        assert numbers(r"\((\S+)x fewer", output)[0] > 20
+        assert numbers(r"(\S+)x fewer than", output)[0] > 20
     assert "tensorboard --logdir logs" in output
     assert list(tmp_path.glob("logs/demo/version_0/events.*"))
 

@@ -1,0 +1,283 @@
+"""Compression's times, the estimate of dense DDP's, and the verdict, on a machine of any speed."""
+
+import itertools
+import logging
+import time
+import uuid
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import lightning_efficient as le
+from lightning_efficient.compression import link_speed
+from lightning_efficient.compression.link_speed import LinkSpeed
+from lightning_efficient.compression.stopwatch import Stopwatch, clock_of
+from lightning_efficient.compression.timing import Timekeeper, Timing
+from lightning_efficient.compression.transport import Transport
+from tests.sharded.models import mesh_of
+
+CPU = torch.device("cpu")
+MS_A_BYTE = LinkSpeed(latency=0.002, seconds_a_byte=0.001, processor_share=0, bytes_a_second=1e3)
+INSTANT, CRAWLING = LinkSpeed(0, 0, 0, 1e12), LinkSpeed(0, 1, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("buckets", "dense_bytes", "processor_share", "ms"),
+    [
+        ([], 30, 0, 2 + 30),
+        ([(0, 10), (1, 20)], 30, 0, 2 + 20),  # the first has left before the second is ready
+        ([(0, 10), (0.004, 20)], 30, 0, 2 + 6 + 20),  # the second queues
+        ([(0, 10), (1, 20)], 35, 0, 2 + 20 + 5),
+        ([(0, 10), (1, 20)], 30, 0.5, 2 + 20 + 5),
+    ],
+)
+def test_dense_waits_worked_out_by_hand(buckets, dense_bytes, processor_share, ms):
+    link = MS_A_BYTE._replace(processor_share=processor_share)
+    assert 1e3 * link.dense_wait(buckets, dense_bytes) == pytest.approx(ms)
+
+
+class Device:
+    """A clock that the test moves. Like a GPU, it may be ``behind`` what the host has queued."""
+
+    def __init__(self):
+        self.ms = self.behind = 0
+        self.transport = Transport(None, CPU, Stopwatch(lambda: Event(self)))
+        self.keeper = Timekeeper("Compression", self.transport, self.transport, 30)
+        self.keeper.link = MS_A_BYTE
+
+    def step(self, compute, wait, **settings):
+        """Two buckets, 4 ms of backward apart. Dense would wait 28 ms."""
+        stopwatch = self.transport.stopwatch
+        stopwatch.bucket_is_ready(0, 10)
+        with stopwatch.working():
+            self.ms += compute
+        self.ms += 4
+        stopwatch.bucket_is_ready(1, 20)
+        with stopwatch.working(), stopwatch.waiting():
+            self.ms += wait
+        with stopwatch.waiting():  # as in a save
+            self.ms += 1000
+        self.keeper.end_lap(1, 30, **settings)
+
+
+class Event:
+    def __init__(self, device):
+        self.device, self.ms = device, device.ms
+
+    def query(self):
+        return self.ms <= self.device.ms - self.device.behind
+
+    def elapsed_time(self, later):
+        assert self.query()
+        assert later.query()
+        return later.ms - self.ms
+
+
+def ms_of(timing):
+    return pytest.approx((timing.wait_ms, timing.compute_ms, timing.dense_wait_ms))
+
+
+def test_a_wait_that_the_link_does_not_explain_counts_for_dense_too():
+    device = Device()
+    device.step(compute=7, wait=1)
+    assert ms_of(device.keeper.latest) == (1, 7, 28)
+    for _ in range(40):
+        device.step(compute=7, wait=502)
+    assert ms_of(device.keeper.latest) == (502, 7, 528)
+    assert not device.keeper.is_losing
+
+
+def test_a_device_that_is_behind_is_read_later_and_never_waited_for():
+    device = Device()
+    device.behind = 1500
+    device.step(compute=1, wait=0)
+    assert device.keeper.latest is device.keeper.mean is None
+    device.step(compute=2, wait=0)
+    assert device.keeper.latest.compute_ms == pytest.approx(1)
+    device.behind = 0
+    device.step(compute=3, wait=0)
+    assert device.keeper.latest.compute_ms == pytest.approx(3)
+
+
+def test_the_mean_leaves_out_the_start():
+    device = Device()
+    for compute in [9000, 4, 6]:
+        device.step(compute, wait=0)
+    assert device.keeper.mean.compute_ms == pytest.approx(5)
+    for compute in [50] * 17 + [1, 2]:
+        device.step(compute, wait=0)
+    assert device.keeper.mean.compute_ms == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(
+    ("computes", "warmup", "said_at"),
+    [
+        ([36] * 60, 0, 30),
+        ([36] * 60, 5, 35),
+        ([34] * 60, 0, None),  # within the estimate's own error
+        ([500] * 20 + [5] * 40, 0, None),
+        ([5] * 22 + [10**6] * 3 + [5] * 35, 0, None),
+        ([5] * 25 + [36] * 35, 0, 45),
+    ],
+)
+def test_the_verdict(caplog, computes, warmup, said_at):
+    device, said = Device(), []
+    for step, compute in enumerate(computes, 1):
+        device.step(compute, wait=0, is_warmup=step <= warmup)
+        said += [step] * len(caplog.records)
+        caplog.clear()
+    assert said == ([said_at] if said_at else [])
+    assert device.keeper.is_losing == bool(said_at)
+
+
+@pytest.mark.parametrize(
+    ("speed", "model_bytes", "hiccup_at"),
+    [*itertools.product([1e6, 1e8, 1e11], [10**6, 10**10], [None, 3, 4])],
+)
+def test_the_link_is_measured_with_few_bytes_in_little_time(
+    monkeypatch, speed, model_bytes, hiccup_at
+):
+    trials = []
+
+    def trial(transport, everyone, size):
+        hiccup = 0.5 * (len(trials) == hiccup_at)
+        trials.append(link_speed._Trial(0.003 + size / speed + hiccup, 0, size))
+        return trials[-1]
+
+    monkeypatch.setattr(link_speed, "_trial", trial)
+    link = link_speed.measure_link(Transport(None, CPU), Transport(None, CPU), model_bytes)
+    assert link.seconds(model_bytes) == pytest.approx(0.003 + model_bytes / speed, rel=0.01)
+    assert sum(each.sent_bytes for each in trials) < model_bytes
+    assert sum(each.seconds for each in trials) < 1.7
+
+
+class Run:
+    """Either compression in a plain loop: under DDP or, on four ranks, between sharded replicas."""
+
+    def __init__(self, kind):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
+        self.is_sharded = dist.get_world_size() == 4
+        if self.is_sharded:
+            for module in self.model[0], self.model:
+                fully_shard(module, mesh=mesh_of((2, 2)))
+        else:
+            self.model = DistributedDataParallel(self.model)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        if kind == "updates":
+            self.handle = le.compress_updates(self.model, self.optimizer, sync_every=4)
+        else:
+            self.handle = le.compress_gradients(self.model, self.optimizer)
+        self.timing = self.handle.timing
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.optimizer.zero_grad()
+            self.model(torch.randn(4, 8)).square().mean().backward()
+            self.optimizer.step()
+
+
+on_every_kind = pytest.mark.parametrize(
+    ("kind", "world_size"), [*itertools.product(["gradients", "updates"], [2, 3, 4])]
+)
+
+
+@contextmanager
+def messages():
+    handler, logger = BufferingHandler(99), logging.getLogger("lightning_efficient")
+    logger.addHandler(handler)
+    yield handler.buffer
+    logger.removeHandler(handler)
+
+
+def verdicts(kind):
+    run = Run(kind)
+    assert run.handle.sent_bytes < 999  # measuring the link is no part of them
+    assert run.timing.link.bytes_a_second > 0
+    with messages() as said:
+        run.timing.link = CRAWLING
+        run.step(36)
+        assert (said, run.timing.is_losing) == ([], False)
+        # On this link nothing hides behind the backward pass.
+        dense_bytes = run.handle.dense_bytes / 36
+        assert run.timing.mean.dense_wait_ms == pytest.approx(1e3 * dense_bytes, rel=0.1)
+        run.timing.measure_link()
+        run.timing.link = INSTANT
+        run.step(20)
+    assert run.timing.is_losing
+    return [record.getMessage() for record in said]
+
+
+@on_every_kind
+def test_one_rank_says_once_that_it_is_losing(ranks, kind, world_size):
+    (message,), *others = ranks(world_size).run(verdicts, kind)
+    assert message.startswith(f"{kind[:-1].capitalize()} compression is losing time on this link")
+    assert not any(others)
+
+
+def with_a_late_peer(kind, key):
+    """The last replica starts a step only 50 ms after rank 0 has begun to wait for it."""
+    run, store = Run(kind), dist.group.WORLD.get_group_store()
+    run.step(7)
+    stopwatch = run.timing._transport.stopwatch
+    waiting, buckets = stopwatch.waiting, []
+
+    @contextmanager
+    def announced():
+        with waiting():
+            store.set(key, "")
+            buckets.append(sum(size for *_, size in stopwatch._lap.buckets.values()))
+            yield
+
+    if dist.get_rank() == 0:
+        stopwatch.waiting = announced
+    elif dist.get_rank() >= dist.get_world_size() - 1 - run.is_sharded:
+        store.wait([key])
+        time.sleep(0.05)
+    before = run.handle.dense_bytes
+    run.step()
+    return run.timing.latest, buckets[-1:], run.handle.dense_bytes - before
+
+
+@on_every_kind
+def test_waiting_for_a_peer_is_a_wait(ranks, kind, world_size):
+    timing, buckets, dense_bytes = ranks(world_size).run(with_a_late_peer, kind, uuid.uuid4().hex)[
+        0
+    ]
+    assert timing.wait_ms >= 50 / (4 if kind == "updates" else 1)
+    assert timing.compute_ms > 0
+    assert buckets == [pytest.approx(dense_bytes, abs=4)]  # all of which may overlap backward
+
+
+def overflow_and_close():
+    run = Run("gradients")
+    run.step(2)
+    before = run.timing.latest
+    (run.model(torch.ones(1, 8)).sum() * torch.inf).backward()
+    assert isinstance(before, Timing)
+    assert run.timing.latest is before
+    run = Run("updates")
+    run.handle.close()
+    assert not any(each._post_accumulate_grad_hooks for each in run.model.parameters())
+
+
+def test_a_skipped_step_is_not_timed_and_no_hook_stays(ranks):
+    ranks(2).run(overflow_and_close)
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_timed_by_its_own_clock():
+    stopwatch = Stopwatch(clock_of(torch.device("cuda", 0)))
+    with stopwatch.working(), stopwatch.waiting():
+        torch.cuda._sleep(10**9)
+    lap = stopwatch.end_lap()
+    assert not lap.is_over
+    torch.cuda.synchronize()
+    assert lap.is_over
+    assert lap.read().wait > 0.1

@@ -1,0 +1,247 @@
+"""The table that ends a `fit`, its figures, and how they reach each kind of logger."""
+
+import csv
+import importlib
+import logging
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, WandbLogger
+from lightning.pytorch.tuner import Tuner
+from lightning_utilities.core import rank_zero
+
+import lightning_efficient as le
+from lightning_efficient.trainer.summary_table import Summary
+from tests.stack import PIECES, Stack, pieces, stack_of
+from tests.trainers import NAMESPACES, MemoryLogger, loader, make_trainer
+
+DATA = loader([0] * 9)
+ROWS = {
+    "precision": ["Steps skipped"],
+    "accumulation": ["Micro-batch size"],
+    "activations": ["Blocks recomputed", "Memory of a step"],
+    "compression": ["Bytes sent", "Compression a step", "Dense would wait", "Time ... a step"],
+}
+CLASSES = [
+    le.LossScalingPrecision,
+    le.GradientAccumulator,
+    le.ActivationCheckpointing,
+    le.GradientCompression,
+    le.UpdateCompression,
+]
+
+
+@contextmanager
+def printed_tables():
+    logger, handler, tables = rank_zero.log, BufferingHandler(999), []
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield tables
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+    messages = (record.getMessage().strip() for record in handler.buffer)
+    tables += [each for each in messages if each.startswith("lightning_efficient\n")]
+
+
+def fit(model=None, **settings):
+    trainer = make_trainer(**settings)
+    with printed_tables() as tables:
+        trainer.fit(model or Stack(), DATA)
+    return trainer, tables
+
+
+def labels(table):
+    rows = (line.strip().split("  ")[0] for line in table.splitlines()[1:])
+    return [row.replace("saved", "...").replace("lost", "...") for row in rows]
+
+
+def test_the_table():
+    figures = Summary(
+        steps=1200,
+        skipped_steps=3,
+        loss_scale=2**24,
+        micro_batch_size=1,
+        accumulation_steps=8,
+        blocks=12,
+        checkpointed_modules=7,
+        peak_mib=512,
+        unwrapped_peak_mib=2048,
+        sent_mib=0.5,
+        dense_mib=80,
+        wait_ms=0.5,
+        compute_ms=20,
+        dense_wait_ms=2.5,
+        link_mbit_per_s=9400,
+    )
+    assert str(figures).splitlines() == [
+        "Steps skipped       3 of 1,200  the loss scale ended at 16777216",
+        "Micro-batch size    1 sample    8 batches of the loader to a step",
+        "Blocks recomputed   7 of 12",
+        "Memory of a step    512.0 MiB   25% of 2.00 GiB with none saved",
+        "Bytes sent          512.0 KiB   160x fewer than 80.0 MiB dense",
+        "Compression a step  20 ms       20 ms computing, 0.5 ms waiting",
+        "Dense would wait    2.5 ms      estimated, on a link of 9,400 Mbit/s",
+        "Time lost a step    18 ms",
+    ]
+
+
+def all_pieces(namespace):
+    model = stack_of(namespace)(overflow_at=(4, 1))
+    logger = importlib.import_module(namespace).loggers.logger.DummyLogger()
+    trainer, tables = fit(model, namespace=namespace, logger=logger, **pieces())
+    figures, (_, activations, compression) = le.summary(trainer), trainer.callbacks
+    assert (figures["steps"], figures["skipped_steps"], figures["loss_scale"]) == (3, 1, 128)
+    assert figures["micro_batch_size"] == 200 - 20 * trainer.global_rank
+    assert (figures["accumulation_steps"], figures["blocks"]) == (3, 6)
+    # The first batch is the largest, and the plan in force is for the smallest.
+    assert figures["unwrapped_peak_mib"] * 2**20 > activations.plan.unwrapped_peak
+    assert 0.5 < figures["peak_mib"] / figures["unwrapped_peak_mib"] <= 0.8
+    assert figures["dense_mib"] * 2**20 == 3 * model.flat().nbytes
+    assert figures["sent_mib"] * 2**20 == compression.state.sent_bytes
+    assert all(line in "".join(tables) for line in str(figures).splitlines()) == bool(tables)
+    trainer.test(model, DATA, verbose=False)
+    assert le.summary(trainer) == figures
+    return tables
+
+
+@pytest.mark.parametrize("namespace", NAMESPACES)
+def test_rank_0_prints_one_table_for_all_pieces(ranks, namespace):
+    (table,), others = ranks(2).run(all_pieces, namespace)
+    assert labels(table) == [row for name in PIECES for row in ROWS[name]]
+    assert others == []
+
+
+@pytest.mark.parametrize("name", PIECES)
+def test_only_pieces_that_did_something_have_rows(name):
+    trainer, tables = fit(**pieces([name]))
+    assert list(map(labels, tables)) == ([] if name == "compression" else [ROWS[name]])
+    assert bool(le.summary(trainer)) == bool(tables)
+
+
+def logged_times(kind):
+    logger = MemoryLogger()
+    callback = le.UpdateCompression(sync_every=4) if kind == "updates" else le.GradientCompression()
+    trainer, tables = fit(callbacks=[callback], logger=logger, log_every_n_steps=1)
+    for tag in "wait_ms", "compute_ms", "dense_wait_ms":
+        assert (
+            logger.history[f"compression/{tag}"].keys()
+            == logger.history["compression/ratio"].keys()
+        )
+        assert min(logger.history[f"compression/{tag}"].values()) >= 0
+    assert le.summary(trainer)["dense_mib"] * 2**20 == 9 * Stack().flat().nbytes
+    return tables
+
+
+@pytest.mark.parametrize("kind", ["gradients", "updates"])
+def test_both_compressions_log_their_times(ranks, kind):
+    (table,), _ = ranks(2).run(logged_times, kind)
+    assert labels(table) == ROWS["compression"]
+
+
+@pytest.mark.parametrize(("size", "expected"), [(None, 200), (64, 64), ("auto", 200)])
+def test_the_micro_batch_size_is_not_that_of_a_last_small_batch(size, expected):
+    trainer, _ = fit(callbacks=[le.GradientAccumulator(2, micro_batch_size=size)])
+    assert le.summary(trainer) == {"micro_batch_size": expected, "accumulation_steps": 2}
+
+
+def test_a_batch_without_rows_has_no_size():
+    class Opaque(Stack):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return torch.ones(3, 8), torch.ones(5)
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[0], batch_idx)
+
+    _, (table,) = fit(Opaque(), callbacks=[le.GradientAccumulator(2)])
+    assert "as loaded" in table
+
+
+@pytest.mark.parametrize("measure", [False, True])
+def test_memory_is_shown_once_it_has_been_measured(measure):
+    trainer, (table,) = fit(callbacks=[le.ActivationCheckpointing(measure=measure)])
+    assert "6 of 6" in table
+    assert ("peak_mib" in le.summary(trainer), "measure=True" in table) == (measure, not measure)
+
+
+@pytest.mark.parametrize("silent", CLASSES)
+def test_any_piece_silences_the_table_but_not_the_data(silent):
+    plugin, *callbacks = (each(enable_summary=each is not silent) for each in CLASSES)
+    del callbacks[2 if silent is le.UpdateCompression else 3]
+    trainer, tables = fit(plugins=plugin, callbacks=callbacks)
+    assert tables == []
+    assert le.summary(trainer)["steps"] == 9
+    with pytest.raises(TypeError, match="`enable_summary` must be True or False"):
+        silent(enable_summary="no")
+
+
+def test_barebones_prints_nothing():
+    assert fit(barebones=True, **pieces())[1] == []
+
+
+@pytest.mark.parametrize("names", [PIECES, ["precision"]])
+def test_only_a_fit_that_ends_has_a_summary(tmp_path, names):
+    trainer, model = make_trainer(default_root_dir=tmp_path, **pieces(names)), Stack()
+    with printed_tables() as tables:
+        Tuner(trainer).lr_find(model, DATA, num_training=3, update_attr=False)
+        trainer.validate(model, DATA, verbose=False)
+        trainer.callbacks.append(LambdaCallback(on_train_epoch_end=lambda *_: 1 / 0))
+        with pytest.raises(ZeroDivisionError):
+            trainer.fit(model, DATA)
+    assert (tables, le.summary(trainer)) == ([], {})
+
+
+def test_a_second_fit_has_its_own_summary():
+    settings = pieces(["accumulation"])
+    first, _ = fit(**settings)
+    second, tables = fit(limit_train_batches=0, **settings)
+    assert (tables, le.summary(second)) == ([], {})
+    assert le.summary(first)["accumulation_steps"] == 3
+
+
+class TextLogger(MemoryLogger):
+    def log_hyperparams(self, params):
+        self.history |= params
+
+
+def test_loggers_get_the_figures_and_the_texts(tmp_path):
+    own, folder = TextLogger(), CSVLogger(tmp_path, "", "")
+    trainer, _ = fit(logger=[own, folder], **pieces())
+    figures = le.summary(trainer)
+    with (tmp_path / "metrics.csv").open() as file:
+        *_, row = csv.DictReader(file)
+    for key, value in figures.items():
+        assert own.history[f"summary/{key}"] == {3: value} == {3: float(row[f"summary/{key}"])}
+    assert own.history["summary/table"] == str(figures)
+    assert "blocks.5" in own.history["activations/plan"]
+    for tag in "summary/table", "activations/plan":
+        assert (tmp_path / f"{tag.replace('/', '_')}.txt").read_text() == f"{own.history[tag]}\n"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_mlflow(tmp_path, monkeypatch):
+    pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    logger = MLFlowLogger(tracking_uri=tmp_path.as_uri())
+    trainer, _ = fit(logger=logger, **pieces())
+    assert logger.experiment.get_run(logger.run_id).data.metrics["summary/steps"] == 3
+    assert next(tmp_path.rglob("summary_table.txt")).read_text() == str(le.summary(trainer))
+    assert "blocks.5" in next(tmp_path.rglob("activations_plan.txt")).read_text()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_weights_and_biases(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    wandb = pytest.importorskip("wandb")
+    fit(logger=WandbLogger(save_dir=tmp_path, offline=True), **pieces())
+    wandb.finish()
+    tables = "".join(path.read_text() for path in tmp_path.rglob("*.table.json"))
+    assert "Steps skipped" in tables
+    assert "blocks.5" in tables
