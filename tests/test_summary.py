@@ -3,7 +3,7 @@
 import csv
 import importlib
 import logging
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from logging.handlers import BufferingHandler
 
 import pytest
@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, WandbLogger
 from lightning.pytorch.tuner import Tuner
-from lightning_utilities.core import rank_zero
 
 import lightning_efficient as le
 from lightning_efficient.trainer.summary_table import Summary
@@ -36,15 +35,14 @@ CLASSES = [
 
 @contextmanager
 def printed_tables():
-    logger, handler, tables = rank_zero.log, BufferingHandler(999), []
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
+    handler, tables = BufferingHandler(999), []
+    with ExitStack() as undo:
+        for logger in (logging.getLogger(f"{name}.utilities.rank_zero") for name in NAMESPACES):
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.INFO)
+            logger.addHandler(handler)
         yield tables
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
     messages = (record.getMessage().strip() for record in handler.buffer)
     tables += [each for each in messages if each.startswith("lightning_efficient\n")]
 
