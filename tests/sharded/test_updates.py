@@ -5,6 +5,7 @@ import io
 import logging
 import random
 
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -118,6 +119,30 @@ def test_plain_averaging_is_local_sgd_of_the_replicas(ranks, build, tolerance):
     expected = local_sgd_by_hand(build, 5, 3)
     assert (shared[0] - expected).norm() < tolerance * (expected - weights_of(Network())).norm()
     assert_all_equal(closed)  # the all-reduce is back
+
+
+def average_under_fabric(shape):
+    strategy = L.fabric.strategies.ModelParallelStrategy(
+        lambda network, _: shard(network, shape), data_parallel_size=4, tensor_parallel_size=1
+    )
+    fabric = L.Fabric(accelerator="cpu", devices=4, strategy=strategy)
+    fabric.launch()
+    model = fabric.setup_module(Network())
+    optimizer = fabric.setup_optimizers(*with_adamw(model))
+    handle = le.compress_updates(model, optimizer, sync_every=2, **PLAIN_AVERAGING)
+    for index in range(3):
+        optimizer.zero_grad()
+        fabric.backward(model(batch_of(index, dist.get_rank())))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+    handle.synchronize()
+    return weights_of(model.module)
+
+
+def test_fabric(ranks):
+    assert_all_equal(shared := run(ranks, HYBRID, average_under_fabric))
+    expected = local_sgd_by_hand(with_adamw, 3, 2)
+    assert (shared[0] - expected).norm() < 1e-4 * (expected - weights_of(Network())).norm()
 
 
 class Recorded(torch.optim.AdamW):
