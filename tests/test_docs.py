@@ -67,6 +67,7 @@ def test_the_readme_runs_as_pasted_in_an_empty_folder(tmp_path):
     (snippet,) = code_of(README)
     (tmp_path / "train.py").write_text(snippet)
     output = python("train.py", cwd=tmp_path)
+    assert "Steps skipped" in output
     assert "smallest reachable peak" not in output or torch.cuda.is_available()
     (checkpoint,) = map(torch.load, tmp_path.glob("lightning_logs/*/checkpoints/*.ckpt"))
     counts = checkpoint["LossScalingPrecision"]
