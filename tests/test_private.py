@@ -401,4 +401,6 @@ def timeout_of_a_new_group():
 
 
 def test_timeout_of(ranks):
-    assert ranks(2).run(timeout_of_a_new_group) == [timedelta(hours=5)] * 2
+    for timeout in ranks(2).run(timeout_of_a_new_group):
+        # From torch 2.14, gloo keeps what is left of it after setting up.
+        assert timedelta(hours=5, minutes=-2) < timeout <= timedelta(hours=5)

@@ -103,6 +103,11 @@ def set_aside(units: Sequence[Any]) -> Iterator[None]:
     """
     states, groups = [unit._get_fsdp_state() for unit in units], groups_of(units)
     records = [each for group in groups for each in group.fsdp_params]
+    unpadded = list(filter(_awaits_padding, groups))
+    for each in (each for group in unpadded for each in group.fsdp_params):
+        # The first pass would do this. torch 2.9 then copies short shards, which is no step's cost.
+        each.reset_sharded_param()
+        each._init_extensions()
     shared = (each for state in states for each in (state._state_ctx, state._comm_ctx))
     owners = dict.fromkeys([*states, *shared, *groups, *(g.comm_ctx for g in groups), *records])
     tables = [vars(owner) for owner in owners]
@@ -110,6 +115,8 @@ def set_aside(units: Sequence[Any]) -> Iterator[None]:
     before = Containers([*tables, *parts, *parameter_tables(units)])
     for owner in owners:
         _start_afresh(owner)
+    for group in unpadded:
+        group._reset_sharded_params = True
     try:
         for group in groups:
             group._to_sharded()
@@ -120,6 +127,14 @@ def set_aside(units: Sequence[Any]) -> Iterator[None]:
         for each in records:
             each.free_unsharded_param()
         before.restore()
+
+
+def _awaits_padding(group: Any) -> bool:
+    """Whether it has yet to run, and its modules still hold the shards that it made."""
+    return not group._reset_sharded_params and all(
+        getattr(each._module_info.module, each._module_info.param_name, None) is each.sharded_param
+        for each in group.fsdp_params
+    )
 
 
 def _start_afresh(owner: Any) -> None:

@@ -102,6 +102,22 @@ def test_the_predicted_peak_is_the_profilers(ranks, case):
     run(ranks, PEAKS[case][0], compare_with_profiler, *PEAKS[case][1:])
 
 
+def predict_before_and_after_a_first_pass(shape):
+    peaks, batch = [], torch.randn(2, WIDTH)
+    for has_run in (False, True):
+        model = heavy(shape)
+        if has_run:
+            model(batch).sum().backward()
+            model.zero_grad()
+        handle = le.checkpoint_modules(model, step=lambda model=model: model(batch).sum())
+        peaks.append(handle.plan.predicted_peak)
+    assert peaks[0] == peaks[1]
+
+
+def test_what_a_first_pass_does_to_short_shards_is_no_part_of_the_peak(ranks):
+    run(ranks, SHARDS, predict_before_and_after_a_first_pass)
+
+
 def keep_whole_gradients(shape):
     model, batches = heavy(shape), [torch.randn(224, WIDTH)] * 2
     settings = {"reduce_scatter": "window"}
