@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
+from lightning.pytorch import Trainer
 
 import lightning_efficient as le
 from tests.commands import on_new_ranks
@@ -70,7 +72,12 @@ def test_documented_attributes(ranks):
 
 
 def test_a_config_that_the_release_saved_runs(tmp_path):
-    on_new_ranks(1, "examples.cli", "fit", "--config", FIXTURES / "config_0.1.yaml", cwd=tmp_path)
+    config = yaml.safe_load((FIXTURES / "config_0.1.yaml").read_text())
+    # It also lists the arguments of Lightning 2.6's Trainer, some of which an older one refuses.
+    for name in config["trainer"].keys() - inspect.signature(Trainer).parameters.keys():
+        del config["trainer"][name]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    on_new_ranks(1, "examples.cli", "fit", "--config", "config.yaml", cwd=tmp_path)
     (checkpoint,) = map(torch.load, tmp_path.glob("*/*/checkpoints/*.ckpt"))
     assert checkpoint["LossScalingPrecision"]["scale"] == 16384
     assert checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["ready"] == 2
