@@ -14,7 +14,7 @@ from lightning.pytorch.tuner import Tuner
 
 import lightning_efficient as le
 from lightning_efficient.trainer.summary_table import Summary
-from tests.stack import PIECES, Stack, pieces, stack_of
+from tests.stack import PIECES, SaveAfterBatch, Stack, pieces, stack_of
 from tests.trainers import NAMESPACES, MemoryLogger, loader, make_trainer
 
 DATA = loader([0] * 9)
@@ -72,6 +72,8 @@ def test_the_table():
         unwrapped_peak_mib=2048,
         sent_mib=0.5,
         dense_mib=80,
+        checkpoints_mib=0.25,
+        settled_steps=1177,
         wait_ms=0.5,
         compute_ms=20,
         dense_wait_ms=2.5,
@@ -83,10 +85,13 @@ def test_the_table():
         "Blocks recomputed   7 of 12",
         "Memory of a step    512.0 MiB   25% of 2.00 GiB with none saved",
         "Bytes sent          512.0 KiB   160x fewer than 80.0 MiB dense",
+        "  for checkpoints   256.0 KiB",
         "Compression a step  20 ms       20 ms computing, 0.5 ms waiting",
         "Dense would wait    2.5 ms      estimated, on a link of 9,400 Mbit/s",
         "Time lost a step    18 ms",
     ]
+    assert "2.0x more than" in str(Summary(figures, sent_mib=160))
+    assert "Time saved a step   unknown" in str(Summary(figures, settled_steps=0))
 
 
 def all_pieces(namespace):
@@ -122,10 +127,14 @@ def test_only_pieces_that_did_something_have_rows(name):
     assert bool(le.summary(trainer)) == bool(tables)
 
 
-def logged_times(kind):
+def logged_times(kind, folder):
     logger = MemoryLogger()
     callback = le.UpdateCompression(sync_every=4) if kind == "updates" else le.GradientCompression()
-    trainer, tables = fit(callbacks=[callback], logger=logger, log_every_n_steps=1)
+    trainer, tables = fit(
+        callbacks=[callback, SaveAfterBatch(folder / "last.ckpt", 8)],
+        logger=logger,
+        log_every_n_steps=1,
+    )
     for tag in "wait_ms", "compute_ms", "dense_wait_ms":
         assert (
             logger.history[f"compression/{tag}"].keys()
@@ -133,18 +142,24 @@ def logged_times(kind):
         )
         assert min(logger.history[f"compression/{tag}"].values()) >= 0
     assert le.summary(trainer)["dense_mib"] * 2**20 == 9 * Stack().flat().nbytes
+    assert le.summary(trainer)["checkpoints_mib"] * 2**20 >= Stack().flat().nbytes
     return tables
 
 
 @pytest.mark.parametrize("kind", ["gradients", "updates"])
-def test_both_compressions_log_their_times(ranks, kind):
-    (table,), _ = ranks(2).run(logged_times, kind)
-    assert labels(table) == ROWS["compression"]
+def test_both_compressions_log_their_times(ranks, kind, tmp_path):
+    (table,), _ = ranks(2).run(logged_times, kind, tmp_path)
+    assert labels(table) == ["Bytes sent", "for checkpoints", *ROWS["compression"][1:]]
 
 
-@pytest.mark.parametrize(("size", "expected"), [(None, 200), (64, 64), ("auto", 200)])
-def test_the_micro_batch_size_is_not_that_of_a_last_small_batch(size, expected):
-    trainer, _ = fit(callbacks=[le.GradientAccumulator(2, micro_batch_size=size)])
+@pytest.mark.parametrize(("size", "expected"), [(None, 50), (16, 16), (64, 50), ("auto", 50)])
+def test_the_micro_batch_size_is_the_largest_that_ran(size, expected):
+    class Uneven(Stack):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return torch.randn(batch, 8)
+
+    trainer = make_trainer(callbacks=[le.GradientAccumulator(2, micro_batch_size=size)])
+    trainer.fit(Uneven(), loader([3, 50, 20, 4]))
     assert le.summary(trainer) == {"micro_batch_size": expected, "accumulation_steps": 2}
 
 
@@ -171,8 +186,8 @@ def test_memory_is_shown_once_it_has_been_measured(measure):
 def test_any_piece_silences_the_table_but_not_the_data(silent):
     plugin, *callbacks = (each(enable_summary=each is not silent) for each in CLASSES)
     del callbacks[2 if silent is le.UpdateCompression else 3]
-    trainer, tables = fit(plugins=plugin, callbacks=callbacks)
-    assert tables == []
+    trainer, tables = fit(plugins=plugin, callbacks=callbacks, logger=MemoryLogger())
+    assert tables == [tag for tag in trainer.logger.history if "summary" in tag] == []
     assert le.summary(trainer)["steps"] == 9
     with pytest.raises(TypeError, match="`enable_summary` must be True or False"):
         silent(enable_summary="no")
@@ -202,23 +217,52 @@ def test_a_second_fit_has_its_own_summary():
     assert le.summary(first)["accumulation_steps"] == 3
 
 
-class TextLogger(MemoryLogger):
-    def log_hyperparams(self, params):
-        self.history |= params
+def test_the_same_trainer_forgets_its_summary_when_it_fits_again():
+    seen = []
+    watcher = LambdaCallback(on_train_end=lambda trainer, _: seen.append(le.summary(trainer)))
+    trainer, _ = fit(**pieces(["accumulation"], watcher))
+    trainer.fit_loop.max_epochs = 2
+    with printed_tables() as tables:
+        trainer.fit(trainer.lightning_module, DATA)
+    assert (seen, len(tables)) == ([{}, {}], 1)
 
 
-def test_loggers_get_the_figures_and_the_texts(tmp_path):
-    own, folder = TextLogger(), CSVLogger(tmp_path, "", "")
-    trainer, _ = fit(logger=[own, folder], **pieces())
-    figures = le.summary(trainer)
+def test_a_subclass_with_its_own_ending_silences_nothing():
+    class Own(le.GradientAccumulator):
+        def on_fit_end(self, trainer, pl_module):
+            pass
+
+    _, (table,) = fit(callbacks=[Own(2), le.ActivationCheckpointing()])
+    assert labels(table) == ["Micro-batch size", "Blocks recomputed"]
+
+
+def test_loggers_get_the_figures_and_the_plan(tmp_path):
+    own = MemoryLogger()
+    trainer, _ = fit(logger=[own, CSVLogger(tmp_path, "", "")], **pieces())
+    figures, plan = le.summary(trainer), trainer.callbacks[1].plan
     with (tmp_path / "metrics.csv").open() as file:
         *_, row = csv.DictReader(file)
     for key, value in figures.items():
         assert own.history[f"summary/{key}"] == {3: value} == {3: float(row[f"summary/{key}"])}
-    assert own.history["summary/table"] == str(figures)
-    assert "blocks.5" in own.history["activations/plan"]
-    for tag in "summary/table", "activations/plan":
-        assert (tmp_path / f"{tag.replace('/', '_')}.txt").read_text() == f"{own.history[tag]}\n"
+    assert (tmp_path / "summary_table.txt").read_text() == f"{figures}\n"
+    assert all(name in (tmp_path / "activations_plan.txt").read_text() for name in plan.choices)
+    first_plan = [own.history[f"activations/plan/{name}"][0] for name in plan.choices]
+    assert 0 < sum(first_plan) < 6
+
+
+def test_a_logger_that_fails_does_not_fail_the_run(tmp_path, caplog):
+    class Closed(MemoryLogger):
+        log_dir = tmp_path / "a file"
+
+        def log_metrics(self, metrics, step=None):
+            raise ValueError("I/O operation on closed file")
+
+    Closed.log_dir.touch()
+    working = MemoryLogger()
+    _, tables = fit(logger=[Closed(), working], **pieces())
+    assert (len(tables), working.history["summary/steps"]) == (1, {3: 3})
+    assert "Closed did not take the summary" in caplog.text
+    assert "Closed did not take activations/plan" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore")

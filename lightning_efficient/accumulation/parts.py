@@ -72,12 +72,14 @@ class Splitter(ABC):
     Attributes:
         size: The most samples in a part. None is no limit.
         last_size: The limit on the latest batch's parts or, without one, its samples.
+        last_largest: The samples in the largest of those parts.
     """
 
     is_automatic = False
 
     def __init__(self, size: int | None, split: Split | None) -> None:
-        self.size, self.split, self.last_size = size, split, 0
+        self.size, self.split = size, split
+        self.last_size = self.last_largest = 0
 
     @abstractmethod
     def run(self, batch: Any, length: int, step: PartStep) -> Whole:
@@ -134,6 +136,7 @@ class BatchSplitter(Splitter):
     def _begin(self, batch: Any, size: int | None) -> list[Part]:
         parts = split_batch(batch, size, self.split)
         self.last_size = size or parts[0].samples
+        self.last_largest = max(part.samples for part in parts)
         self._shares.begin(batch, parts)
         self._is_split = len(parts) > 1
         if self._is_split:
@@ -202,7 +205,7 @@ class AutomaticSplitter(BatchSplitter):
                 except RuntimeError as error:
                     if not is_out_of_memory(error):
                         raise
-                    size = min(self.last_size, max(part.samples for part in parts))
+                    size = min(self.last_size, self.last_largest)
                     if size <= 1:
                         raise torch.OutOfMemoryError(_NO_SMALLER) from error
                     if not self._rollback.restore():

@@ -91,6 +91,7 @@ class ShardedSplitter(Splitter):
         self.last_size = size or parts[0].samples
         count = self._lockstep.most(len(parts))
         parts = _refined(parts, count, self.split)
+        self.last_largest = max(part.samples for part in parts)
         self._shares.begin(batch, parts)
         self._is_split = len(parts) > 1
         if self._forecast is not None:

@@ -22,13 +22,13 @@ class LinkSpeed(NamedTuple):
         seconds_a_byte: What each byte adds to that.
         processor_share: The part of that time for which the training device itself is busy. It is
             0 unless that is the CPU, which also runs the network's code.
-        bytes_a_second: In the largest trial, latency included.
+        bytes_a_second: None if even the largest trial took little more than the latency.
     """
 
     latency: float
     seconds_a_byte: float
     processor_share: float
-    bytes_a_second: float
+    bytes_a_second: float | None
 
     def seconds(self, sent_bytes: float, collectives: float = 1) -> float:
         """The time of these collectives, one after the other."""
@@ -61,8 +61,8 @@ def measure_link(transport: Transport, everyone: Transport, model_bytes: int) ->
     sizes = [max(largest, 4)]
     while sizes[0] >= 4 * _SMALLEST_TRIAL:
         sizes.insert(0, sizes[0] // 4)
-    # The first collective of a group may have to connect it.
-    latency = min(_trial(transport, everyone, 4).seconds for _ in range(3))
+    # The middle of three, because the first collective of a group may have to connect it.
+    latency = sorted(_trial(transport, everyone, 4).seconds for _ in range(3))[1]
     for size in sizes:
         trials = [_trial(transport, everyone, size)]
         if trials[0].seconds - latency > _LONG_ENOUGH:  # unless something else held it up
@@ -74,7 +74,8 @@ def measure_link(transport: Transport, everyone: Transport, model_bytes: int) ->
         trial = sorted(trials)[1]
     busy = min(trial.processor_seconds / trial.seconds, 1) if transport.device.type == "cpu" else 0
     seconds_a_byte = max(trial.seconds - latency, 0) / trial.sent_bytes
-    return LinkSpeed(latency, seconds_a_byte, busy, trial.sent_bytes / trial.seconds)
+    is_clear = trial.seconds > 2 * latency and trial.sent_bytes >= _SMALLEST_TRIAL
+    return LinkSpeed(latency, seconds_a_byte, busy, 1 / seconds_a_byte if is_clear else None)
 
 
 class _Trial(NamedTuple):

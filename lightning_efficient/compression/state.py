@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from lightning_efficient import _private
 from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
-from lightning_efficient._private_fsdp import local
 from lightning_efficient._sharding import named_parameters
 from lightning_efficient.compression.buckets import BackwardPass
 from lightning_efficient.compression.codec import Encoding
@@ -66,6 +65,7 @@ class CompressionState:
         last_step: The ``Traffic`` of the latest clean step, or None before the first. Its bytes
             include those of saves since the step before.
         dense_bytes: What a dense all-reduce would have sent from this rank; compare ``sent_bytes``.
+        checkpoint_bytes: The part of ``sent_bytes`` that saves have sent.
         non_finite_parameters: The parameters that made the latest step non-finite on any rank.
         timing: The time of the ``latest`` step and the ``mean``, beside dense DDP's.
     """
@@ -140,12 +140,12 @@ class CompressionState:
             shard_group=None if sharding is None else sharding.shard_group,
         )
         self._everyone = everyone or self._compressor.transport
-        size = self._model_bytes if sharding is None else sum(local(p).nbytes for p in trained)
-        self.timing = Timekeeper(_DECLARED_AS, self._compressor.transport, self._everyone, size)
+        transports = self._compressor.transport, self._everyone
+        self.timing = Timekeeper(_DECLARED_AS, *transports, trainable.values())
 
         self.last_step: Traffic | None = None
         self.non_finite_parameters: list[str] = []
-        self.dense_bytes = self._seen_tensors = 0
+        self.dense_bytes = self.checkpoint_bytes = self._seen_tensors = 0
         self._reported_bytes = 0  # those of all steps so far, without the saves since a clean one
         self._has_overflowed = False
         self._backward: BackwardPass | None = None
@@ -273,7 +273,9 @@ class CompressionState:
                 result then lacks their residuals.
         """
         if synchronize:
+            before = self.sent_bytes
             self._compressor.share()
+            self.checkpoint_bytes += self.sent_bytes - before
         held = self._compressor.state_dict()
         return {
             "version": FORMAT_VERSION,

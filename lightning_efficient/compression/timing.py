@@ -54,18 +54,17 @@ class Timekeeper:
 
     Args:
         everyone: All ranks, including those that hold the other shards of a model.
-        model_bytes: The size of this rank's gradients.
+        parameters: The model's. Frozen ones too, since they may be thawed.
 
     Attributes:
         link: As ``measure_link`` found it. None in a single process.
         latest: Of the latest lap that the device has finished.
-        is_losing: Whether most steps have taken clearly longer than with dense DDP.
     """
 
     def __init__(
-        self, name: str, transport: Transport, everyone: Transport, model_bytes: int
+        self, name: str, transport: Transport, everyone: Transport, parameters: Iterable[Tensor]
     ) -> None:
-        self._name, self._model_bytes = name, model_bytes
+        self._name, self._model_bytes = name, sum(fsdp.local(each).nbytes for each in parameters)
         self._transport, self._everyone = transport, everyone
         self._hooks: list[RemovableHandle] = []
         self._ended: deque[_Ended] = deque()
@@ -80,11 +79,22 @@ class Timekeeper:
         """Over the steps after the first 20 or, until then, over those after the first lap."""
         return Timing(*(self._totals / self._steps).tolist()) if self._steps else self.latest
 
+    @property
+    def settled_steps(self) -> int:
+        """The steps in ``mean``, or 0 while those are still the first."""
+        return self._steps if self._is_settled else 0
+
+    @property
+    def is_losing(self) -> bool:
+        """Whether most of this rank's steps have taken clearly longer than with dense DDP."""
+        has_evidence = self.settled_steps >= _FEWEST_STEPS and self._laps >= _FEWEST_LAPS
+        return has_evidence and self._lost_laps >= _LOSING_SHARE * self._laps
+
     def measure_link(self) -> None:
         """Measure the link, and begin the mean and the verdict anew. Call it on all ranks."""
         self._ended.clear()
         self._forget()
-        self.is_losing = False
+        self._has_warned = False
         if self._transport.world_size > 1:
             both = self._transport.uncounted(), self._everyone.uncounted()
             self.link = measure_link(*both, self._model_bytes)
@@ -141,10 +151,10 @@ class Timekeeper:
 
     def _judge(self, *, has_lost: bool) -> None:
         self._laps, self._lost_laps = self._laps + 1, self._lost_laps + has_lost
-        if self.is_losing or self._steps < _FEWEST_STEPS or self._laps < _FEWEST_LAPS:
+        if self._has_warned or self._everyone.rank or not self.is_losing:
             return
-        self.is_losing = self._lost_laps >= _LOSING_SHARE * self._laps
-        if self.is_losing and self._everyone.rank == 0 and (mean := self.mean):
+        self._has_warned = True
+        if mean := self.mean:
             _LOG.warning(
                 "%s is losing time on this link: it takes %.1f ms a step, where dense training "
                 "would wait about %.1f ms. Unless the bytes themselves matter, remove it.",

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -11,7 +10,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_efficient._arguments import check_flag, check_integer
-from lightning_efficient._context import context_of, unwrap
+from lightning_efficient._context import unwrap
 from lightning_efficient._format import Expected, OrNone, check_entries, check_format
 from lightning_efficient.accumulation.loop import refuse_static_graph
 from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
@@ -43,13 +42,13 @@ class GradientAccumulator(Callback):
             arrays and lists with one row for each sample.
         reduce_scatter: Under FSDP2, "micro_batch" keeps only a shard of each gradient, and "window"
             keeps them whole, to send them once.
-        enable_summary: False, on any piece, prints no table when ``fit`` ends.
+        enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
     """
 
     _micro_batch_size: int | Literal["auto"] | None = None  # older pickles lack these three
     _split: Split | None = None
     _reduce_scatter: ReduceScatter = "micro_batch"
-    _samples: int | None = None  # in a micro-batch of this run: 0 if unknown, None before the first
+    _samples: int | None = None  # in the largest micro-batch: 0 if unknown, None before the first
     _plain_function = "accumulate(model, micro_batches, loss_fn)"
     _charts: ClassVar[Charts] = {
         "Accumulation": {
@@ -121,7 +120,7 @@ class GradientAccumulator(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Follow the schedule: a run resumed inside an epoch gets no epoch start."""
-        reporting.report_layout(trainer, self)
+        reporting.begin_fit(trainer, self)
         self._set_length(trainer.current_epoch)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -150,13 +149,13 @@ class GradientAccumulator(Callback):
             return
         self._run.end_batch()
         if (splitter := self._run.splitter) is not None:
-            # Unless a limit is in force, a smaller batch is only the last of its epoch.
-            is_limited = splitter.size or context_of(pl_module).planned_part_size
-            self._samples = max(splitter.last_size, 0 if is_limited else self._samples or 0)
-        elif self._samples is None:
-            self._samples = 0
-            with suppress(Exception):  # a batch may be anything, and this is only for the summary
-                self._samples = count_samples(batch, None)
+            largest = max(splitter.last_largest, self._samples or 0)
+            self._samples = min(largest, splitter.size or largest)  # "auto" may have come down
+        elif self._samples != 0:
+            try:
+                self._samples = max(count_samples(batch, None), self._samples or 0)
+            except Exception:  # a batch may be anything, and this is only for the summary
+                self._samples = 0
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Share an open window while all ranks are here, so that one alone can save it later."""
@@ -168,7 +167,7 @@ class GradientAccumulator(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the summary."""
-        reporting.report_summary(trainer, self)
+        reporting.end_fit(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the Trainer as it was found."""

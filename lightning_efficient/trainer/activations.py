@@ -37,7 +37,7 @@ class ActivationCheckpointing(Callback):
         measure: Rehearse without a budget too, to fill in the plan's peaks.
         verify: On the first steps and after each new plan, raise if a block's second run differs
             from its first.
-        enable_summary: False, on any piece, prints no table when ``fit`` ends.
+        enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
     """
 
     _plain_function = "checkpoint_modules(model, memory_budget=..., step=...)"
@@ -100,10 +100,10 @@ class ActivationCheckpointing(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the charts, and a plan that needs no rehearsal."""
-        reporting.report_layout(trainer, self)
+        reporting.begin_fit(trainer, self)
         self._first_step = trainer.global_step
-        if not self._rehearses:
-            reporting.report_text(trainer, "activations/plan", str(self.plan))
+        if self.plan is not None and not self._rehearses:
+            _report_plan(trainer, self.plan)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -122,7 +122,7 @@ class ActivationCheckpointing(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the summary."""
-        reporting.report_summary(trainer, self)
+        reporting.end_fit(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Restore the model."""
@@ -149,7 +149,7 @@ class ActivationCheckpointing(Callback):
             local_ranks=trainer.num_devices,
         )
         if handle.plan_for(functools.partial(_run_step, trainer, batch_idx), batch, loop=loop):
-            reporting.report_text(trainer, "activations/plan", str(handle.plan))
+            _report_plan(trainer, handle.plan)
         self.plan = handle.plan if handle.times_planned else None
         self._largest = max(self.plan, self._largest, key=_unwrapped_peak)
 
@@ -176,6 +176,11 @@ class ActivationCheckpointing(Callback):
         if self._handle is not None:
             self._handle.remove()
         self._handle = None
+
+
+def _report_plan(trainer: Trainer, plan: Plan) -> None:
+    recomputes = dict.fromkeys(plan.choices, 0.0) | dict.fromkeys(plan.checkpointed_modules, 1.0)
+    reporting.report_text(trainer, "activations/plan", str(plan), recomputes)
 
 
 def _unwrapped_peak(plan: Plan | None) -> int:

@@ -48,7 +48,7 @@ class GradientCompression(Callback):
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
         max_norm: The norm to which you clip gradients, if you do so past Lightning's
             ``gradient_clip_val`` and ``clip_gradients``. A rank clips its own spikes to suit.
-        enable_summary: False, on any piece, prints no table when ``fit`` ends.
+        enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
 
     Attributes:
         state: The hook's ``CompressionState`` once ``fit`` has started on several replicas.
@@ -145,7 +145,7 @@ class GradientCompression(Callback):
         earlier, self._earlier = self._earlier, None
         if self.state and earlier and trainer.ckpt_path is None:
             self.state.take_over(earlier)
-        reporting.report_layout(trainer, self)
+        reporting.begin_fit(trainer, self)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -187,7 +187,7 @@ class GradientCompression(Callback):
             reporting.report_text(trainer, "compression/summary", self.state.summary())
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        reporting.report_summary(trainer, self)
+        reporting.end_fit(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._unhook()
@@ -276,8 +276,11 @@ def traffic_figures(source: CompressionState | UpdateHandle | None) -> dict[str,
     if source is None or not source.dense_bytes:
         return {}
     figures = {"sent_mib": source.sent_bytes / _MIB, "dense_mib": source.dense_bytes / _MIB}
-    if (mean := source.timing.mean) and (link := source.timing.link):
-        figures |= asdict(mean) | {"link_mbit_per_s": 8e-6 * link.bytes_a_second}
+    figures["checkpoints_mib"] = source.checkpoint_bytes / _MIB
+    if mean := source.timing.mean:
+        figures |= asdict(mean) | {"settled_steps": source.timing.settled_steps}
+    if (link := source.timing.link) and link.bytes_a_second:
+        figures["link_mbit_per_s"] = 8e-6 * link.bytes_a_second
     return figures
 
 

@@ -41,7 +41,7 @@ class LossScalingPrecision(Precision, Counted):
         dynamic: False keeps the scale fixed. Overflowed steps are still skipped and counted.
         max_consecutive_skips: One more skip in a row raises ``LossScaleError``.
         fp32_modules: Module classes or name globs that run outside autocast.
-        enable_summary: False, on any piece, prints no table when ``fit`` ends.
+        enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
     """
 
     _charts: ClassVar[Charts] = {
@@ -120,7 +120,7 @@ class LossScalingPrecision(Precision, Counted):
             self._scaler.manage(
                 lambda: trainer.optimizers, watched=watched or not module.automatic_optimization
             )
-            reporting.report_layout(trainer, self)
+            reporting.begin_fit(trainer, self)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
@@ -128,7 +128,7 @@ class LossScalingPrecision(Precision, Counted):
         trainer = self._trainer
         if trainer and trainer.state.fn == "fit" and not trainer.interrupted and self.total_steps:
             reporting.report_text(trainer, "precision/summary", str(self.statistics()))
-            reporting.report_summary(trainer, self)  # a plugin has no `on_fit_end`
+            reporting.end_fit(trainer)  # a plugin has no `on_fit_end`
         self._disconnect()
 
     @contextmanager
@@ -207,7 +207,8 @@ class LossScalingPrecision(Precision, Counted):
     def _figures(self, trainer: Trainer) -> dict[str, float]:
         counts = self.statistics()
         figures = {"steps": counts.total_steps, "skipped_steps": counts.skipped_steps}
-        return {**figures, "loss_scale": counts.loss_scale} if counts.total_steps else {}
+        scale = {"loss_scale": counts.loss_scale} if self.precision == "16-mixed" else {}
+        return {**figures, **scale} if counts.total_steps else {}
 
     def _move_scaler_to(self, module: nn.Module) -> None:
         state = self._scaler.state_dict() | {"buffers": None}  # a new run starts a new window

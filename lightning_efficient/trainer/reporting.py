@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
-import fsspec
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_efficient.trainer import _private
+from lightning_efficient.trainer.loggers import log_text, tolerating
 from lightning_efficient.trainer.namespaces import Piece, is_instance, rank_zero_info
 from lightning_efficient.trainer.summary_table import Summary
 
@@ -35,51 +35,42 @@ def report(trainer: Trainer, scalars: Mapping[str, float]) -> None:
             logger.log_metrics(dict(scalars), step=_private.logger_step(trainer))
 
 
-def report_text(trainer: Trainer, tag: str, text: str) -> None:
-    """Give every logger preformatted text, in the best way that it has."""
-    if not trainer.is_global_zero:
+def report_text(
+    trainer: Trainer, tag: str, text: str, numbers: Mapping[str, float] | None = None
+) -> None:
+    """Log preformatted text. A logger that has no place for text gets ``numbers``, if any."""
+    step = _private.logger_step(trainer)
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        with tolerating(logger, tag):
+            if not log_text(logger, tag, text, step) and numbers:
+                logger.log_metrics({f"{tag}/{key}": x for key, x in numbers.items()}, step=step)
+
+
+def end_fit(trainer: Trainer) -> None:
+    """Print and log the figures of all pieces. Each calls this, and the first call acts."""
+    if trainer in _SUMMARIES:
         return
-    name = f"{tag.replace('/', '_')}.txt"
-    for logger in trainer.loggers:
-        if is_instance(logger, TensorBoardLogger):
-            code_block = "\n".join(f"    {line}" for line in text.splitlines())
-            logger.experiment.add_text(tag, code_block, _private.logger_step(trainer))
-        elif is_instance(logger, WandbLogger):
-            logger.log_text(tag, ["text"], [[text]], step=_private.logger_step(trainer))
-        elif is_instance(logger, MLFlowLogger):  # whose hyperparameters are short and final
-            logger.experiment.log_text(logger.run_id, text, name)
-        elif folder := getattr(logger, "log_dir", None):
-            with fsspec.open(f"{folder}/{name}", "w", encoding="utf-8") as file:
-                print(text, file=file)
-        else:  # the only text that every logger takes
-            logger.log_hyperparams({tag: text})
-
-
-def report_summary(trainer: Trainer, piece: Piece) -> None:
-    """Print and log the figures of all pieces. Each calls this as ``fit`` ends; the first acts."""
     pieces = _pieces(trainer)
-    if piece is not pieces[0]:
-        return
     figures = (each._figures(trainer).items() for each in pieces)
     _SUMMARIES[trainer] = table = Summary((key, x) for some in figures for key, x in some)
-    if not table:
-        return
     scalars = {_SUMMARY + key: float(value) for key, value in table.items()}
     # These are all that comes back from the workers of `ddp_spawn`.
     trainer.callback_metrics.update(
         {tag: torch.tensor(x, dtype=torch.float64, device="cpu") for tag, x in scalars.items()}
     )
+    if not table or trainer.barebones or not all(each._enable_summary for each in pieces):
+        return
+    rank_zero_info(f"\nlightning_efficient\n{textwrap.indent(str(table), '  ')}")
     for logger in trainer.loggers:
-        logger.log_metrics(dict(scalars), step=_private.logger_step(trainer))
+        with tolerating(logger, "the summary"):
+            logger.log_metrics(dict(scalars), step=_private.logger_step(trainer))
     report_text(trainer, _SUMMARY + "table", str(table))
-    if all(each._enable_summary for each in pieces) and not trainer.barebones:
-        rank_zero_info(f"\nlightning_efficient\n{textwrap.indent(str(table), '  ')}")
 
 
 def summary(trainer: Trainer) -> Summary:
     """What the pieces gained in the Trainer's latest ``fit``, as a dict that prints as a table.
 
-    It is empty until a ``fit`` has ended. Memory, bytes and times are this rank's.
+    It is empty until that ``fit`` has ended. Memory, bytes and times are this rank's.
     """
     if trainer in _SUMMARIES:
         return Summary(_SUMMARIES[trainer])
@@ -89,8 +80,9 @@ def summary(trainer: Trainer) -> Summary:
     )
 
 
-def report_layout(trainer: Trainer, piece: Piece) -> None:
-    """Lay out the Custom Scalars tab. A run holds one layout, so the first piece writes for all."""
+def begin_fit(trainer: Trainer, piece: Piece) -> None:
+    """Forget the last summary, and lay out the Custom Scalars tab. The first piece does the tab."""
+    _SUMMARIES.pop(trainer, None)
     pieces = _pieces(trainer)
     if piece is not pieces[0]:
         return

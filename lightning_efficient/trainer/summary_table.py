@@ -9,14 +9,15 @@ class Summary(dict[str, float]):
     """What the pieces gained on this rank, by the names in docs/summary.md. Prints as a table."""
 
     def __str__(self) -> str:
-        rows = [*self._steps(), *self._memory(), *self._network()]
+        rows = [*self._steps(), *self._memory(), *self._bytes(), *self._times()]
         widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
         return "\n".join(f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c}".rstrip() for a, b, c in rows)
 
     def _steps(self) -> Iterator[_Row]:
         if "steps" in self:
             skipped = f"{self['skipped_steps']:,.0f} of {self['steps']:,.0f}"
-            yield "Steps skipped", skipped, f"the loss scale ended at {self['loss_scale']:.8g}"
+            scale = self.get("loss_scale")
+            yield "Steps skipped", skipped, f"the loss scale ended at {scale:.8g}" if scale else ""
         if "accumulation_steps" in self:
             size = self.get("micro_batch_size")
             samples = "as loaded" if size is None else _count(size, "sample", "samples")
@@ -35,21 +36,30 @@ class Summary(dict[str, float]):
         share = f"{peak / unsaved:.0%} of {_size(unsaved)} with none saved"
         yield "Memory of a step", _size(peak), share
 
-    def _network(self) -> Iterator[_Row]:
-        if "sent_mib" in self:
-            sent, dense = self["sent_mib"], self["dense_mib"]
-            ratio = (
-                f"{dense / sent:,.{0 if dense >= 10 * sent else 1}f}x fewer than" if sent else "of"
-            )
-            yield "Bytes sent", _size(sent), f"{ratio} {_size(dense)} dense"
-        if "wait_ms" in self:
-            wait, compute, dense = self["wait_ms"], self["compute_ms"], self["dense_wait_ms"]
-            parts = f"{_time(compute)} computing, {_time(wait)} waiting"
-            yield "Compression a step", _time(wait + compute), parts
-            link = f"estimated, on a link of {self['link_mbit_per_s']:,.0f} Mbit/s"
-            yield "Dense would wait", _time(dense), link
+    def _bytes(self) -> Iterator[_Row]:
+        if not self.get("sent_mib"):
+            return
+        sent, dense = self["sent_mib"], self["dense_mib"]
+        ratio = max(dense / sent, sent / dense)
+        times = f"{ratio:,.{0 if ratio >= 10 else 1}f}x {'fewer' if sent <= dense else 'more'}"
+        yield "Bytes sent", _size(sent), f"{times} than {_size(dense)} dense"
+        if checkpoints := self["checkpoints_mib"]:
+            yield "  for checkpoints", _size(checkpoints), ""
+
+    def _times(self) -> Iterator[_Row]:
+        if "wait_ms" not in self:
+            return
+        wait, compute, dense = self["wait_ms"], self["compute_ms"], self["dense_wait_ms"]
+        parts = f"{_time(compute)} computing, {_time(wait)} waiting"
+        yield "Compression a step", _time(wait + compute), parts
+        speed = self.get("link_mbit_per_s")
+        link = f", on a link of {speed:,.0f} Mbit/s" if speed else ""
+        yield "Dense would wait", _time(dense), f"estimated{link}"
+        if self["settled_steps"]:
             gain = dense - wait - compute
             yield f"Time {'saved' if gain >= 0 else 'lost'} a step", _time(abs(gain)), ""
+        else:
+            yield "Time saved a step", "unknown", "the first 20 steps are slower than the rest"
 
 
 def _count(number: float, one: str, many: str) -> str:

@@ -49,7 +49,7 @@ class UpdateCompression(Callback):
         momentum: "auto" lowers the optimizer's learning rate and momentum to suit the outer rate,
             during each update only. "keep" never touches an optimizer.
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
-        enable_summary: False, on any piece, prints no table when ``fit`` ends.
+        enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
 
     Attributes:
         handle: The ``UpdateHandle`` once ``fit`` has started on several ranks.
@@ -139,7 +139,7 @@ class UpdateCompression(Callback):
         earlier, self._earlier = self._earlier, None
         if self.handle and earlier and trainer.ckpt_path is None:
             self.handle.take_over(earlier)
-        reporting.report_layout(trainer, self)
+        reporting.begin_fit(trainer, self)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -170,7 +170,7 @@ class UpdateCompression(Callback):
             reporting.report_text(trainer, "compression/summary", self.handle.summary())
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        reporting.report_summary(trainer, self)
+        reporting.end_fit(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._patches.restore()

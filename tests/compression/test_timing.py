@@ -48,7 +48,7 @@ class Device:
     def __init__(self):
         self.ms = self.behind = 0
         self.transport = Transport(None, CPU, Stopwatch(lambda: Event(self)))
-        self.keeper = Timekeeper("Compression", self.transport, self.transport, 30)
+        self.keeper = Timekeeper("Compression", self.transport, self.transport, ())
         self.keeper.link = MS_A_BYTE
 
     def step(self, compute, wait, **settings):
@@ -134,6 +134,9 @@ def test_the_verdict(caplog, computes, warmup, said_at):
         caplog.clear()
     assert said == ([said_at] if said_at else [])
     assert device.keeper.is_losing == bool(said_at)
+    for _ in range(30):
+        device.step(compute=5, wait=0)
+    assert not device.keeper.is_losing
 
 
 @pytest.mark.parametrize(
@@ -153,6 +156,8 @@ def test_the_link_is_measured_with_few_bytes_in_little_time(
     monkeypatch.setattr(link_speed, "_trial", trial)
     link = link_speed.measure_link(Transport(None, CPU), Transport(None, CPU), model_bytes)
     assert link.seconds(model_bytes) == pytest.approx(0.003 + model_bytes / speed, rel=0.01)
+    is_clear = min(model_bytes / 4, link_speed.BUCKET_BYTES) / speed > 0.003
+    assert link.bytes_a_second == (pytest.approx(speed, 0.01) if is_clear else None)
     assert sum(each.sent_bytes for each in trials) < model_bytes
     assert sum(each.seconds for each in trials) < 1.7
 
@@ -199,7 +204,8 @@ def messages():
 def verdicts(kind):
     run = Run(kind)
     assert run.handle.sent_bytes < 999  # measuring the link is no part of them
-    assert run.timing.link.bytes_a_second > 0
+    assert run.timing.link.latency > 0
+    assert run.timing.link.bytes_a_second is None  # too small a model to tell
     with messages() as said:
         run.timing.link = CRAWLING
         run.step(36)
@@ -253,6 +259,26 @@ def test_waiting_for_a_peer_is_a_wait(ranks, kind, world_size):
     assert timing.wait_ms >= 50 / (4 if kind == "updates" else 1)
     assert timing.compute_ms > 0
     assert buckets == [pytest.approx(dense_bytes, abs=4)]  # all of which may overlap backward
+
+
+def synchronized_before_every_exchange():
+    run, ticks = Run("updates"), itertools.count()
+    run.step(4)
+    device, waits = Device(), run.timing._transport.stopwatch
+
+    def now():
+        device.ms = next(ticks)
+        return Event(device)
+
+    waits._now = now
+    for _ in range(4):
+        run.step(3)
+        run.handle.synchronize()
+    return run.timing.latest.wait_ms
+
+
+def test_exchanges_before_validation_are_timed(ranks):
+    assert min(ranks(2).run(synchronized_before_every_exchange)) > 0
 
 
 def overflow_and_close():

@@ -60,6 +60,8 @@ class UpdateHandle:
         self._parameters = reducible({key.replace("_orig_mod.", ""): p for key, p in named}, ddp)
         self._patches, self._separation = Patches(), ExitStack()
         self._earlier_sent = self._earlier_dense = 0  # the bytes of the run that this one resumes
+        self.checkpoint_bytes = 0
+        """The part of ``sent_bytes`` that this handle's saves have sent."""
         self._is_shared, self._is_paused, self._is_open = True, False, False
         self._loaded: dict[str, Any] = {"version": FORMAT_VERSION}
 
@@ -164,7 +166,8 @@ class UpdateHandle:
             with torch.inference_mode(False), torch.no_grad():
                 for loop in self._loops:
                     before = loop.exchanges
-                    loop.pause()
+                    with self._transport.stopwatch.working():  # it replaces a step's exchange
+                        loop.pause()
                     self._is_shared &= loop.exchanges == before  # another rank may have stepped
                 self._equalize(self._module, self._ignored, average=True)
                 for each in copies:
@@ -205,7 +208,9 @@ class UpdateHandle:
             return self._loaded  # hands on the residual that it resumed with
         if synchronize:
             self.synchronize()
+            before = self.sent_bytes
             self._share(adopted)
+            self.checkpoint_bytes += self.sent_bytes - before
         share = 1.0 if self._is_shared else 1 / self._transport.world_size
         states = [loop.state_dict(share) for loop in self._loops]
         if self._replica and synchronize:

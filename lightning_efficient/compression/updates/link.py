@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_efficient._errors import LossScaleError
-from lightning_efficient._private_fsdp import local
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.settings import agree
@@ -46,8 +45,7 @@ class Link:
         sizes = [(each.numel(), each.requires_grad) for each in parameters]
         everyone = Transport(dist.group.WORLD, transport.device) if shard_group else transport
         agree(settings.describe(), (sizes, outline), self.kernels, everyone)
-        own_bytes = sum(local(each).nbytes for each in parameters if each.requires_grad)
-        self.timing = Timekeeper("Update compression", transport, everyone, own_bytes)
+        self.timing = Timekeeper("Update compression", transport, everyone, parameters)
         self._failure: str | None = None
 
     @property
