@@ -39,28 +39,38 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    """``ranks(3).run(function)``: a shared group of that many gloo ranks."""
+def rank_groups():
     groups = {}
-    yield lambda world_size: groups.setdefault(world_size, Ranks(world_size))
+    yield groups
     for group in groups.values():
         group.close()
 
 
+@pytest.fixture(autouse=True)
+def _end_idle_groups(rank_groups):
+    """gloo polls even when idle, with a thread for each process group of each rank."""
+    for group in rank_groups.values():
+        group.idle_tests += 1
+        if group.idle_tests == 150:
+            group.close()
+
+
 @pytest.fixture(scope="session")
-def simulated():
+def ranks(rank_groups):
+    """``ranks(3).run(function)``: a shared group of that many gloo ranks."""
+    return lambda size: rank_groups.setdefault(size, Ranks(size))
+
+
+@pytest.fixture(scope="session")
+def simulated(rank_groups):
     """Like ``ranks``, in processes that have the simulated device. One has no process group."""
     from tests import simulated_device  # with Lightning, which xdist's controller does not need
 
     if not simulated_device.IS_POSSIBLE:
         pytest.skip("before torch 2.10, a device cannot be written in Python")
-    groups = {
-        size: Ranks(size, "gloo" if size > 1 else None, simulated_device.install)
-        for size in (1, 2, 3)
-    }
-    yield groups.__getitem__
-    for group in groups.values():
-        group.close()
+    return lambda size: rank_groups.setdefault(
+        ("simulated", size), Ranks(size, "gloo" if size > 1 else None, simulated_device.install)
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -38,8 +38,10 @@ class Ranks:
         self.backend = backend
         self.prepare = prepare
         self.processes, self.pipes = [], []
+        self.idle_tests = 0
 
     def run(self, function, *args, timeout=90, may_die=(), **kwargs):
+        self.idle_tests = 0
         if not self.processes:
             self._start()
         try:

@@ -1,5 +1,6 @@
-"""Work that every process of the suite would otherwise repeat. Importing this does it."""
+"""Importing this prepares a worker, or the server that forks its ranks, to run tests quickly."""
 
+import contextlib
 import dataclasses
 import fcntl
 import gc
@@ -54,6 +55,11 @@ def _hasten_tritons_interpreter():
 
     interpreter._patch_builtin = replace_once
 
+
+# Under this policy, which children inherit, a thread that wakes does not interrupt a running one.
+# With more ranks than cores, that halves the CPU time of gloo's collectives.
+with contextlib.suppress(AttributeError, OSError):  # it is Linux's, and a sandbox may refuse
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 gc.disable()
 try:

@@ -453,7 +453,8 @@ def cost_of_a_step(tensors, bucket_cap_mb):
     state, calls, started = CompressionState(ddp), [], []
 
     def counted(state, bucket):
-        sys.setprofile(lambda frame, event, arg: calls.append(frame.f_code.co_name))
+        if state.steps == 21:  # the last
+            sys.setprofile(lambda frame, event, arg: calls.append(frame.f_code.co_name))
         future = threshold_hook(state, bucket)
         sys.setprofile(None)
         started.append("all_to_all_single" in calls)
@@ -471,7 +472,7 @@ def cost_of_a_step(tensors, bucket_cap_mb):
 def test_cost_does_not_grow_with_tensors_and_exchange_starts_early(ranks):
     few_calls, _ = ranks(2).run(cost_of_a_step, 50, 25)[0]
     many_calls, _ = ranks(2).run(cost_of_a_step, 1000, 25)[0]
-    assert many_calls <= 1.02 * few_calls
+    assert 0 < many_calls <= 1.02 * few_calls
     assert ranks(2).run(cost_of_a_step, 400, 0.0005)[0][1]  # about 70 buckets
 
 

@@ -207,6 +207,7 @@ def test_more_entries_than_the_capacity_are_counted_and_not_written(path):
 def test_select_finds_any_non_finite_value_in_any_shard(path, poison):
     for index in (0, 500, -1):
         group, criterion = small_group(path, relative=True, world_size=3)
+        criterion = criterion._replace(threshold=30.0)  # Triton's interpreter lists entries slowly
         group.layout.segments[0][index] = poison
         assert path.kernels.select(group, criterion, 100).squared_norm.isnan()
 

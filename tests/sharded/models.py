@@ -112,6 +112,12 @@ class Sharded(ShardedHooks, L.LightningModule):
     pass
 
 
+# Each fit would leave a new process group behind, with a thread that wakes every 10 ms for good.
+for namespace in NAMESPACES:
+    module = importlib.import_module(f"{namespace}.strategies.model_parallel")
+    module._setup_device_mesh = functools.cache(module._setup_device_mesh)
+
+
 def sharded_trainer(*, distributed_checkpoint=True, namespace=NAMESPACES[0], **settings):
     strategy = importlib.import_module(namespace).strategies.ModelParallelStrategy(
         data_parallel_size=dist.get_world_size(),
