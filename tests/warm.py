@@ -10,7 +10,13 @@ import os
 import threading
 from importlib.util import find_spec
 
-MODULES = ["lightning_efficient.trainer", "torch._dynamo", "torch.distributed.checkpoint", "pytest"]
+MODULES = [
+    "lightning_efficient.trainer",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "pytest",
+    "jsonargparse",  # each Trainer looks for it
+]
 
 
 def _compile_in_turn():
@@ -64,7 +70,8 @@ with contextlib.suppress(AttributeError, OSError):  # it is Linux's, and a sandb
 gc.disable()
 try:
     for name in MODULES:
-        importlib.import_module(name)
+        if find_spec(name):
+            importlib.import_module(name)
     if find_spec("numba"):
         _compile_in_turn()
     if find_spec("triton") and os.environ.get("TRITON_INTERPRET") == "1":

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tests.trainers import NAMESPACES, make_trainer
 
@@ -82,13 +82,36 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
+def wholes(named):
+    """``whole`` of each value, with one collective for those in FSDP2's layout on one mesh."""
+    layouts = (Shard(0),), (Replicate(), Shard(0))
+    found, mesh = {}, None
+    for name, each in named.items():
+        is_sharded = getattr(each, "placements", None) in layouts
+        if is_sharded and (mesh := mesh or each.device_mesh) == each.device_mesh:
+            own = each.detach().to_local()
+            start = mesh.get_coordinate()[-1] * math.ceil(len(each) / mesh.shape[-1])
+            found[name] = own.new_zeros(each.shape)
+            found[name][start : start + len(own)] = own
+    if found:  # the sum of each byte and the other ranks' zeros is exact
+        parts = [each.view(-1).view(torch.uint8) for each in found.values()]
+        dist.all_reduce(total := torch.cat(parts), group=mesh.get_group(mesh.ndim - 1))
+        for part, summed in zip(parts, total.split([*map(len, parts)]), strict=True):
+            part.copy_(summed)
+    return {name: found[name] if name in found else whole(each) for name, each in named.items()}
+
+
+def vector_of(tensors):
+    return torch.cat([each.flatten() for each in wholes(dict(enumerate(tensors))).values()])
+
+
 def weights_of(model):
     """All weights as one vector. Every rank of a sharded model must ask."""
-    return torch.cat([whole(each).flatten() for each in model.state_dict().values()])
+    return vector_of(model.state_dict().values())
 
 
 def gradients_of(model):
-    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+    return wholes({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
 
 
 class ShardedHooks:

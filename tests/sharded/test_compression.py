@@ -45,6 +45,7 @@ from tests.sharded.models import (
     sharded_trainer,
     weights_of,
     whole,
+    wholes,
 )
 from tests.trainers import NAMESPACES, MemoryLogger, loader
 
@@ -168,7 +169,7 @@ class Experiment:
 
     def assert_conserved(self):
         residuals = mean_residuals(self.state, self.model)
-        weights = {name: whole(each) for name, each in self.model.named_parameters()}
+        weights = wholes(dict(self.model.named_parameters()))
         assert_equal_on_all_ranks(weights)
         found = {name: residuals.get(name, 0) - weights[name] for name in weights}
         torch.testing.assert_close(found, self.given, rtol=0, atol=2e-5)

@@ -19,6 +19,7 @@ from tests.sharded.models import (
     on_meshes,
     run,
     shard,
+    wholes,
 )
 
 
@@ -29,8 +30,10 @@ def there_and_back(shape):
     for model in shard(Network(), shape), by_columns:
         sharding = find_sharding(model, "This")
         assert (sharding.replicate_group is None) == (len(shape) == 1)
-        for parameter in model.parameters():
+        gathered = wholes(dict(model.named_parameters()))  # which the other tests rely on
+        for name, parameter in model.named_parameters():
             expected, own = parameter.full_tensor().detach(), parameter.to_local().detach()
+            assert torch.equal(gathered[name], expected)
             assert torch.equal(sharding.whole(own, parameter), expected)
             assert torch.equal(sharding.shard_of(expected, parameter), own)
 

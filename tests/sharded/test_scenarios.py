@@ -21,7 +21,7 @@ from tests.scenarios import (
     assert_true_result,
     draw_scenario,
 )
-from tests.sharded.models import HYBRID, SHARDS, gradients_of, mesh_of, run, sharded_trainer, whole
+from tests.sharded.models import HYBRID, SHARDS, gradients_of, mesh_of, run, sharded_trainer, wholes
 from tests.test_scenarios import Leg, chosen_pieces
 from tests.test_scenarios import pytestmark as pytestmark
 from tests.trainers import loader
@@ -100,7 +100,7 @@ def run_leg(shape, scenario, last, folder, ckpt_path):
     )
     trainer.fit(model, loader([0] * scenario.batches_per_epoch), loader([0]), ckpt_path=ckpt_path)
     counts = [getattr(trainer.precision_plugin, name, None) for name in COUNTS]
-    state = {name: whole(each) for name, each in model.state_dict().items()}
+    state = wholes(model.state_dict())
     return model.applied, state, counts
 
 

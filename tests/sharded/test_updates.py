@@ -28,8 +28,8 @@ from tests.sharded.models import (
     run,
     shard,
     sharded_trainer,
+    vector_of,
     weights_of,
-    whole,
 )
 from tests.trainers import loader
 from tests.updates.models import PLAIN_AVERAGING, ScheduleFree, adamw, assert_all_equal, sgd
@@ -151,9 +151,9 @@ class Recorded(torch.optim.AdamW):
     travel = 0
 
     def step(self, closure=None):
-        before = torch.cat([whole(each).flatten() for each in self.param_groups[0]["params"]])
+        before = vector_of(self.param_groups[0]["params"])
         super().step.__wrapped__(self)
-        after = torch.cat([whole(each).flatten() for each in self.param_groups[0]["params"]])
+        after = vector_of(self.param_groups[0]["params"])
         self.travel += (after - before).double()
 
 
@@ -163,7 +163,7 @@ def conserve(shape, seed):
     adamw([torch.zeros(1, requires_grad=True)])  # gives the base class the wrapper looked through
     optimizer, rule = Recorded(trained(model), lr=0.01), le.TargetDensityThreshold(0.05)
     handle = le.compress_updates(model, optimizer, threshold=rule, sync_every=draw.randint(1, 3))
-    first = torch.cat([whole(each).flatten() for each in trained(model)])
+    first = vector_of(trained(model))
     get_optimizer_state_dict(model, optimizer)  # whose step is none of ours
     assert handle.dense_bytes == 0
     for index in range(8):
@@ -172,7 +172,7 @@ def conserve(shape, seed):
     residual = handle.state_dict()["optimizers"][0]["residual"]
     names = [name for name, each in model.named_parameters() if each.requires_grad]
     waiting = torch.cat([residual[name].flatten() for name in names])
-    now = torch.cat([whole(each).flatten() for each in trained(model)])
+    now = vector_of(trained(model))
     dist.all_reduce(optimizer.travel)
     (rate,) = handle.outer_lrs
     assert waiting.norm() > 0.01
