@@ -25,6 +25,11 @@ LOSSLESS = {"threshold": FixedThreshold(0), "encoding": "float32"}
 COUNTS = "total_steps", "skipped_steps", "loss_scale"
 
 
+def seed_the_cpu(seed):
+    """``torch.manual_seed`` takes milliseconds: it formats a traceback for each absent device."""
+    torch.default_generator.manual_seed(int(seed))
+
+
 @dataclass(frozen=True)
 class Scenario:
     """Batches are numbered through the epochs. ``events`` maps (batch, rank) to what happens."""
@@ -73,7 +78,7 @@ class Scenario:
     def micro_batch(self, batch, rank):
         events = self.events.get((batch, rank), set())
         seed = 1000 * self.seed + MOST_RANKS * batch + rank
-        torch.manual_seed(seed)
+        seed_the_cpu(seed)
         rows = self.rows(int(torch.randint(40, 80, ())))
         inputs, labels = torch.randn(rows, 4), torch.randint(4, (rows,))
         labels[: rows if "zero weight" in events else int(torch.randint(rows, ()))] = -100
@@ -207,7 +212,7 @@ class Network(nn.Module):
         self.blocks, self.expert = nn.Sequential(Block(), Block(), Block()), nn.Linear(4, 4)
 
     def forward(self, batch):
-        torch.manual_seed(batch["seed"])  # so that dropout is the same after a resume
+        seed_the_cpu(batch["seed"])  # so that dropout is the same after a resume
         x = self.blocks(batch["inputs"].to(self.expert.weight.dtype))
         x = x + self.expert(x) if batch["use_expert"] else x
         if x.requires_grad:

@@ -16,7 +16,8 @@ EXAMPLE = (ROOT / "examples" / "config.yaml").read_text()
 
 def test_the_example_runs_and_so_does_the_config_that_it_saves(tmp_path):
     command = [2, "examples.cli", "fit", "--config"]
-    on_new_ranks(*command, ROOT / "examples/config.yaml", "--trainer.max_steps=3", cwd=tmp_path)
+    small = "--trainer.max_steps=3", "--model.width=32", "--data.batch_size=1"  # fp16 on a CPU
+    on_new_ranks(*command, ROOT / "examples" / "config.yaml", *small, cwd=tmp_path)
     on_new_ranks(*command, "lightning_logs/version_0/config.yaml", cwd=tmp_path)
     first, second = (torch.load(path) for path in tmp_path.glob("*/*/checkpoints/*.ckpt"))
     torch.testing.assert_close(first["state_dict"], second["state_dict"], rtol=0, atol=0)

@@ -14,6 +14,7 @@ MODULES = [
     "lightning_efficient.trainer",
     "torch._dynamo",
     "torch.distributed.checkpoint",
+    "torch.distributed.tensor.experimental",
     "pytest",
     "jsonargparse",  # each Trainer looks for it
 ]

@@ -65,14 +65,13 @@ def with_a_broken_kernel(fault):
         commit(group, *arguments)
         group.residual[-1] += 1e-6
 
-    choice._fault.cache_clear()
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         if dist.get_rank() == 1:
             patch.setattr(kernels, "commit", broken)
+            patch.setattr(choice, "_fault", choice._fault.__wrapped__)  # past its cache
         experiment = Experiment(kernels="triton")
         experiment.run(range(3))
-    choice._fault.cache_clear()
     experiment.assert_conserved()
     return experiment.state.kernels, [str(each.message) for each in caught]
 
