@@ -10,14 +10,14 @@ import lightning_efficient as le
 from tests.stack import PIECES, SaveAfterBatch, Stack, pieces
 from tests.trainers import loader
 
-SMALL_BUCKETS = {"bucket_cap_mb": 0.004}
+DEPTH, SMALL_BUCKETS = 3, {"bucket_cap_mb": 0.002}
 
 
 def runs_through_a_trainer(make_trainer, path):
     """The weights without recomputation, with it, and after resuming inside a window."""
 
     def train(names, *callbacks, ckpt_path=None):
-        model = Stack(overflow_at=(4, 0))
+        model = Stack(overflow_at=(4, 0), depth=DEPTH)
         trainer = make_trainer(ddp=SMALL_BUCKETS, **pieces(names, *callbacks))
         trainer.fit(model, loader([0] * 11), ckpt_path=ckpt_path)
         plugin, compression = trainer.precision_plugin, trainer.callbacks[len(names) - 2].state
@@ -39,7 +39,7 @@ def runs_in_a_plain_loop(device):
     rank = dist.get_rank()
 
     def train(steps, recompute, saved=None):
-        stack = Stack().to(device)
+        stack = Stack(depth=DEPTH).to(device)
         model = DistributedDataParallel(stack, **SMALL_BUCKETS)
         optimizer = torch.optim.AdamW(model.parameters(), 0.01)
         scaler = le.LossScaler(model, init_scale=256, growth_interval=2)
@@ -87,4 +87,4 @@ def assert_all_alike_and_trained(results):
     expected = results[0][0]
     for runs in results:
         torch.testing.assert_close(runs, [expected] * 3, rtol=0, atol=0)
-    assert 0.005 < (expected - Stack().flat()).abs().max() < 1
+    assert 0.005 < (expected - Stack(depth=DEPTH).flat()).abs().max() < 1

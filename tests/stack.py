@@ -22,12 +22,12 @@ PIECES = ("precision", "accumulation", "activations", "compression")
 class StackHooks:
     """A batch is a number, from which data, size and dropout follow, so that resumes can match."""
 
-    def __init__(self, overflow_at=None, learning_rate=0.01):
+    def __init__(self, overflow_at=None, learning_rate=0.01, depth=6):
         super().__init__()
         torch.manual_seed(0)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 8))
-            for _ in range(6)
+            for _ in range(depth)
         )
         self.norm = nn.LayerNorm(8)
         self.overflow_at, self.learning_rate = overflow_at, learning_rate

@@ -24,22 +24,29 @@ TAGS = {
 }
 
 
-def train(names, *callbacks, reverse=False, ckpt_path=None, namespace=NAMESPACES[0], **settings):
+def train(
+    names, *callbacks, reverse=False, ckpt_path=None, namespace=NAMESPACES[0], depth=6, **settings
+):
     """Fourteen batches, so that the last window is short. One rank overflows if that is guarded."""
-    model = stack_of(namespace)(overflow_at=(4, 1) if "precision" in names else None)
+    model = stack_of(namespace)(overflow_at=(4, 1) if "precision" in names else None, depth=depth)
     settings |= pieces(names, *callbacks, reverse=reverse)
     trainer = make_trainer(ddp={"bucket_cap_mb": 0.001}, namespace=namespace, **settings)
     trainer.fit(model, loader([0] * 14), ckpt_path=ckpt_path)
     return model.flat(), trainer
 
 
+def train_shallow(*args, **kwargs):
+    """The weights of a model of half the fixtures' depth, for the tests that train many times."""
+    return train(*args, depth=3, **kwargs)[0]
+
+
 def save_and_resume(names, path):
     """The checkpoint falls inside a window. Returns the weights of several runs."""
-    whole = train(names, SaveAfterBatch(path, 7))[0]
-    reordered = train(names, SaveAfterBatch(path, 7), reverse=True)[0]
-    resumed = train(names, ckpt_path=path)[0]
+    whole = train_shallow(names, SaveAfterBatch(path, 7))
+    reordered = train_shallow(names, SaveAfterBatch(path, 7), reverse=True)
+    resumed = train_shallow(names, ckpt_path=path)
     others = [name for name in names if name != "activations"]
-    unwrapped = train(others, SaveAfterBatch(path, 7))[0] if "activations" in names else whole
+    unwrapped = train_shallow(others, SaveAfterBatch(path, 7)) if "activations" in names else whole
     return whole, reordered, resumed, unwrapped
 
 
@@ -48,7 +55,7 @@ def test_every_subset_in_either_order_through_save_and_resume(ranks, tmp_path, n
     first, second = ranks(2).run(save_and_resume, names, tmp_path / "middle.ckpt")
     assert all(torch.equal(weights, first[0]) for weights in (*first, *second))
     assert first[0].isfinite().all()
-    assert (first[0] - Stack().flat()).abs().max() > 0.01
+    assert (first[0] - Stack(depth=3).flat()).abs().max() > 0.01
 
 
 def cross_namespaces(names, folder):
@@ -56,8 +63,8 @@ def cross_namespaces(names, folder):
     weights = []
     for saves, resumes in itertools.permutations(NAMESPACES):
         path, clip = folder / f"{saves}.ckpt", {"gradient_clip_val": 0.01}
-        weights.append(train(names, SaveAfterBatch(path, 7), namespace=saves, **clip)[0])
-        weights.append(train(names, ckpt_path=path, namespace=resumes, **clip)[0])
+        weights.append(train_shallow(names, SaveAfterBatch(path, 7), namespace=saves, **clip))
+        weights.append(train_shallow(names, ckpt_path=path, namespace=resumes, **clip))
     return weights
 
 
