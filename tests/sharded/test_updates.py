@@ -1,6 +1,7 @@
 """Update compression between the replicas of a hybrid mesh, against local SGD by hand."""
 
 import contextlib
+import inspect
 import io
 import logging
 import random
@@ -152,7 +153,8 @@ class Recorded(torch.optim.AdamW):
 
     def step(self, closure=None):
         before = vector_of(self.param_groups[0]["params"])
-        super().step.__wrapped__(self)
+        with torch.no_grad():  # torch adds the wrapper with the hooks once an AdamW has been made
+            inspect.unwrap(torch.optim.AdamW.step)(self)
         after = vector_of(self.param_groups[0]["params"])
         self.travel += (after - before).double()
 

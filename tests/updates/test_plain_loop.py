@@ -1,6 +1,7 @@
 """``compress_updates`` on real ranks, against local SGD by hand and against what is conserved."""
 
 import copy
+import inspect
 import io
 import random
 from functools import partial
@@ -80,7 +81,8 @@ class Recorded(torch.optim.AdamW):
     def step(self):
         weights = [each for group in self.param_groups for each in group["params"]]
         before = torch.nn.utils.parameters_to_vector(weights).detach()
-        super().step.__wrapped__(self)
+        with torch.no_grad():  # torch adds the wrapper with the hooks once an AdamW has been made
+            inspect.unwrap(torch.optim.AdamW.step)(self)
         self.travel += (torch.nn.utils.parameters_to_vector(weights).detach() - before).double()
 
 
