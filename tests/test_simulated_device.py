@@ -45,8 +45,9 @@ def test_its_collectives_stay_on_the_device(simulated):
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_all_four_pieces_through_a_trainer(simulated, tmp_path, world_size):
     arguments = make_simulated_trainer, tmp_path / "middle.ckpt"
-    assert_all_alike_and_trained(simulated(world_size).run(runs_through_a_trainer, *arguments))
+    results = simulated(world_size).run(runs_through_a_trainer, *arguments, timeout=240)
+    assert_all_alike_and_trained(results)
 
 
 def test_all_four_functions_in_a_plain_loop(simulated):
-    assert_all_alike_and_trained(simulated(2).run(runs_in_a_plain_loop, DEVICE))
+    assert_all_alike_and_trained(simulated(2).run(runs_in_a_plain_loop, DEVICE, timeout=240))
