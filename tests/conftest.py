@@ -47,11 +47,11 @@ def rank_groups():
 
 
 @pytest.fixture(autouse=True)
-def _end_idle_groups(rank_groups):
-    """gloo polls even when idle, with a thread for each process group of each rank."""
+def _end_wasteful_ranks(rank_groups):
+    """Each process group of a rank polls for good, such as that of an unclosed update handle."""
     for group in rank_groups.values():
         group.idle_tests += 1
-        if group.idle_tests == 150:
+        if group.idle_tests == 150 or group.count_threads() > 75:  # three for each process group
             group.close()
 
 

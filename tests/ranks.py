@@ -1,6 +1,7 @@
 """Real gloo ranks that are started once and serve many tests."""
 
 import contextlib
+import glob
 import logging
 import multiprocessing
 import os
@@ -51,6 +52,10 @@ class Ranks:
         except BaseException:
             self.close()
             raise
+
+    def count_threads(self):
+        """Of the first rank, on Linux."""
+        return len(glob.glob(f"/proc/{self.processes[0].pid}/task/*")) if self.processes else 0
 
     def close(self):
         for process in self.processes:
