@@ -76,6 +76,8 @@ def test_a_config_that_the_release_saved_runs(tmp_path):
     # It also lists the arguments of Lightning 2.6's Trainer, some of which an older one refuses.
     for name in config["trainer"].keys() - inspect.signature(Trainer).parameters.keys():
         del config["trainer"][name]
+    if "weights_only" not in inspect.signature(Trainer.fit).parameters:
+        del config["weights_only"]
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     on_new_ranks(1, "examples.cli", "fit", "--config", "config.yaml", cwd=tmp_path)
     (checkpoint,) = map(torch.load, tmp_path.glob("*/*/checkpoints/*.ckpt"))
