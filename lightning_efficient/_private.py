@@ -238,9 +238,19 @@ def makes_scalar(node: Any) -> bool:
 
 def saved_by(node: Any, name: str) -> Any:
     """What an autograd node keeps for backward, or None if reading it might recompute a block."""
-    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is None or hasattr(raw, "unpack_hook"):
+        is_hooked = getattr(raw, "unpack_hook", None) is not None
+        return None if is_hooked else getattr(node, f"_saved_{name}", None)
+    # torch 2.9 does not show the hook. A recomputation starts by setting hooks, so forbid that.
+    refusal = "This would recompute a block."
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(refusal):
+            return getattr(node, f"_saved_{name}", None)
+    except RuntimeError as error:
+        if refusal not in str(error):
+            raise
         return None
-    return getattr(node, f"_saved_{name}", None)
 
 
 def wrapped_module(model: nn.Module) -> nn.Module | None:

@@ -138,9 +138,9 @@ class Tasks(nn.Module):
         return self.heads(self.networks[batch["task"]](batch), batch["task"])
 
 
-class Heads(nn.ModuleList):
+class Heads(nn.Sequential):  # torch 2.9 shards no ModuleList, even one with a forward method
     def __init__(self):
-        super().__init__([nn.Linear(1, 4), nn.Linear(1, 4), nn.Linear(1, 4)])
+        super().__init__(nn.Linear(1, 4), nn.Linear(1, 4), nn.Linear(1, 4))
 
     def forward(self, loss, task):
         return self[task](loss[None]).square().mean()
