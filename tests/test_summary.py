@@ -187,7 +187,7 @@ def test_any_piece_silences_the_table_but_not_the_data(silent):
     plugin, *callbacks = (each(enable_summary=each is not silent) for each in CLASSES)
     del callbacks[2 if silent is le.UpdateCompression else 3]
     trainer, tables = fit(plugins=plugin, callbacks=callbacks, logger=MemoryLogger())
-    assert tables == [tag for tag in trainer.logger.history if "summary" in tag] == []
+    assert tables == [*trainer.logger.summary] == []
     assert le.summary(trainer)["steps"] == 9
     with pytest.raises(TypeError, match="`enable_summary` must be True or False"):
         silent(enable_summary="no")
@@ -243,7 +243,7 @@ def test_loggers_get_the_figures_and_the_plan(tmp_path):
     with (tmp_path / "metrics.csv").open() as file:
         *_, row = csv.DictReader(file)
     for key, value in figures.items():
-        assert own.history[f"summary/{key}"] == {3: value} == {3: float(row[f"summary/{key}"])}
+        assert own.summary[f"summary/{key}"] == {3: value} == {3: float(row[f"summary/{key}"])}
     assert (tmp_path / "summary_table.txt").read_text() == f"{figures}\n"
     assert all(name in (tmp_path / "activations_plan.txt").read_text() for name in plan.choices)
     first_plan = [own.history[f"activations/plan/{name}"][0] for name in plan.choices]
@@ -260,7 +260,7 @@ def test_a_logger_that_fails_does_not_fail_the_run(tmp_path, caplog):
     Closed.log_dir.touch()
     working = MemoryLogger()
     _, tables = fit(logger=[Closed(), working], **pieces())
-    assert (len(tables), working.history["summary/steps"]) == (1, {3: 3})
+    assert (len(tables), working.summary["summary/steps"]) == (1, {3: 3})
     assert "Closed did not take the summary" in caplog.text
     assert "Closed did not take activations/plan" in caplog.text
 

@@ -39,17 +39,18 @@ def _unchanged(batch):
 
 
 class MemoryLogger(Logger):
-    """``history[tag]`` maps each logged step to its value."""
+    """``history[tag]`` maps each logged step to its value. ``summary`` has a fit's last tags."""
 
     name, version = "memory", 0
 
     def __init__(self):
         super().__init__()
-        self.history = {}
+        self.history, self.summary = {}, {}
 
     def log_metrics(self, metrics, step=None):
         for tag, value in metrics.items():
-            self.history.setdefault(tag, {})[step] = value
+            table = self.summary if tag.startswith("summary/") else self.history
+            table.setdefault(tag, {})[step] = value
 
     def log_hyperparams(self, params):
         pass
