@@ -259,7 +259,8 @@ def test_tags_are_logged_at_the_trainers_interval():
         "activations/measured_peak_mib": callback.plan.measured_peak / 2**20,
         "activations/times_planned": 1,
     }
-    assert logger.history == {tag: {1: value, 3: value} for tag, value in expected.items()}
+    history = {tag: x for tag, x in logger.history.items() if "/plan/" not in tag}  # logged once
+    assert history == {tag: {1: value, 3: value} for tag, value in expected.items()}
 
 
 @pytest.mark.parametrize("budget", BUDGETS)

@@ -186,7 +186,8 @@ def test_the_search_finds_what_trying_every_plan_finds():
     planner, peaks = Planner(predictor), sorted({peak for peak, _ in plans})
     assert planner.cheapest(peaks[0] - 1) is None
     assert predictor.peak(planner.leanest().values()) == peaks[0]
-    for limit in peaks[:: len(peaks) // 12]:
+    assert len(peaks) > 2  # how many depends on the scratch memory of this processor's kernels
+    for limit in peaks[:: len(peaks) // 12 or 1]:
         chosen = planner.cheapest(limit).values()
         assert predictor.peak(chosen) <= limit
         best = min(seconds for peak, seconds in plans if peak <= limit)
