@@ -8,7 +8,7 @@ import argparse
 import json
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, harmonic_mean
 from typing import Any
 
 import torch
@@ -23,12 +23,14 @@ from benchmarks.training import train
 RUNS = RESULTS / "quality.jsonl"
 ADAM_METHODS = [
     "dense",
+    "dense beta1=0.5",
     "ours",
     "ours 0.006 from 0.036",
     "updates",
     "fp16",
     "PowerSGD rank 1",
     "PowerSGD rank 4",
+    "PowerSGD rank 4 beta1=0.5",
 ]
 METHODS = {
     "gpt": ADAM_METHODS,
@@ -37,12 +39,13 @@ METHODS = {
     **{name: ["dense", "ours"] for name in tasks.OTHER_ADAMS},
     **{name: ["dense", "updates 0.06"] for name in tasks.OTHER_OPTIMIZERS},
     "large": ["dense", "updates"],
-    "distilgpt2": ["dense", "updates"],
+    "distilgpt2": ["dense", "dense beta1=0.5", "ours", "updates", "PowerSGD rank 4"],
     "cnn": ["dense", "ours", "ours 0.003", "updates 0.011", "fp16", "PowerSGD rank 1"],
 }
 MAIN_TASKS = ["gpt", "llama", "words", "cnn"]
 MARKERS = {"ours": "o", "updates": "*", "PowerSGD": "s", "fp16": "^", "dense": "D"}
 LABELS = {"ours": "GradientCompression", "updates": "UpdateCompression"}
+QUALITIES, RATIOS = ("initial_loss", "loss", "accuracy"), ("byte_ratio", "late_byte_ratio")
 
 Run = dict[str, Any]
 
@@ -82,8 +85,8 @@ def summarize(runs: list[Run]) -> list[Run]:
             "ranks": ranks,
             "method": method,
             "seeds": len(pairs),
-            **{key: fmean(run[key] for run, _ in pairs) for key in ("loss", "accuracy")},
-            "byte_ratio": 1 / fmean(1 / run["byte_ratio"] for run, _ in pairs),
+            **{key: fmean(run[key] for run, _ in pairs) for key in QUALITIES},
+            **{key: harmonic_mean(run[key] for run, _ in pairs) for key in RATIOS},
             "loss_gap": fmean(run["loss"] / base["loss"] - 1 for run, base in pairs),
             "loss_gaps": sorted(run["loss"] / base["loss"] - 1 for run, base in pairs),
             "accuracy_gap": fmean(run["accuracy"] - base["accuracy"] for run, base in pairs),
@@ -119,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="*", choices=list(METHODS), default=MAIN_TASKS)
     parser.add_argument(
-        "--methods", nargs="+", help="such as dense, ours, 'updates 0.06', 'DiLoCo 500', fp16"
+        "--methods", nargs="+", help="such as dense, 'dense beta1=0.5', ours, 'updates 0.06'"
     )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ranks", type=int, default=2)
@@ -148,6 +151,7 @@ def main() -> None:
         "Method",
         "Seeds",
         "Fewer bytes",
+        "After the first tenth",
         "Loss",
         "Against dense",
         "Accuracy",
@@ -155,8 +159,8 @@ def main() -> None:
     cells = [
         (
             *(row[key] for key in ("task", "ranks", "method", "seeds")),
-            f"{row['byte_ratio']:.0f}x",
-            f"{row['loss']:.3f}",
+            *(f"{row[key]:.{0 if row[key] >= 10 else 1}f}x" for key in RATIOS),
+            f"{row['initial_loss']:.3f} to {row['loss']:.3f}",
             f"{row['loss_gap']:+.1%} ({row['loss_gaps'][0]:+.1%} to {row['loss_gaps'][-1]:+.1%})",
             f"{row['accuracy']:.2%}",
         )
