@@ -169,7 +169,7 @@ def _write(
         bounds, stride, messages, capacity, MESSAGES
     )
     if block == 0:
-        message_ends = _DESCRIPTOR_WORDS * end_blocks + tl.load(earlier + end_blocks)
+        message_ends = end_blocks * _DESCRIPTOR_WORDS + tl.load(earlier + end_blocks)
         tl.store(word_bounds, 0)
         tl.store(word_bounds + each + 1, message_ends, each < messages)
     if count > 0:
@@ -177,7 +177,7 @@ def _write(
             positions, values, first, count, WIDTH
         )
         before, before_message = tl.load(earlier + block), tl.load(earlier + first_block)
-        body, size = words + _DESCRIPTOR_WORDS * end_block + before, tl.load(earlier + block + 1)
+        body, size = words + end_block * _DESCRIPTOR_WORDS + before, tl.load(earlier + block + 1)
         for part in tl.static_range(3):
             tl.store(body + part * _BLOCK + lane, 0, part * _BLOCK + lane < size - before)
         tl.debug_barrier()
@@ -190,9 +190,9 @@ def _write(
             last -= symbol_bits
             tl.atomic_or(body + (last >> 5), 1 << (last & 31), live, sem="relaxed")
 
-        descriptor = words + _DESCRIPTOR_WORDS * block + before_message
+        descriptor = words + block * _DESCRIPTOR_WORDS + before_message
         position = tl.load(positions + first).to(tl.int64) - message.to(tl.int64) * shard_length
-        begin = _DESCRIPTOR_WORDS * (end_block - first_block) + before - before_message
+        begin = (end_block - first_block) * _DESCRIPTOR_WORDS + before - before_message
         settings = gap_shift | symbol_shift << 5 | (tl.load(values + first) >> 23 & 0xFF) << 11
         tl.store(descriptor, begin.to(tl.int32))
         tl.store(descriptor + 1, (position & 0x7FFFFFFF).to(tl.int32))
@@ -256,11 +256,11 @@ def _read(
     message, message_size = words + tl.load(row), tl.load(row + 1)
     index, block_count = tl.load(row + 2), tl.load(row + 3)
     first, count = tl.load(row + 4), tl.load(row + 5).to(tl.int32)
-    descriptor, has_next = message + _DESCRIPTOR_WORDS * index, index + 1 < block_count
+    descriptor, has_next = message + index * _DESCRIPTOR_WORDS, index + 1 < block_count
     begin, settings = _unsigned(tl.load(descriptor)), tl.load(descriptor + 2)
     stop = _unsigned(tl.load(descriptor + _DESCRIPTOR_WORDS, has_next, 0))
     stop = tl.where(has_next, stop, message_size)
-    is_inside = (begin >= _DESCRIPTOR_WORDS * block_count) & (stop <= message_size)
+    is_inside = (begin >= block_count * _DESCRIPTOR_WORDS) & (stop <= message_size)
     body, size, live = message + begin, tl.where(is_inside, stop - begin, 0), lane < count
 
     gap_shift, symbol_shift = settings & 31, tl.minimum(settings >> 5 & 63, 32)
