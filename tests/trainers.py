@@ -39,17 +39,21 @@ def _unchanged(batch):
 
 
 class MemoryLogger(Logger):
-    """``history[tag]`` maps each logged step to its value. ``summary`` has a fit's last tags."""
+    """``history[tag]`` maps each logged step to its value.
+
+    It repeats from run to run, because ``summary`` has a fit's last tags and ``times`` the rest.
+    """
 
     name, version = "memory", 0
 
     def __init__(self):
         super().__init__()
-        self.history, self.summary = {}, {}
+        self.history, self.summary, self.times = {}, {}, {}
 
     def log_metrics(self, metrics, step=None):
         for tag, value in metrics.items():
-            table = self.summary if tag.startswith("summary/") else self.history
+            table = self.times if tag.endswith("_ms") else self.history
+            table = self.summary if tag.startswith("summary/") else table
             table.setdefault(tag, {})[step] = value
 
     def log_hyperparams(self, params):

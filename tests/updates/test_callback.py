@@ -288,7 +288,6 @@ def test_tags_and_the_bytes_of_validation(ranks):
     history, rarely, dense = ranks(2).run(count_bytes, 32)[0]
     assert dense == 32 * 4 * len(flat(network()))
     tags = "threshold", "density", "ratio", "sent_mib", "residual_norm"
-    tags += "wait_ms", "compute_ms", "dense_wait_ms"
     assert set(history) == {f"compression/{tag}" for tag in tags}
     assert history["compression/density"][27] == pytest.approx(0.2, rel=0.1)
     assert history["compression/ratio"][27] == pytest.approx(dense / rarely, rel=0.3)
