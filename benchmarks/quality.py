@@ -107,7 +107,7 @@ def plot(rows: list[Run]) -> Figure:
                     100 * (-row["accuracy_gap"] if by_accuracy else row["loss_gap"]),
                 )
                 for row in rows
-                if (row["task"], row["ranks"]) == (name, 2) and row["method"].startswith(family)
+                if row["task"] == name and row["method"].startswith(family)
             )
             label = LABELS.get(family, family)
             axes.plot([x for x, _ in points], [y for _, y in points], marker=marker, label=label)
@@ -167,8 +167,8 @@ def main() -> None:
         for row in rows
     ]
     write_table("quality", header, cells)
-    if rows:
-        write_plot("quality", plot(rows))
+    if plotted := [row for row in rows if row["task"] in MAIN_TASKS and row["ranks"] == 2]:
+        write_plot("quality", plot(plotted))
 
 
 if __name__ == "__main__":
