@@ -51,7 +51,7 @@ def read_text(path: Path | None) -> bytes:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="default: Python's standard library")
-    parser.add_argument("--steps", type=int, default=200, help="optimizer steps")
+    parser.add_argument("--steps", type=int, default=60, help="optimizer steps")
     parser.add_argument("--logs", type=Path, default=Path("logs"), help="TensorBoard's folder")
     arguments = parser.parse_args()
     if arguments.steps < 1:
@@ -66,7 +66,7 @@ def main() -> None:
         accelerator="cuda" if gpus else "cpu",
         devices=min(gpus, 2) or 2,
         strategy="ddp",
-        plugins=[LossScalingPrecision(growth_interval=25)],  # short, so that it meets overflows
+        plugins=[LossScalingPrecision(growth_interval=8)],  # short, so that it meets overflows
         callbacks=[
             GradientAccumulator(WINDOW, weight="tokens"),
             ActivationCheckpointing(memory_budget="70%"),
