@@ -137,8 +137,7 @@ def logged_times(kind, folder):
     )
     for tag in "wait_ms", "compute_ms", "dense_wait_ms":
         assert (
-            logger.times[f"compression/{tag}"].keys()
-            == logger.history["compression/ratio"].keys()
+            logger.times[f"compression/{tag}"].keys() == logger.history["compression/ratio"].keys()
         )
         assert min(logger.times[f"compression/{tag}"].values()) >= 0
     assert le.summary(trainer)["dense_mib"] * 2**20 == 9 * Stack().flat().nbytes
