@@ -33,7 +33,7 @@ def peak_bytes(step: Callable[[], object], device: str = "cpu") -> int:
             sizes[details["Addr"]] = details["Bytes"]
             live += details["Bytes"]
             peak = max(peak, live)
-        else:
+        else:  # the profiler also reports frees of what an earlier profile saw allocated
             live -= sizes.pop(details["Addr"], 0)
     return peak
 

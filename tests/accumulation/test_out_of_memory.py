@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import lightning_efficient as le
+from benchmarks.activation_referee import peak_bytes
 from lightning_efficient._context import context_of
 from tests.accumulation.regression import Regression, fit, make_batches
-from tests.accumulation.test_splitting import peak_bytes
 from tests.simulated_device import make_simulated_trainer
 from tests.stack import SaveAfterBatch
 from tests.trainers import MemoryLogger, loader, make_trainer

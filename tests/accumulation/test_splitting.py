@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.activation_referee import peak_bytes
 from lightning_efficient import GradientAccumulator
 from lightning_efficient.accumulation.splitting import split_batch
 from tests.accumulation.regression import (
@@ -463,14 +464,6 @@ def test_a_closure_can_repeat_a_split_batch():
     fit(whole, data)
     fit(parts, data, GradientAccumulator(micro_batch_size=2))
     assert_same_weights(parts, whole.net, 1e-9)
-
-
-def peak_bytes(function):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        function()
-    events = profile.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return np.cumsum([size for _, size in changes]).max()
 
 
 class Wide(L.LightningModule):
