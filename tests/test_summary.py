@@ -22,7 +22,13 @@ ROWS = {
     "precision": ["Steps skipped"],
     "accumulation": ["Micro-batch size"],
     "activations": ["Blocks recomputed", "Memory of a step"],
-    "compression": ["Bytes sent", "Compression a step", "Dense would wait", "Time ... a step"],
+    "compression": [
+        "Bytes sent",
+        "Link test",
+        "Compression a step",
+        "Dense would wait",
+        "Time ... a step",
+    ],
 }
 CLASSES = [
     le.LossScalingPrecision,
@@ -73,6 +79,7 @@ def test_the_table():
         sent_mib=0.5,
         dense_mib=80,
         checkpoints_mib=0.25,
+        link_test_mib=0.125,
         settled_steps=1177,
         wait_ms=0.5,
         compute_ms=20,
@@ -86,6 +93,7 @@ def test_the_table():
         "Memory of a step    512.0 MiB   25% of 2.00 GiB with none saved",
         "Bytes sent          512.0 KiB   160x fewer than 80.0 MiB dense",
         "  for checkpoints   256.0 KiB",
+        "Link test           128.0 KiB   sent once besides; `measure_link=False` spares it",
         "Compression a step  20 ms       20 ms computing, 0.5 ms waiting",
         "Dense would wait    2.5 ms      estimated, on a link of 9,400 Mbit/s",
         "Time lost a step    18 ms",
@@ -149,6 +157,24 @@ def logged_times(kind, folder):
 def test_both_compressions_log_their_times(ranks, kind, tmp_path):
     (table,), _ = ranks(2).run(logged_times, kind, tmp_path)
     assert labels(table) == ["Bytes sent", "for checkpoints", *ROWS["compression"][1:]]
+
+
+def without_the_link_test(kind):
+    logger, settings = MemoryLogger(), {"sync_every": 4} if kind is le.UpdateCompression else {}
+    callback = kind(measure_link=False, **settings)
+    trainer, tables = fit(callbacks=[callback], logger=logger, log_every_n_steps=1)
+    assert logger.times.keys() >= {"compression/wait_ms", "compression/compute_ms"}
+    assert "compression/dense_wait_ms" not in logger.times
+    assert le.summary(trainer)["link_test_mib"] == 0
+    return tables
+
+
+@pytest.mark.parametrize("kind", [le.GradientCompression, le.UpdateCompression])
+def test_without_the_link_test_there_are_times_but_no_estimate(ranks, kind):
+    (table,), _ = ranks(2).run(without_the_link_test, kind)
+    assert labels(table) == ["Bytes sent", "Compression a step"]
+    with pytest.raises(TypeError, match="measure_link"):
+        kind(measure_link="no")
 
 
 @pytest.mark.parametrize(("size", "expected"), [(None, 50), (16, 16), (64, 50), ("auto", 50)])

@@ -51,9 +51,23 @@ class ReplicaHook:
 
     By then ``.grad`` holds one replica's mean. It is the end of the pass, because FSDP2 reduces a
     module once for each of its calls, and nothing tells which is the last.
+
+    Args:
+        used: Where the parameters that got a gradient are noted, by name.
+        reduce: Takes those, and whether it may compress them.
+
+    Attributes:
+        ends_window: While it returns False, the reduction is put off.
     """
 
-    def __init__(self, module: nn.Module, reduce: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        used: dict[str, Tensor],
+        reduce: Callable[[dict[str, Tensor], bool], None],
+    ) -> None:
+        self.ends_window: Callable[[], bool] = lambda: True
+        self._used, self._is_put_off = used, False
         self._reduce, self._groups = reduce, fsdp.parameter_groups(module)
         self._parameters, self._has_ended = self._current_parameters(), False
         self._undo, patches = ExitStack(), Patches()
@@ -62,6 +76,12 @@ class ReplicaHook:
         self._undo.callback(patches.restore)
         for state in fsdp.states(module):
             patches.wrap(state, fsdp.END_OF_BACKWARD, self._end_root)
+
+    def catch_up(self) -> None:
+        """Average what was put off. A scaler may have unscaled it, so it enters no residual."""
+        if self._is_put_off:
+            self._is_put_off = False
+            self._reduce(self._used, False)
 
     def remove(self) -> None:
         """Give FSDP2 its all-reduce back."""
@@ -90,7 +110,10 @@ class ReplicaHook:
                 )
             for group in self._groups:
                 fsdp.wait_for_reduction(group)
-            self._reduce()
+            if self._used:
+                self._is_put_off = not self.ends_window()
+                if not self._is_put_off:
+                    self._reduce(self._used, True)
 
 
 class ShardedGradients:
@@ -105,7 +128,25 @@ class ShardedGradients:
         self._compressor, self._transport = compressor, compressor.transport
         self._parameters, self._stand_ins = parameters, stand_ins
 
-    def used_by_any_replica(self, used: Collection[str]) -> list[str]:
+    @torch.no_grad()
+    def reduce(
+        self, used: dict[str, Tensor], scale: Tensor | float | None
+    ) -> tuple[Outcome | Overflow, int] | None:
+        """The outcome and what FSDP2 would have sent, or None if no replica has a gradient.
+
+        Args:
+            used: This replica's parameters with a gradient. It becomes those of any replica.
+            scale: The loss scale, or None to hold nothing back.
+        """
+        with self._transport.stopwatch.working():
+            if not (names := self._used_by_any_replica(used)):
+                return None
+            used.clear()
+            used |= {name: self._parameters[name] for name in names}
+            outcome = self._average(names) if scale is None else self._compress(names, scale)
+        return outcome, sum(self._transport.dense_bytes(self._stand_ins[name]) for name in names)
+
+    def _used_by_any_replica(self, used: Collection[str]) -> list[str]:
         """Those that this replica did not use get a gradient of zeros."""
         parameters = self._parameters.items()
         own = [name in used and parameter.grad is not None for name, parameter in parameters]
@@ -116,12 +157,7 @@ class ShardedGradients:
                 parameter.grad = torch.zeros_like(parameter)
         return names
 
-    def dense_bytes(self, used: Collection[str]) -> int:
-        """What FSDP2 would have sent for these, in their own dtype."""
-        return sum(self._transport.dense_bytes(self._stand_ins[name]) for name in used)
-
-    def average(self, used: Collection[str]) -> Outcome | Overflow:
-        """Hold nothing back, as in the warm-up."""
+    def _average(self, used: Collection[str]) -> Outcome | Overflow:
         self._compressor.begin()
         buffers, transport = [self._buffer(name) for name in used], self._transport
         for work in [transport.start_reduce(each.div_(transport.world_size)) for each in buffers]:
@@ -132,7 +168,7 @@ class ShardedGradients:
             buffer.fill_(torch.nan)
         return self._compressor.finish(bool(is_finite.all()))
 
-    def compress(self, used: Collection[str], scale: Tensor | float) -> Outcome | Overflow:
+    def _compress(self, used: Collection[str], scale: Tensor | float) -> Outcome | Overflow:
         """Parameters that were used earlier keep their place, so that no residual has to move."""
         residuals, used = self._compressor.residuals, set(used)
         if not used <= (held := residuals.names()):

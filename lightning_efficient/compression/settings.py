@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     momentum: Momentum
     kernels: KernelName
     max_norm: float | None
+    measure_link: bool = True  # older pickles lack it
 
     def describe(self) -> dict[str, str]:
         """Each setting as text that is equal on ranks that agree."""
@@ -52,6 +53,7 @@ def check_settings(
     momentum: Momentum = "auto",
     kernels: KernelName = "auto",
     max_norm: float | None = None,
+    measure_link: bool = True,
 ) -> Settings:
     """Refuse bad arguments, and fill in those that follow from others."""
     rule = _as_rule(threshold)
@@ -81,6 +83,7 @@ def check_settings(
         check_choice("momentum", momentum, get_args(Momentum)),
         check_choice("kernels", kernels, get_args(KernelName)),
         max_norm,
+        check_flag("measure_link", measure_link),
     )
 
 

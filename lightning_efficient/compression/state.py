@@ -59,6 +59,8 @@ class CompressionState:
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
         max_norm: The norm to which you clip gradients, if you do. A rank then clips its own
             spikes before they enter its residual.
+        measure_link: Time a few all-reduces before training, to estimate what dense DDP would
+            wait. False spares their bytes, and gives no estimate and no verdict.
         idle: For a single process or replica, which has no hook: only save again what was loaded.
 
     Attributes:
@@ -85,10 +87,19 @@ class CompressionState:
         momentum: Momentum = "auto",
         kernels: KernelName = "auto",
         max_norm: float | None = None,
+        measure_link: bool = True,
         idle: bool = False,
     ) -> None:
         settings = check_settings(
-            threshold, relative, encoding, warmup_steps, residual_clip, momentum, kernels, max_norm
+            threshold,
+            relative,
+            encoding,
+            warmup_steps,
+            residual_clip,
+            momentum,
+            kernels,
+            max_norm,
+            measure_link,
         )
         self._optimizers = as_optimizers(optimizer)
         module, ddp = unwrap(model)
@@ -142,6 +153,8 @@ class CompressionState:
         self._everyone = everyone or self._compressor.transport
         transports = self._compressor.transport, self._everyone
         self.timing = Timekeeper(_DECLARED_AS, *transports, trainable.values())
+        if settings.measure_link:
+            self.timing.measure_link()
 
         self.last_step: Traffic | None = None
         self.non_finite_parameters: list[str] = []
@@ -155,12 +168,10 @@ class CompressionState:
         self._betas = StepOverride(partial(beta_changes, density=self._delayed_density))
         self.watch(self._optimizers)
         self._passes = 0
-        self._ends_window: Callable[[], bool] = lambda: True
-        self._is_put_off = False
         self._replicas: ReplicaHook | None = None
-        if self._shards is not None:
+        if self._shards is not None and self._used is not None:
             self._gradients = ShardedGradients(self._compressor, trainable, self._shards.stand_ins)
-            self._replicas = ReplicaHook(module, self._after_sharded_backward)
+            self._replicas = ReplicaHook(module, self._used, self._reduce_shards)
             self.timing.watch_backward(module, trained)
         if not idle:
             self._context.declare_memory(_DECLARED_AS, self._footprint)
@@ -220,12 +231,13 @@ class CompressionState:
 
     def follow_windows(self, ends_window: Callable[[], bool]) -> None:
         """Reduce a sharded model only when this says so, for a loop that sets no flag of FSDP2."""
-        self._ends_window = ends_window
+        if self._replicas is not None:
+            self._replicas.ends_window = ends_window
 
     def close_window(self) -> None:
         """Average what was put off for a last backward pass that never reached the model."""
-        if self._is_put_off:  # a scaler may have unscaled it since, so it enters no residual
-            self._reduce_shards(dense=True)
+        if self._replicas is not None:
+            self._replicas.catch_up()
 
     def guard_discards(self) -> DiscardGuard:
         """From now on, report reduced gradients that no optimizer applies."""
@@ -314,24 +326,11 @@ class CompressionState:
         is_warmup = self.steps < self.settings.warmup_steps
         return BackwardPass(self._compressor, self._model_bytes, is_warmup=is_warmup)
 
-    def _after_sharded_backward(self) -> None:
-        if self._used and self._ends_window():
-            self._reduce_shards(dense=self.steps < self.settings.warmup_steps)
-        elif self._used:
-            self._is_put_off = True
-
-    @torch.no_grad()
-    def _reduce_shards(self, *, dense: bool) -> None:
-        assert self._used is not None
-        gradients, self._is_put_off, self._bytes_at_begin = self._gradients, False, self.sent_bytes
-        with self._compressor.transport.stopwatch.working():
-            if not (used := gradients.used_by_any_replica(self._used)):
-                return
-            self._used.clear()
-            self._used |= {name: self._parameters[name] for name in used}
-            scale = self._loss_scale()
-            outcome = gradients.average(used) if dense else gradients.compress(used, scale)
-        self._record(outcome, gradients.dense_bytes(used))
+    def _reduce_shards(self, used: dict[str, Tensor], may_compress: bool) -> None:
+        self._bytes_at_begin = self.sent_bytes
+        is_dense = not may_compress or self.steps < self.settings.warmup_steps
+        if reduced := self._gradients.reduce(used, None if is_dense else self._loss_scale()):
+            self._record(*reduced)
 
     def _loss_scale(self) -> Tensor | float:
         scaler = self.scaler or self._context.scaler

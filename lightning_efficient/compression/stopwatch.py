@@ -85,7 +85,6 @@ class Stopwatch:
 
     def bucket_is_ready(self, key: int, dense_bytes: int) -> None:
         """Dense DDP could send this now. Of several backward passes, the last counts."""
-        self._lap.buckets.pop(key, None)  # which keeps them in order
         self._lap.buckets[key] = self._now(), len(self._lap.work), dense_bytes
 
     def end_lap(self) -> Lap:

@@ -3,12 +3,13 @@
 import logging
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -25,6 +26,8 @@ _FIRST_BUCKET_BYTES = 2**20  # as in DDP
 # may be wrong. A count, because one pause of the machine would decide a mean.
 _FEWEST_STEPS, _FEWEST_LAPS, _LOSING_SHARE, _MARGIN = 10, 3, 0.8, 1.25
 
+_Seconds = NDArray[np.float64]
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -33,12 +36,13 @@ class Timing:
     Attributes:
         wait_ms: Waiting for the network, and for slower ranks.
         compute_ms: The rest of compression's work: selecting, encoding and decoding.
-        dense_wait_ms: An estimate of what dense DDP would have waited, for slower ranks too.
+        dense_wait_ms: An estimate of what dense DDP would have waited, for slower ranks too. None
+            if the link was not measured.
     """
 
     wait_ms: float
     compute_ms: float
-    dense_wait_ms: float
+    dense_wait_ms: float | None = None
 
 
 class _Ended(NamedTuple):
@@ -57,7 +61,8 @@ class Timekeeper:
         parameters: The model's. Frozen ones too, since they may be thawed.
 
     Attributes:
-        link: As ``measure_link`` found it. None in a single process.
+        link: As ``measure_link`` found it. None before that, and in a single process.
+        link_test_bytes: What this rank has sent to measure it.
         latest: Of the latest lap that the device has finished.
     """
 
@@ -69,15 +74,16 @@ class Timekeeper:
         self._hooks: list[RemovableHandle] = []
         self._ended: deque[_Ended] = deque()
         self._settling_steps, self._sent_bytes = _SETTLING_STEPS, transport.sent_bytes
-        self._is_settled = False
+        self._is_settled = self._has_warned = False
         self.link: LinkSpeed | None = None
+        self.link_test_bytes = 0
         self.latest: Timing | None = None
-        self.measure_link()
+        self._forget()
 
     @property
     def mean(self) -> Timing | None:
         """Over the steps after the first 20 or, until then, over those after the first lap."""
-        return Timing(*(self._totals / self._steps).tolist()) if self._steps else self.latest
+        return self._timing(self._seconds, self._steps) if self._steps else self.latest
 
     @property
     def settled_steps(self) -> int:
@@ -98,6 +104,7 @@ class Timekeeper:
         if self._transport.world_size > 1:
             both = self._transport.uncounted(), self._everyone.uncounted()
             self.link = measure_link(*both, self._model_bytes)
+            self.link_test_bytes += sum(each.sent_bytes for each in both)
 
     def watch_backward(self, module: nn.Module, parameters: Iterable[Tensor]) -> None:
         """Learn when dense buckets would be ready, where no communication hook tells."""
@@ -122,32 +129,38 @@ class Timekeeper:
         self._sent_bytes = sent
         while self._ended and self._ended[0].lap.is_over:
             ended = self._ended.popleft()
-            self._account(ended, ended.lap.read())
+            seconds, has_lost = self._compare(ended, ended.lap.read())
+            self._add_to_mean(ended, seconds)
+            if self._is_settled:
+                self._judge(has_lost=has_lost)
 
     def _forget(self) -> None:
-        self._totals = np.zeros(3)
+        self._seconds = np.zeros(3)  # in the order of Timing's fields
         self._steps = self._laps = self._lost_laps = 0
 
-    def _account(self, ended: _Ended, reading: Reading) -> None:
+    def _timing(self, seconds: _Seconds, steps: int) -> Timing:
+        wait, compute, dense = (1e3 * seconds / steps).tolist()
+        return Timing(wait, compute, None if self.link is None else dense)
+
+    def _compare(self, ended: _Ended, reading: Reading) -> tuple[_Seconds, bool]:
+        """A lap's times beside dense DDP's, and whether it was clearly the slower."""
         if self.link is None:
-            return
+            return np.array([reading.wait, reading.compute, 0]), False
         dense = self.link.dense_wait(reading.buckets, ended.dense_bytes / ended.steps) * ended.steps
         # What the link cannot explain was spent on slower ranks, for which dense DDP waits too.
         on_link = min(reading.wait, self.link.seconds(ended.sent_bytes, reading.waits))
-        seconds = reading.wait, reading.compute, dense + reading.wait - on_link
-        is_first, self.latest = (
-            self.latest is None,
-            Timing(*(1e3 * s / ended.steps for s in seconds)),
-        )
+        seconds = np.array([reading.wait, reading.compute, dense + reading.wait - on_link])
+        return seconds, reading.compute + on_link > _MARGIN * dense
+
+    def _add_to_mean(self, ended: _Ended, seconds: _Seconds) -> None:
         if self._settling_steps <= 0 and not self._is_settled:
             self._is_settled = True
             self._forget()
         self._settling_steps -= 0 if ended.is_warmup else ended.steps
-        if not is_first:
-            self._totals += np.multiply(astuple(self.latest), ended.steps)
+        if self.latest is not None:
+            self._seconds += seconds
             self._steps += ended.steps
-        if self._is_settled:
-            self._judge(has_lost=reading.compute + on_link > _MARGIN * dense)
+        self.latest = self._timing(seconds, ended.steps)
 
     def _judge(self, *, has_lost: bool) -> None:
         self._laps, self._lost_laps = self._laps + 1, self._lost_laps + has_lost

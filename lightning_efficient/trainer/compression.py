@@ -23,6 +23,7 @@ from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.saving import FORMAT_VERSION, OWNER
 from lightning_efficient.compression.settings import Momentum, check_settings
 from lightning_efficient.compression.state import CompressionState
+from lightning_efficient.compression.timing import Timing
 from lightning_efficient.compression.traffic import Traffic
 from lightning_efficient.compression.updates.handle import UpdateHandle
 from lightning_efficient.trainer import _private, reporting, run
@@ -48,6 +49,8 @@ class GradientCompression(Callback):
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
         max_norm: The norm to which you clip gradients, if you do so past Lightning's
             ``gradient_clip_val`` and ``clip_gradients``. A rank clips its own spikes to suit.
+        measure_link: Time a few all-reduces before training, to estimate what dense DDP would
+            wait. False spares their bytes, and gives no estimate and no verdict.
         enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
 
     Attributes:
@@ -80,11 +83,20 @@ class GradientCompression(Callback):
         momentum: Momentum = "auto",
         kernels: KernelName = "auto",
         max_norm: float | None = None,
+        measure_link: bool = True,
         enable_summary: bool = True,
     ) -> None:
         self._enable_summary = check_flag("enable_summary", enable_summary)
         self._settings = check_settings(
-            threshold, relative, encoding, warmup_steps, residual_clip, momentum, kernels, max_norm
+            threshold,
+            relative,
+            encoding,
+            warmup_steps,
+            residual_clip,
+            momentum,
+            kernels,
+            max_norm,
+            measure_link,
         )
         self.state: CompressionState | None = None
         self._earlier: CompressionState | None = None
@@ -267,7 +279,7 @@ def report_traffic(
         "compression/residual_norm": source.residual_norm(),
     }
     if timing := source.timing.latest:
-        scalars |= {f"compression/{name}": ms for name, ms in asdict(timing).items()}
+        scalars |= {f"compression/{name}": ms for name, ms in _known_times(timing).items()}
     reporting.report(trainer, scalars)
 
 
@@ -277,11 +289,16 @@ def traffic_figures(source: CompressionState | UpdateHandle | None) -> dict[str,
         return {}
     figures = {"sent_mib": source.sent_bytes / _MIB, "dense_mib": source.dense_bytes / _MIB}
     figures["checkpoints_mib"] = source.checkpoint_bytes / _MIB
+    figures["link_test_mib"] = source.timing.link_test_bytes / _MIB
     if mean := source.timing.mean:
-        figures |= asdict(mean) | {"settled_steps": source.timing.settled_steps}
+        figures |= _known_times(mean) | {"settled_steps": source.timing.settled_steps}
     if (link := source.timing.link) and link.bytes_a_second:
         figures["link_mbit_per_s"] = 8e-6 * link.bytes_a_second
     return figures
+
+
+def _known_times(timing: Timing) -> dict[str, float]:
+    return {name: ms for name, ms in asdict(timing).items() if ms is not None}
 
 
 def _clear_unoptimized_gradients(trainer: Trainer) -> None:

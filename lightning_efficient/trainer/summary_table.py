@@ -45,13 +45,17 @@ class Summary(dict[str, float]):
         yield "Bytes sent", _size(sent), f"{times} than {_size(dense)} dense"
         if checkpoints := self["checkpoints_mib"]:
             yield "  for checkpoints", _size(checkpoints), ""
+        if link_test := self["link_test_mib"]:
+            yield "Link test", _size(link_test), "sent once besides; `measure_link=False` spares it"
 
     def _times(self) -> Iterator[_Row]:
         if "wait_ms" not in self:
             return
-        wait, compute, dense = self["wait_ms"], self["compute_ms"], self["dense_wait_ms"]
+        wait, compute = self["wait_ms"], self["compute_ms"]
         parts = f"{_time(compute)} computing, {_time(wait)} waiting"
         yield "Compression a step", _time(wait + compute), parts
+        if (dense := self.get("dense_wait_ms")) is None:
+            return
         speed = self.get("link_mbit_per_s")
         link = f", on a link of {speed:,.0f} Mbit/s" if speed else ""
         yield "Dense would wait", _time(dense), f"estimated{link}"

@@ -49,6 +49,8 @@ class UpdateCompression(Callback):
         momentum: "auto" lowers the optimizer's learning rate and momentum to suit the outer rate,
             during each update only. "keep" never touches an optimizer.
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
+        measure_link: Time a few all-reduces before training, to estimate what dense DDP would
+            wait. False spares their bytes, and gives no estimate and no verdict.
         enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
 
     Attributes:
@@ -69,11 +71,20 @@ class UpdateCompression(Callback):
         encoding: Encoding = "exponent",
         momentum: Momentum = "auto",
         kernels: KernelName = "auto",
+        measure_link: bool = True,
         enable_summary: bool = True,
     ) -> None:
         self._enable_summary = check_flag("enable_summary", enable_summary)
         self._settings = check_update_settings(
-            threshold, sync_every, outer_lr, outer_momentum, overlap, encoding, momentum, kernels
+            threshold,
+            sync_every,
+            outer_lr,
+            outer_momentum,
+            overlap,
+            encoding,
+            momentum,
+            kernels,
+            measure_link,
         )
         self.handle: UpdateHandle | None = None
         self._earlier: UpdateHandle | None = None  # of the last fit, until this one continues it

@@ -1,6 +1,5 @@
 """Driving a ``Window`` from a Trainer's automatic optimization."""
 
-import math
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -8,7 +7,6 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -16,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_efficient._closures import single_use
 from lightning_efficient._context import Footprint, context_of, unwrap
-from lightning_efficient._gradients import gradient_values, optimized_parameters
+from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient._patches import Patches
 from lightning_efficient._private import unscales_in_step
 from lightning_efficient.accumulation.divisors import loss_in
@@ -30,8 +28,9 @@ from lightning_efficient.accumulation.weights import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.logs import logging_once
-from lightning_efficient.trainer.namespaces import rank_zero_warn
 from lightning_efficient.trainer.run import all_ranks_are_saving, step_context
+from lightning_efficient.trainer.window_report import report_window
+from lightning_efficient.trainer.window_saving import WindowSaver
 
 _LAST_MICRO_BATCH_ALONE = (
     "but under GradientAccumulator a closure repeats only the window's last micro-batch. Use "
@@ -56,7 +55,7 @@ class WindowDriver:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._device, self._context = trainer.strategy.root_device, context_of(self._module)
         self._window = Window(self._module, self._parameters, normalize, reduce_scatter)
-        self._loaded: Mapping[str, Any] | None = None  # until the number of ranks is known
+        self._saver = WindowSaver(trainer, self._window)
         self._weigher, self._weight_setting = Weigher(weight), weight
         self._splitter: Splitter | None = None
         self._lockstep: Lockstep | None = None  # under FSDP2
@@ -73,7 +72,7 @@ class WindowDriver:
         self._is_left_out = self._is_empty = False  # the latest batch; its window, on all ranks
         self._is_last: bool | None = None  # whether this batch ends its window, once it has run
         self._needs_batch = weight is not None or micro_batch_size is not None
-        self._in_backward = self._has_stepped = self._has_peers = self._is_closed = False
+        self._in_backward = self._has_stepped = self._is_closed = False
         self._model: nn.Module | None = None  # the strategy's, when it was last looked at
         self._ddp: DistributedDataParallel | None = None
         self._patches, self._held_schedulers = Patches(), Patches()
@@ -97,10 +96,11 @@ class WindowDriver:
         self._model, self._ddp = self._trainer.strategy.model, unwrap(self._module).ddp
         is_sharded = self._context.look_for_sharding("GradientAccumulator") is not None
         with (context := step_context(self._trainer)).together():
-            self._has_peers = context.world_size > 1  # a save may come once DDP is gone
+            self._saver.has_peers = context.world_size > 1  # a save may come once DDP is gone
         if not is_sharded or self._lockstep is not None:
             return
         self._lockstep = Lockstep(self._module, self._window, self._device)
+        self._saver.is_sharded = True
         self._context.declare_memory(_WHOLE, self._sharded_footprint)
         if self._splitter is not None:
             self._context.declare_memory(_PARTS, None)
@@ -114,7 +114,7 @@ class WindowDriver:
 
     def set_aside(self) -> None:
         """Keep an open window's gradients safe from ``zero_grad``."""
-        self._resume()
+        self._saver.resume()
         if self._window.is_closed:  # its `optimizer_step` skipped the strategy
             self._window.clear()
         self._window.set_aside()
@@ -129,8 +129,8 @@ class WindowDriver:
         """Make the open window ready for any later save, and return its micro-batches."""
         self._held_schedulers.restore()
         self.set_aside()
-        self._share_window()
-        self._share_size()
+        self._saver.share_window()
+        self._saver.share_size(self._splitter)
         return self._window.micro_batches
 
     def close(self) -> None:
@@ -148,33 +148,17 @@ class WindowDriver:
 
     def save_window(self) -> dict[str, Any] | None:
         """As much of the open window as can be had."""
-        if self._loaded is not None:
-            return dict(self._loaded)
-        if not self._window.is_open:
-            return None
-        if self._may_communicate():
-            self._share_window()
-        is_lost = self._in_backward or (self._lockstep is not None and not self._window.is_shared)
-        if is_lost or (self._has_peers and not self._window.is_shared):
-            lacking = "the unfinished window" if is_lost else "the other ranks' part of it"
-            rank_zero_warn(
-                f"This checkpoint is written after an interruption inside an accumulation window. "
-                f"It lacks the gradients of {lacking}."
-            )
-        if is_lost or not self._window.micro_batches:
-            return None
-        return self._window.state_dict()
+        may_communicate = self._may_communicate()
+        return self._saver.save(may_communicate=may_communicate, in_backward=self._in_backward)
 
     def load_window(self, state: Mapping[str, Any] | None) -> None:
         """Replace the window with a saved one, or with none."""
-        self._window.reduction.discard()
-        self._window.clear()
-        self._loaded = state
+        self._saver.load(state)
 
     def save_size(self) -> int | None:
         """The size that "auto" has come down to on any rank, if it has."""
         if self._may_communicate():
-            self._share_size()
+            self._saver.share_size(self._splitter)
         return self._splitter.size if self._splitter and self._splitter.is_automatic else None
 
     def load_size(self, size: int | None) -> None:
@@ -184,26 +168,6 @@ class WindowDriver:
 
     def _may_communicate(self) -> bool:
         return all_ranks_are_saving(self._trainer) and not (self._is_closed or self._in_backward)
-
-    def _share_window(self) -> None:
-        # A shard can be saved only as part of the whole, even if replicas take their steps apart.
-        with nullcontext() if self._lockstep is None else self._context.together():
-            self._window.share(self._device)
-
-    def _share_size(self) -> None:
-        """All ranks take the smallest, and so go on as they would after resuming."""
-        if self._splitter is not None and self._splitter.is_automatic:
-            size = self._smallest(self._splitter.size or math.inf)
-            self._splitter.limit(None if math.isinf(size) else int(size))
-
-    def _smallest(self, number: float) -> float:
-        return min(self._context.gather([number], self._device)[0])
-
-    def _resume(self) -> None:
-        if self._loaded is not None:
-            with (context := step_context(self._trainer)).together():
-                self._window.load_state_dict(self._loaded, context.world_size)
-            self._loaded = None
 
     def _parameters(self) -> list[Tensor]:
         return optimized_parameters(self._trainer.optimizers[0])
@@ -228,7 +192,7 @@ class WindowDriver:
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._held_schedulers.restore()
-        self._resume()
+        self._saver.resume()
         is_first = self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0
         if is_first:
             self.set_aside()  # Lightning clears the gradients on this batch
@@ -279,7 +243,7 @@ class WindowDriver:
                     "`training_step` returned None, but with `static_graph=True` DDP needs the "
                     "same backward pass on every batch. Remove `static_graph=True`."
                 )
-            if self._ddp is None and self._lockstep is None and self._has_peers:
+            if self._ddp is None and self._lockstep is None and self._saver.has_peers:
                 return None  # Lightning refuses that: an unknown reduction cannot be stood in for
             self._window.leave_out()
             self._context.dropped_batch = True
@@ -362,7 +326,7 @@ class WindowDriver:
         **kwargs: Any,
     ) -> Any:
         closure = partial(self._end_window, optimizer, closure)
-        self._resume()
+        self._saver.resume()
         if self._window.micro_batches:  # otherwise the closure is the whole window, and may repeat
             first = not self._has_stepped
             closure = single_use(optimizer, closure, _LAST_MICRO_BATCH_ALONE, first_step=first)
@@ -384,26 +348,9 @@ class WindowDriver:
             if loss is None:  # on which Lightning's scaler would drop the whole window
                 loss = self._loss
             if reporting.is_reported(self._trainer):
-                self._report()
+                report_window(self._trainer, self._window, self._splitter)
             scaler = getattr(self._trainer.precision_plugin, "scaler", None)
             if scaler is not None and unscales_in_step(optimizer):
                 scaler.unscale_(optimizer)  # or `on_before_optimizer_step` would see the scale
         self._window.clear()
         return loss
-
-    def _report(self) -> None:
-        window = self._window
-        loss = float(window.mean_loss(self._device))
-        norm = torch.nn.utils.get_total_norm(gradient_values(self._parameters()))
-        if (sharding := self._context.sharding) is not None:
-            squares = norm.to(self._device, torch.float64).square()
-            dist.all_reduce(squares, group=sharding.shard_group)
-            norm = squares.sqrt()
-        scalars = {"micro_batches": window.micro_batches, "weight": window.total_weight}
-        if self._splitter is not None:
-            scalars["micro_batch_size"] = self._smallest(self._splitter.last_size)
-        if norm.isfinite():  # an overflowed step is skipped, and should draw no spike
-            scalars["grad_norm"] = float(norm) / self._context.gradient_scale()
-            if window.total_weight:
-                scalars["loss"] = loss
-        reporting.report(self._trainer, {f"accumulation/{tag}": x for tag, x in scalars.items()})

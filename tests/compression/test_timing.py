@@ -165,7 +165,7 @@ def test_the_link_is_measured_with_few_bytes_in_little_time(
 class Run:
     """Either compression in a plain loop: under DDP or, on four ranks, between sharded replicas."""
 
-    def __init__(self, kind):
+    def __init__(self, kind, **settings):
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
         self.is_sharded = dist.get_world_size() == 4
@@ -176,9 +176,9 @@ class Run:
             self.model = DistributedDataParallel(self.model)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
         if kind == "updates":
-            self.handle = le.compress_updates(self.model, self.optimizer, sync_every=4)
+            self.handle = le.compress_updates(self.model, self.optimizer, sync_every=4, **settings)
         else:
-            self.handle = le.compress_gradients(self.model, self.optimizer)
+            self.handle = le.compress_gradients(self.model, self.optimizer, **settings)
         self.timing = self.handle.timing
 
     def step(self, count=1):
@@ -225,6 +225,28 @@ def test_one_rank_says_once_that_it_is_losing(ranks, kind, world_size):
     (message,), *others = ranks(world_size).run(verdicts, kind)
     assert message.startswith(f"{kind[:-1].capitalize()} compression is losing time on this link")
     assert not any(others)
+
+
+def measured_later(kind):
+    with pytest.raises(ValueError, match="`measure_link` is True on rank 0 and False"):
+        Run(kind, measure_link=dist.get_rank() == 0)  # or rank 0 would wait in its test for good
+    run = Run(kind, measure_link=False)
+    run.step(36)
+    assert run.timing.mean.compute_ms > 0
+    assert run.timing.link is run.timing.mean.dense_wait_ms is None
+    assert (run.timing.link_test_bytes, run.timing.is_losing) == (0, False)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run.timing.measure_link()
+    reduced = [e.input_shapes[0][0] for e in profile.events() if e.name == "gloo:all_reduce"]
+    assert 0 < 4 * sum(reduced) < run.timing.link_test_bytes < 4 * sum(reduced) + 999  # its tables
+    run.step(8)
+    assert run.timing.mean.dense_wait_ms > 0
+
+
+@pytest.mark.parametrize("kind", ["gradients", "updates"])
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_the_link_test_can_be_put_off_and_its_bytes_are_counted(ranks, kind, world_size):
+    ranks(world_size).run(measured_later, kind)
 
 
 def with_a_late_peer(kind, key):

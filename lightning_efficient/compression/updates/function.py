@@ -31,6 +31,7 @@ def compress_updates(
     encoding: Encoding = "exponent",
     momentum: Momentum = "auto",
     kernels: KernelName = "auto",
+    measure_link: bool = True,
     scaler: Scaler | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> UpdateHandle:
@@ -48,7 +49,15 @@ def compress_updates(
         process_group: Defaults to the DDP model's, or else to all ranks. Not for a sharded model.
     """
     settings = check_update_settings(
-        threshold, sync_every, outer_lr, outer_momentum, overlap, encoding, momentum, kernels
+        threshold,
+        sync_every,
+        outer_lr,
+        outer_momentum,
+        overlap,
+        encoding,
+        momentum,
+        kernels,
+        measure_link,
     )
     handle = UpdateHandle(model, optimizer, settings, scaler=scaler, process_group=process_group)
     if handle.is_idle:

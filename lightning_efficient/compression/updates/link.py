@@ -46,6 +46,8 @@ class Link:
         everyone = Transport(dist.group.WORLD, transport.device) if shard_group else transport
         agree(settings.describe(), (sizes, outline), self.kernels, everyone)
         self.timing = Timekeeper("Update compression", transport, everyone, parameters)
+        if settings.measure_link:
+            self.timing.measure_link()
         self._failure: str | None = None
 
     @property

@@ -23,6 +23,7 @@ class UpdateSettings(NamedTuple):
     encoding: Encoding
     momentum: Momentum
     kernels: KernelName
+    measure_link: bool = True  # older pickles lack it
 
     def describe(self) -> dict[str, str]:
         """Each setting as text that is equal on ranks that agree."""
@@ -38,9 +39,12 @@ def check_update_settings(
     encoding: Encoding = "exponent",
     momentum: Momentum = "auto",
     kernels: KernelName = "auto",
+    measure_link: bool = True,
 ) -> UpdateSettings:
     """Refuse bad arguments."""
-    common = check_settings(threshold, False, encoding, 0, None, momentum, kernels)
+    common = check_settings(
+        threshold, False, encoding, 0, None, momentum, kernels, None, measure_link
+    )
     sync_every = check_integer("sync_every", sync_every, 1)
     if outer_lr is not None:
         outer_lr = check_number("outer_lr", outer_lr, "above 0, or None", lambda x: x > 0)
@@ -60,4 +64,5 @@ def check_update_settings(
         common.encoding,
         common.momentum,
         common.kernels,
+        common.measure_link,
     )
