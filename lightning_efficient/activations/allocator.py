@@ -89,7 +89,8 @@ def _measure(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device_t
             result = run()  # noqa: F841  (it must be alive for the next line)
             return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         # A thread has one profiler at most, and the user's may be running on this one.
-        with ThreadPoolExecutor(1) as pool:
+        # A new one must be told the user's number of threads, each of which may take a buffer.
+        with ThreadPoolExecutor(1, initializer=torch.init_num_threads) as pool:
             changes = pool.submit(_private.cpu_allocations, run).result()
         return max(itertools.accumulate(changes, initial=0)) - sum(changes)
     finally:

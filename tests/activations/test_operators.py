@@ -91,6 +91,18 @@ def test_a_convolutions_scratch_space_is_this_processors(channels, stride):
     assert scratch + aten.convolution(*args).nbytes == peak_bytes(lambda: aten.convolution(*args))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_scratch_space_is_that_of_the_users_number_of_threads(threads):
+    """On a processor with bfloat16 products, each thread has a buffer of its own."""
+    args = torch.randn(224, 63, dtype=torch.bfloat16), torch.randn(63, 252, dtype=torch.bfloat16)
+    torch.set_num_threads(threads)
+    try:
+        scratch = Scratch("cpu").measure(aten.mm.default, args, {})
+        assert scratch + aten.mm(*args).nbytes == peak_bytes(lambda: aten.mm(*args))
+    finally:
+        torch.set_num_threads(1)
+
+
 def test_measuring_draws_no_random_number_and_changes_no_argument():
     x, mean, variance = torch.randn(4, 3), torch.zeros(3), torch.ones(3)
     state, scratch = torch.get_rng_state(), Scratch("cpu")
