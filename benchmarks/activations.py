@@ -28,7 +28,7 @@ from torch.utils.checkpoint import (
 
 from benchmarks.activation_models import WORKLOADS, Workload
 from benchmarks.activation_referee import count_flops, peak_bytes
-from benchmarks.report import write_plot, write_table
+from benchmarks.report import median_and_quartiles, write_plot, write_table
 from lightning_efficient._context import context_of
 from lightning_efficient.accumulation.parts import AutomaticSplitter
 from lightning_efficient.activations import checkpoint_modules
@@ -174,10 +174,9 @@ def compare(workload: Workload, device: str, repeats: int, compared: list[Entry]
     return compared
 
 
-def relative_time(entry: Entry, baseline: Entry) -> float:
-    """The median over rounds of the ratio within a round, which cancels slow drift."""
-    pairs = zip(entry.seconds, baseline.seconds, strict=True)
-    return statistics.median(own / theirs for own, theirs in pairs)
+def relative_times(entry: Entry, baseline: Entry) -> list[float]:
+    """The ratio within each round, which cancels slow drift."""
+    return [own / theirs for own, theirs in zip(entry.seconds, baseline.seconds, strict=True)]
 
 
 def tabulate(name: str, compared: list[Entry]) -> None:
@@ -189,7 +188,7 @@ def tabulate(name: str, compared: list[Entry]) -> None:
             f"{entry.peak / baseline.peak:.3f}",
             f"{entry.peak / entry.plan.budget:.3f}" if entry.plan and entry.plan.budget else "",
             f"{entry.flops / baseline.flops:.3f}" if entry.flops and baseline.flops else "",
-            f"{relative_time(entry, baseline):.3f}",
+            median_and_quartiles(relative_times(entry, baseline)),
             f"{1000 * statistics.median(entry.seconds):.0f}",
         )
         for entry in compared
@@ -205,7 +204,10 @@ def plot(name: str, results: dict[str, list[Entry]]) -> None:
         baseline = compared[0]
         for family, style in ((OURS, "o-"), (JOINT, "D-"), (EAGER, "s"), (COMPILED, "^")):
             members = sorted((e for e in compared if e.family == family), key=lambda e: e.peak)
-            points = [(e.peak / baseline.peak, relative_time(e, baseline)) for e in members]
+            points = [
+                (e.peak / baseline.peak, statistics.median(relative_times(e, baseline)))
+                for e in members
+            ]
             if points:
                 axes.plot(*zip(*points, strict=True), style, label=family)
             for entry, point in zip(members, points, strict=True):

@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--megabits", type=int, default=100)
-    parser.add_argument("--repeats", type=int, default=5, help="at least 2")
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--settling-steps", type=int, default=24, help="the first 20 calibrate")
     parser.add_argument("--width", type=int, default=512)
     namespaces.run_in_both("benchmarks.link_sharded", parser, measure, ranks_in_each=SHARDS)

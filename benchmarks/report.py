@@ -10,7 +10,7 @@ RESULTS = Path(__file__).parent / "results"
 
 
 def median_and_quartiles(ratios: Sequence[float], decimals: int = 2) -> str:
-    low, _, high = quantiles(ratios, method="inclusive")
+    low, _, high = quantiles(ratios, method="inclusive") if len(ratios) > 1 else [*ratios] * 3
     return f"{median(ratios):.{decimals}f} ({low:.{decimals}f} to {high:.{decimals}f})"
 
 
