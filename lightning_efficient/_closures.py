@@ -13,8 +13,18 @@ from lightning_efficient._gradients import gradient_values, is_torchs_own, optim
 _LARGEST_COPY = 2**28  # bytes of weights
 
 
+def may_misuse(optimizer: Optimizer) -> bool:
+    """False for those that are known to pass ``single_use``, and so are spared its cost."""
+    return not is_torchs_own(optimizer) or isinstance(optimizer, LBFGS)
+
+
 def single_use(
-    optimizer: Optimizer, closure: Callable[[], Any], consequence: str, *, first_step: bool
+    optimizer: Optimizer,
+    closure: Callable[[], Any],
+    consequence: str,
+    *,
+    first_step: bool,
+    only_counts: bool = False,
 ) -> Callable[[], Any]:
     """The closure, made to raise on a second call, or once the weights or gradients have gone.
 
@@ -24,19 +34,25 @@ def single_use(
         consequence: The end of the error's message: what goes wrong, and the fix.
         first_step: Also compare values, which shows writes through ``.data`` and zeroing in place.
             The copy that this takes lets a refusal leave the weights as they were.
+        only_counts: Allow the one call at any weights, and with any gradients.
     """
-    if is_torchs_own(optimizer) and not isinstance(optimizer, LBFGS):
-        return closure  # known to pass the check, so spare it the cost
-    return _SingleUse(optimizer, closure, consequence, first_step)
+    if not may_misuse(optimizer):
+        return closure
+    return _SingleUse(optimizer, closure, consequence, first_step, only_counts)
 
 
 class _SingleUse:
     def __init__(
-        self, optimizer: Optimizer, closure: Callable[[], Any], consequence: str, first_step: bool
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+        consequence: str,
+        first_step: bool,
+        only_counts: bool,
     ) -> None:
         self._name = type(optimizer).__name__
         self._closure, self._consequence = closure, consequence
-        self._was_called = False
+        self._was_called, self._only_counts = False, only_counts
         self._weights = optimized_parameters(optimizer)
         self._versions = list(map(_private.version, self._weights))
         self._with_gradients = [weight for weight in self._weights if weight.grad is not None]
@@ -57,6 +73,8 @@ class _SingleUse:
     def _misuse(self) -> str | None:
         if self._was_called:
             return "calls its closure more than once"
+        if self._only_counts:
+            return None
         if self._versions != list(map(_private.version, self._weights)) or not all(
             weight.cpu().allclose(copy, 0, 0, equal_nan=True) for weight, copy in self._copies
         ):

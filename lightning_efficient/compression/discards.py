@@ -1,20 +1,54 @@
-"""A guard against reduced gradients that are never applied, for loops that step by hand."""
+"""Guards against reduced gradients that are never applied."""
 
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
+from lightning_efficient._closures import may_misuse, single_use
 from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient._private_fsdp import is_dtensor
+from lightning_efficient.compression.override import wrap_closures
+
+_ONE_GRADIENT = (
+    "but gradient compression would carry parts of each of those gradients into the next. Use "
+    "`UpdateCompression` or `compress_updates`. Or hold nothing back with `threshold=0` and "
+    "`encoding='bfloat16'`, or 'float32' for LBFGS, which magnifies rounding errors."
+)
+
+
+class RepeatGuard:
+    """Refuses an optimizer that takes several gradients for one step, as SAM and LBFGS do."""
+
+    def __init__(self) -> None:
+        self._handles: dict[Optimizer, RemovableHandle] = {}
+        self._stepped: set[Optimizer] = set()
+
+    def watch(self, optimizer: Optimizer) -> None:
+        """Count its calls of its closure, unless it is known to make one."""
+        is_new = optimizer not in self._handles
+        if is_new and may_misuse(optimizer) and _private.takes_step_hooks(optimizer):
+            self._handles[optimizer] = wrap_closures(optimizer, self._counted)
+
+    def remove(self) -> None:
+        """Leave the optimizers as they were."""
+        self._stepped.clear()
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+    def _counted(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        is_first = optimizer not in self._stepped
+        self._stepped.add(optimizer)
+        return single_use(optimizer, closure, _ONE_GRADIENT, first_step=is_first, only_counts=True)
 
 
 class DiscardGuard:
-    """The hook updates its residuals after each backward pass, trusting that a step will follow.
+    """For loops that step by hand: the hook trusts that a step will follow each backward pass.
 
     Dropping that gradient also drops what it released from the residual, and leaves behind what it
     added, for a later step to apply.

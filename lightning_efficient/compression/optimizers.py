@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient.compression.override import Changes, innermost
-from lightning_efficient.compression.rules import FixedThreshold
 from lightning_efficient.compression.settings import Settings
 
 _ADAMS = (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam)
@@ -65,8 +64,7 @@ def relative_parameters(
             choices |= dict.fromkeys(map(id, group["params"]), treatment.relative)
             if not treatment.is_measured:
                 unmeasured[type(inner).__name__] = None
-    rule = settings.threshold
-    if unmeasured and not (isinstance(rule, FixedThreshold) and rule.threshold == 0):
+    if unmeasured and settings.holds_back:
         warnings.warn(
             f"Gradient compression has not been measured to train well with "
             f"{' or '.join(unmeasured)}; with Lion, Muon and schedule-free AdamW the loss ends 6 "

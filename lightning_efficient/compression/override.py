@@ -25,17 +25,28 @@ def innermost(optimizer: Any, *outer: Optimizer) -> list[Optimizer]:
     return list(dict.fromkeys(e for each in inner for e in innermost(each, *outer))) or [optimizer]
 
 
+def wrap_closures(
+    optimizer: Optimizer,
+    wrap: Callable[[Optimizer, Callable[[], Any]], Callable[[], Any]],
+    otherwise: Callable[[Optimizer], None] = lambda _: None,
+) -> RemovableHandle:
+    """Replace the closure of each step, or call ``otherwise`` before a step that has none."""
+
+    def before_step(stepped: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return otherwise(stepped)
+        return args[:1], {**kwargs, "closure": wrap(stepped, closure)}
+
+    return optimizer.register_step_pre_hook(before_step)
+
+
 def around_update(
     optimizer: Optimizer, begin: Callable[[Optimizer], None], end: Callable[[Optimizer], None]
 ) -> list[RemovableHandle]:
     """Call these around the part of a step that updates the weights, which leaves a closure out."""
 
-    def before_step(stepped: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            begin(stepped)
-            return None
-
+    def wrap(stepped: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         # Lightning runs the whole training step in this closure.
         def closure_then_begin() -> Any:
             end(stepped)
@@ -43,10 +54,10 @@ def around_update(
             begin(stepped)
             return result
 
-        return args[:1], {**kwargs, "closure": closure_then_begin}
+        return closure_then_begin
 
     return [
-        optimizer.register_step_pre_hook(before_step),
+        wrap_closures(optimizer, wrap, begin),
         optimizer.register_step_post_hook(lambda stepped, *_: end(stepped)),
     ]
 

@@ -28,6 +28,11 @@ class Settings(NamedTuple):
     max_norm: float | None
     measure_link: bool = True  # older pickles lack it
 
+    @property
+    def holds_back(self) -> bool:
+        """Whether more than rounding errors may wait in the residual."""
+        return not (isinstance(self.threshold, FixedThreshold) and self.threshold.threshold == 0)
+
     def describe(self) -> dict[str, str]:
         """Each setting as text that is equal on ranks that agree."""
         return describe(self._asdict())

@@ -16,7 +16,7 @@ from lightning_efficient._sharding import named_parameters
 from lightning_efficient.compression.buckets import BackwardPass
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
-from lightning_efficient.compression.discards import DiscardGuard
+from lightning_efficient.compression.discards import DiscardGuard, RepeatGuard
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.optimizers import (
     as_optimizers,
@@ -166,6 +166,7 @@ class CompressionState:
         self._used: dict[str, Tensor] | None = {} if may_skip else None
         self._handles = [] if self._used is None else note_use(trainable, self._used)
         self._betas = StepOverride(partial(beta_changes, density=self._delayed_density))
+        self._repeats = RepeatGuard() if settings.holds_back and not idle else None
         self.watch(self._optimizers)
         self._passes = 0
         self._replicas: ReplicaHook | None = None
@@ -221,9 +222,12 @@ class CompressionState:
         return summarize(self.sent_bytes, self.dense_bytes)
 
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
-        """Apply ``momentum="auto"`` to optimizers that have replaced the first ones."""
-        for optimizer in optimizers if self.settings.momentum == "auto" else ():
-            self._betas.watch(optimizer)
+        """Follow optimizers that have replaced the first ones, as for ``momentum="auto"``."""
+        for optimizer in optimizers:
+            if self._repeats is not None:
+                self._repeats.watch(optimizer)
+            if self.settings.momentum == "auto":
+                self._betas.watch(optimizer)
 
     def follow_clipping(self, optimizer: int, limit: float, *, by_value: bool) -> None:
         """Learn how the optimizer of this index clips, unless ``max_norm`` has said so."""
@@ -246,7 +250,8 @@ class CompressionState:
 
     def detach(self) -> None:
         """Let go of the parameters and the optimizers, once the model is no longer trained."""
-        for hooks in (self._betas, self._guard, self._replicas, self.timing, *self._handles):
+        guards = self._guard, self._repeats
+        for hooks in (self._betas, *guards, self._replicas, self.timing, *self._handles):
             if hooks is not None:
                 hooks.remove()
         self._context.overflow_sources = ()

@@ -79,6 +79,21 @@ def assert_all_equal(tensors):
     assert all(torch.equal(each, tensors[0]) for each in tensors[1:])
 
 
+class Signs(torch.optim.Optimizer):
+    """Lion, under a name that gives nothing away."""
+
+    def __init__(self, params, lr=0.01, betas=(0.9, 0.99)):
+        super().__init__(params, {"lr": lr, "betas": betas})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
+            weight.sub_(mean.lerp(weight.grad, 1 - group["betas"][0]).sign(), alpha=group["lr"])
+            mean.lerp_(weight.grad, 1 - group["betas"][1])
+
+
 class ScheduleFree(torch.optim.Optimizer):
     """Schedule-free SGD: the weights lie between a fast copy and its running average."""
 

@@ -14,6 +14,7 @@ from lightning_efficient.compression.updates.settings import check_update_settin
 from tests.updates.models import (
     PLAIN_AVERAGING,
     ScheduleFree,
+    Signs,
     adamw,
     assert_all_equal,
     batch,
@@ -23,21 +24,6 @@ from tests.updates.models import (
     network,
     take_step,
 )
-
-
-class Signs(optim.Optimizer):
-    """Lion, under a name that gives nothing away."""
-
-    def __init__(self, params, lr=0.01, betas=(0.9, 0.99)):
-        super().__init__(params, {"lr": lr, "betas": betas})
-
-    @torch.no_grad()
-    def step(self):
-        (group,) = self.param_groups
-        for weight in group["params"]:
-            mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
-            weight.sub_(mean.lerp(weight.grad, 1 - group["betas"][0]).sign(), alpha=group["lr"])
-            mean.lerp_(weight.grad, 1 - group["betas"][1])
 
 
 class Master(optim.Optimizer):
