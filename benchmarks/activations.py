@@ -29,6 +29,7 @@ from torch.utils.checkpoint import (
 from benchmarks.activation_models import WORKLOADS, Workload
 from benchmarks.activation_referee import count_flops, peak_bytes
 from benchmarks.report import median_and_quartiles, write_plot, write_table
+from benchmarks.timing import keep_freed_memory
 from lightning_efficient._context import context_of
 from lightning_efficient.accumulation.parts import AutomaticSplitter
 from lightning_efficient.activations import checkpoint_modules
@@ -230,6 +231,7 @@ def main() -> None:
     parser.add_argument("--only-splitting", action="store_true", help="leave out all other rows")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()
 
     results = {}
     for name in options.model or WORKLOADS:

@@ -1,10 +1,26 @@
 """Timing rivals in turn, so that a change in the machine's speed falls on all alike."""
 
+import contextlib
+import ctypes
 import time
 from collections.abc import Callable, Mapping
 from statistics import median
 
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse memory, as a GPU's allocator does, and not return it to the system.
+
+    Otherwise each step faults its pages in anew. That takes erratically long in a virtual machine,
+    and flatters whichever rival needs less memory.
+    """
+    with contextlib.suppress(OSError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def clock(device: torch.device) -> float:
