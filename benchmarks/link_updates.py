@@ -11,6 +11,7 @@ import torch.distributed as dist
 from benchmarks import namespaces
 from benchmarks.link import ALONE, LIMIT, OURS, UPDATES, Trainee, passages
 from benchmarks.report import median_and_quartiles, write_table
+from benchmarks.timing import keep_freed_memory
 from lightning_efficient.compression.updates.settings import SYNC_EVERY
 
 BLOCKING = f"{UPDATES}, overlap=False"
@@ -18,6 +19,7 @@ LINKS = {"1 Gbit/s": 1000, "100 Mbit/s": 100, "10 Mbit/s, 50 ms": 10}
 
 
 def measure(arguments: argparse.Namespace) -> None:
+    keep_freed_memory()
     data = passages()
     trainees = {method: Trainee(method, data) for method in (LIMIT, ALONE, UPDATES, BLOCKING, OURS)}
     for method, trainee in trainees.items():
