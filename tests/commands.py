@@ -13,11 +13,13 @@ from pathlib import Path
 from tests.ranks import Ranks, free_port
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests" / "startup"
 
 
 def python(*arguments, cwd, path=ROOT, timeout=240):
     """Return what the command printed, or fail with it."""
-    settings = {"PYTHONPATH": str(path), "OMP_NUM_THREADS": "1", "MASTER_PORT": str(free_port())}
+    paths = f"{path}{os.pathsep}{STARTUP}"
+    settings = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "MASTER_PORT": str(free_port())}
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

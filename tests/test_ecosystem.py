@@ -1,6 +1,7 @@
 """The pieces beside Lightning's own callbacks, loggers, stages and launchers."""
 
 import csv
+import os
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.tuner import Tuner
 
 from lightning_efficient import GradientAccumulator, summary
+from tests.commands import STARTUP
 from tests.ranks import free_port
 from tests.stack import PIECES, Stack, pieces
 from tests.trainers import MemoryLogger, loader, make_trainer
@@ -128,6 +130,7 @@ def on_started_ranks():
 
 def test_ddp_spawn_matches_ranks_that_were_started_outside(ranks, monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))  # Lightning would leave its own behind
+    monkeypatch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
     model, trainer = fit(strategy="ddp_spawn", devices=2)
     assert torch.equal(model.flat(), ranks(2).run(on_started_ranks)[0])
     assert trainer.callback_metrics["compression/ratio"] > 10

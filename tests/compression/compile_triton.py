@@ -70,4 +70,5 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    for capability in sys.argv[1:]:
+        main(int(capability))

@@ -224,10 +224,10 @@ def test_shards_partition_a_group_evenly(world_size):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Triton is for Linux")
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_triton_kernel_compiles_for_a_gpu(capability, tmp_path, monkeypatch):
+def test_every_triton_kernel_compiles_for_two_gpus(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    output = python("-m", "tests.compression.compile_triton", capability, cwd=ROOT)
-    assert "COMPILED _commit _commit_sums _list _mark _measure _read _set_bits _write" in output
+    output = python("-m", "tests.compression.compile_triton", 80, 90, cwd=ROOT)
+    kernels = "_commit _commit_sums _list _mark _measure _read _set_bits _write"
+    assert output.count(f"COMPILED {kernels}") == 2
