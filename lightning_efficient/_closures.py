@@ -61,14 +61,14 @@ class _SingleUse:
         if first_step and sum(weight.nbytes for weight in self._weights) <= _LARGEST_COPY:
             self._copies = [(each, each.detach().to("cpu", copy=True)) for each in self._weights]
 
-    def __call__(self) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if misuse := self._misuse():
             with torch.no_grad():
                 for weight, copy in self._copies:
                     weight.copy_(copy)
             raise ValueError(f"{self._name}.step() {misuse}, {self._consequence}")
         self._was_called = True
-        return self._closure()
+        return self._closure(*args, **kwargs)
 
     def _misuse(self) -> str | None:
         if self._was_called:

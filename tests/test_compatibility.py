@@ -204,3 +204,39 @@ def compress_gradients_of(optimizer):
 @pytest.mark.parametrize("optimizer", [MovesFirst, Noisy, Zeroes])
 def test_gradient_compression_takes_one_gradient_at_any_weights(ranks, optimizer):
     assert torch.equal(*ranks(2).run(compress_gradients_of, optimizer))
+
+
+class OwnSignature(torch.optim.Optimizer):
+    """Takes a loss or a function that returns one, and a factor on its step."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.5})
+
+    def step(self, source, factor=0.0):
+        loss = source(keep_graph=True) if callable(source) else source
+        for weight in self.param_groups[0]["params"]:
+            weight.data -= factor * weight.grad
+        return loss
+
+
+def step_with_own_arguments(compress, as_function):
+    warnings.filterwarnings("ignore", "Gradient compression has not been measured")
+    ddp = nn.parallel.DistributedDataParallel(Blocks(sgd).blocks)
+    optimizer, before = OwnSignature(ddp.parameters()), flat(ddp)
+    compression = compress(ddp, optimizer)
+
+    def evaluate(*, keep_graph):
+        (loss := ddp(torch.ones(4)).sum()).backward(retain_graph=keep_graph)
+        return loss
+
+    assert optimizer.step(evaluate if as_function else evaluate(keep_graph=False), 0.25).isfinite()
+    gradient = torch.cat([weight.grad.flatten() for weight in ddp.parameters()])
+    assert gradient.any()
+    torch.testing.assert_close(flat(ddp), before - 0.25 * gradient)
+    getattr(compression, "close", lambda: None)()
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize("compress", [le.compress_gradients, le.compress_updates])
+def test_an_optimizer_gets_the_arguments_of_its_own_step(ranks, compress, as_function):
+    ranks(2).run(step_with_own_arguments, compress, as_function)

@@ -27,16 +27,17 @@ def innermost(optimizer: Any, *outer: Optimizer) -> list[Optimizer]:
 
 def wrap_closures(
     optimizer: Optimizer,
-    wrap: Callable[[Optimizer, Callable[[], Any]], Callable[[], Any]],
+    wrap: Callable[[Optimizer, Callable[..., Any]], Callable[..., Any]],
     otherwise: Callable[[Optimizer], None] = lambda _: None,
 ) -> RemovableHandle:
     """Replace the closure of each step, or call ``otherwise`` before a step that has none."""
 
     def before_step(stepped: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            return otherwise(stepped)
-        return args[:1], {**kwargs, "closure": wrap(stepped, closure)}
+        if len(args) > 1 and callable(args[1]):  # the first is the optimizer
+            return (args[0], wrap(stepped, args[1]), *args[2:]), kwargs
+        if callable(closure := kwargs.get("closure")):
+            return args, {**kwargs, "closure": wrap(stepped, closure)}
+        return otherwise(stepped)
 
     return optimizer.register_step_pre_hook(before_step)
 
@@ -46,11 +47,11 @@ def around_update(
 ) -> list[RemovableHandle]:
     """Call these around the part of a step that updates the weights, which leaves a closure out."""
 
-    def wrap(stepped: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def wrap(stepped: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
         # Lightning runs the whole training step in this closure.
-        def closure_then_begin() -> Any:
+        def closure_then_begin(*args: Any, **kwargs: Any) -> Any:
             end(stepped)
-            result = closure()
+            result = closure(*args, **kwargs)
             begin(stepped)
             return result
 
