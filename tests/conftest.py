@@ -38,6 +38,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """A device's type, which is also a Trainer's ``accelerator``.
+
+    A test for CUDA takes this, so that a machine without a GPU runs as much of it as it can.
+    """
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def rank_groups():
     groups = {}
