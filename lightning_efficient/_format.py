@@ -1,5 +1,6 @@
 """Checks that a saved state is whole, and of a version that this release can read."""
 
+import math
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,9 +10,16 @@ from typing import Any, TypeAlias, get_args
 import torch
 
 Expected: TypeAlias = (
-    "type | UnionType | torch.Size | set[Any] | Mapping[str, Expected] | OrNone | Each | SomeOf"
+    "type | UnionType | torch.Size | set[Any] | Mapping[str, Expected] "
+    "| OrNone | Each | SomeOf | Finite"
 )
-"""A type or a union of types; a tensor's shape; a set of allowed values; or required entries."""
+"""A type or a union of types; a tensor's shape; a set of allowed values; or required entries.
+
+An ``int`` or a ``float`` is a count or a size, and so must be finite and at least 0.
+"""
+
+_LOSSES = ("last_loss", "loss_sum")
+"""The only saved numbers that may rightly be negative, infinite or NaN."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,13 @@ class SomeOf:
     entries: Mapping[str, Expected]
 
 
+@dataclass(frozen=True)
+class Finite:
+    """A tensor of this shape without infinities or NaNs."""
+
+    shape: torch.Size
+
+
 def check_format(owner: str, state: Mapping[str, Any], newest: int) -> int:
     """Return the state's format version, or refuse one that ``owner`` would misread."""
     version = state.get("version") if isinstance(state, Mapping) else None
@@ -50,7 +65,7 @@ def check_format(owner: str, state: Mapping[str, Any], newest: int) -> int:
 
 
 def check_entries(owner: str, state: Mapping[str, Any], expected: Mapping[str, Expected]) -> None:
-    """Refuse a state with a missing or misshapen entry, by name. Call it before loading any."""
+    """Refuse a state with a missing or impossible entry, by name. Call it before loading any."""
     if faults := list(_faults(state, expected, "state")):
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise ValueError(
@@ -60,10 +75,14 @@ def check_entries(owner: str, state: Mapping[str, Any], expected: Mapping[str, E
         )
 
 
-def _faults(value: Any, expected: Expected, path: str) -> Iterator[str]:
+def _faults(value: Any, expected: Expected, path: str, is_loss: bool = False) -> Iterator[str]:
     if isinstance(expected, OrNone):
         if value is not None:
-            yield from _faults(value, expected.expected, path)
+            yield from _faults(value, expected.expected, path, is_loss)
+    elif isinstance(expected, Finite):
+        yield from (faults := list(_faults(value, expected.shape, path)))
+        if not (faults or value.isfinite().all()):
+            yield f"{path} should be finite, but is not"
     elif wanted := _unmet(value, expected):
         is_tensor = isinstance(value, torch.Tensor)
         found = f"a tensor of shape {tuple(value.shape)}" if is_tensor else reprlib.repr(value)
@@ -80,9 +99,11 @@ def _faults(value: Any, expected: Expected, path: str) -> Iterator[str]:
     elif isinstance(expected, Mapping):
         for key, inner in expected.items():
             if key in value:
-                yield from _faults(value[key], inner, f"{path}[{key!r}]")
+                yield from _faults(value[key], inner, f"{path}[{key!r}]", key in _LOSSES)
             else:
                 yield f"{path}[{key!r}] is missing"
+    elif _is_a(value, float) and not (is_loss or expected is object or 0 <= value < math.inf):
+        yield f"{path} should be finite and at least 0, but is {value}"
 
 
 def _unmet(value: Any, expected: Expected) -> str | None:

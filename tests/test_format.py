@@ -1,24 +1,28 @@
 """Saved states that are refused, and by which name."""
 
+import math
 import re
 
 import pytest
 import torch
 
-from lightning_efficient._format import Each, OrNone, SomeOf, check_entries, check_format
+from lightning_efficient._format import Each, Finite, OrNone, SomeOf, check_entries, check_format
 
 EXPECTED = {
     "steps": int,
-    "loss": float | None,
+    "threshold": float | None,
     "mode": {"mean", "sum"},
     "window": OrNone({"weights": Each(float, list), "gradients": SomeOf({"w": torch.Size([2])})}),
     "counts": Each(int),
+    "last_loss": float | None,
+    "residual": Finite(torch.Size([2])),
 }
 
 
 def state(**changes):
     window = {"weights": [1, 0.5], "gradients": {"w": torch.ones(2)}}
-    return {"steps": 3, "loss": 1, "mode": "sum", "window": window, "counts": {0: 1}} | changes
+    numbers = {"steps": 3, "threshold": 1, "last_loss": 0.5, "residual": -torch.ones(2)}
+    return {**numbers, "mode": "sum", "window": window, "counts": {0: 1}} | changes
 
 
 def window(**changes):
@@ -26,7 +30,14 @@ def window(**changes):
 
 
 @pytest.mark.parametrize(
-    "whole", [state(), state(loss=None, window=None, counts={}), window(gradients={}, extra=1)]
+    "whole",
+    [
+        state(),
+        state(steps=0, threshold=None, window=None, counts={}),
+        window(gradients={}, extra=-1),
+        window(gradients={"w": torch.full((2,), math.inf)}),  # of a step that will be skipped
+        *(state(last_loss=loss) for loss in (-1.0, math.inf, math.nan)),
+    ],
 )
 def test_a_whole_state_passes(whole):
     assert check_entries("Piece", whole, EXPECTED) is None
@@ -38,7 +49,13 @@ def test_a_whole_state_passes(whole):
         (state(steps={}), "state['steps'] should be int, but is {}"),
         (state(steps=True), "state['steps'] should be int, but is True"),
         (state(steps=1.5), "state['steps'] should be int, but is 1.5"),
-        (state(loss="1"), "state['loss'] should be float or NoneType, but is '1'"),
+        (state(threshold="1"), "state['threshold'] should be float or NoneType, but is '1'"),
+        (state(steps=-1), "state['steps'] should be finite and at least 0, but is -1"),
+        (state(threshold=math.nan), "['threshold'] should be finite and at least 0, but is nan"),
+        (state(counts={"a": -2}), "state['counts']['a'] should be finite and at least 0"),
+        (window(weights=[math.inf]), "['weights'][0] should be finite and at least 0, but is inf"),
+        (state(residual=torch.tensor([0, math.nan])), "state['residual'] should be finite"),
+        (state(residual=None), "state['residual'] should be a tensor of shape (2,), but is None"),
         (state(mode=[]), "state['mode'] should be one of 'mean', 'sum', but is []"),
         (state(counts=[1]), "state['counts'] should be dict, but is [1]"),
         (state(counts={"a": None}), "state['counts']['a'] should be int, but is None"),
@@ -48,7 +65,7 @@ def test_a_whole_state_passes(whole):
         (window(gradients={"v": 1}), "state['window']['gradients']['v'] is unexpected"),
         (window(gradients={"w": torch.ones(1)}), "shape (2,), but is a tensor of shape (1,)"),
         (window(gradients={"w": [1, 1]}), "should be a tensor of shape (2,), but is [1, 1]"),
-        ({}, "state['mode'] is missing; and 2 more"),
+        ({}, "state['mode'] is missing; and 4 more"),
     ],
 )
 def test_a_fault_is_named(damaged, fault):

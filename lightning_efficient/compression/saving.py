@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import torch
 
-from lightning_efficient._format import Each, Expected, SomeOf, check_entries, check_format
+from lightning_efficient._format import Each, Expected, Finite, SomeOf, check_entries, check_format
 from lightning_efficient.compression.control import SAVED_THRESHOLDS
 from lightning_efficient.compression.layout import ThresholdKind
 from lightning_efficient.compression.residuals import KINDS, as_real
@@ -49,7 +49,7 @@ def check_compressor_state(
                 f"{state['shapes'].get(name, 'absent')} there and {shapes.get(name, 'absent')} "
                 "here. Resume with the same model, or load only the weights."
             )
-    real_shapes = {name: as_real(parameter).shape for name, parameter in parameters.items()}
+    real_shapes = {name: Finite(as_real(each).shape) for name, each in parameters.items()}
     check_entries(owner, state, dict.fromkeys(KINDS, SomeOf(real_shapes)))
     # Frozen and sparse parameters have no entries, so only this list can show that one is missing.
     held = {kind: dict.fromkeys(names, object) for kind, names in state["held"].items()}

@@ -50,17 +50,23 @@ def damaged_states():
     } | {key: whole[key] for key in ("shapes", "steps", "residual")}
     for saved in (whole, first):
         for path in paths_in(saved):
-            for damage in ("missing", "misshapen"):
+            for damage in ("missing", torch.zeros(2, 2, 2), -1, torch.nan):
                 damaged = parent = copy.deepcopy(saved)
                 for key in path[:-1]:
                     parent = parent[key]
-                if damage == "missing":
+                if isinstance(damage, str):
                     del parent[path[-1]]
                 else:
-                    parent[path[-1]] = torch.zeros(2, 2, 2)
+                    parent[path[-1]] = damage
                 with pytest.raises(ValueError, match=path[-1]):
                     state.load_state_dict(damaged)
-    torch.testing.assert_close(state.state_dict()["residual"], whole["residual"], rtol=0, atol=0)
+    damaged = copy.deepcopy(whole)
+    damaged["residual"]["weights.1"][0] = torch.inf
+    with pytest.raises(ValueError, match=r"'weights\.1'\] should be finite"):
+        state.load_state_dict(damaged)
+    after = state.state_dict()
+    torch.testing.assert_close(after["residual"], whole["residual"], rtol=0, atol=0)
+    assert (after["steps"], after["thresholds"]) == (whole["steps"], whole["thresholds"])
     state.load_state_dict(first)
 
 
@@ -71,7 +77,7 @@ def paths_in(state, *prefix):
             yield from paths_in(value, *prefix, key)
 
 
-def test_every_missing_or_misshapen_entry_is_refused_by_name(ranks):
+def test_every_missing_misshapen_or_impossible_entry_is_refused_by_name(ranks):
     ranks(2).run(damaged_states)
 
 
