@@ -89,8 +89,26 @@ def held_gradients(module: nn.Module) -> list[Tensor]:
     held = [group._partial_reduce_output for group in parameter_groups(module)]
     for each in _records(module):
         gathered = getattr(each, "_unsharded_param", None)
-        held += each.unsharded_accumulated_grad, None if gathered is None else gathered.grad
+        held += _widened_gradient(each), None if gathered is None else gathered.grad
     return [each for each in held if each is not None]
+
+
+def _widened_gradient(record: Any) -> Tensor | None:
+    """The sum in ``reduce_dtype``. In newer releases the name is only an alias of ``.grad``."""
+    gradient: Tensor | None = vars(record).get("unsharded_accumulated_grad")
+    return gradient
+
+
+REDUCE = "post_backward"
+"""The method of a parameter group that reduces its gradients, or holds them back."""
+
+
+def match_held_dtypes(group: Any) -> None:
+    """Widen a parameter's first gradient like the others' sums. ``REDUCE`` refuses a mixture."""
+    if any(_widened_gradient(each) is not None for each in group.fsdp_params):
+        for each in group.fsdp_params:
+            if _widened_gradient(each) is None:
+                each.to_accumulated_grad_if_needed()
 
 
 class _Alone(dist.ProcessGroup):
@@ -165,31 +183,41 @@ def has_been_gathered(group: Any) -> bool:
 
 def end_backward(module: nn.Module, *, only_holding: bool) -> None:
     """Have roots reduce what they hold after this backward pass, even if it misses them, or now."""
-    for root in (unit for unit in units(module) if unit._get_fsdp_state()._is_root):
-        if not only_holding or held_gradients(root):
-            state = root._get_fsdp_state()
-            if torch._C._current_graph_task_id() < 0:
-                getattr(state, END_OF_BACKWARD)()
-            else:
-                state._register_root_post_backward_final_callback()
+
+    def queue(_: object = None) -> None:
+        for root in (unit for unit in units(module) if unit._get_fsdp_state()._is_root):
+            if not only_holding or held_gradients(root):
+                root._get_fsdp_state()._register_root_post_backward_final_callback()
+
+    if torch._C._current_graph_task_id() >= 0:
+        queue()
+        return
+    with torch.inference_mode(False):  # FSDP2 can only end a pass that it has seen begin
+        empty_pass = torch.zeros((), device="cpu", requires_grad=True)
+        empty_pass.register_hook(queue)
+        empty_pass.backward()
 
 
 def drop_held_gradients(module: nn.Module) -> None:
     """Free the whole gradients that ``set_requires_gradient_sync(False)`` has kept."""
     for each in _records(module):
-        each.unsharded_accumulated_grad = None
+        if _widened_gradient(each) is not None:
+            each.unsharded_accumulated_grad = None
         if hasattr(each, "_unsharded_param"):
             each._unsharded_param.grad = None
 
 
 def whole_gradient_bytes(module: nn.Module) -> int:
     """The size of those, in the dtypes that each ``MixedPrecisionPolicy`` gives them."""
-    trained = [(each.sharded_param, each.mp_policy) for each in _records(module)]
-    return sum(
-        parameter.numel() * (policy.reduce_dtype or policy.param_dtype or parameter.dtype).itemsize
-        for parameter, policy in trained
-        if parameter.requires_grad
-    )
+    trained = (each for each in _records(module) if each.sharded_param.requires_grad)
+    return sum(each.sharded_param.numel() * _held_dtype(each).itemsize for each in trained)
+
+
+def _held_dtype(record: Any) -> torch.dtype:
+    policy, follows_shard = record.mp_policy, hasattr(record, "sharded_grad_dtype")  # from 2.15
+    default = record.sharded_grad_dtype if follows_shard else policy.param_dtype
+    dtype: torch.dtype = policy.reduce_dtype or default or record.sharded_param.dtype
+    return dtype
 
 
 def unsupported_option(module: nn.Module) -> str | None:

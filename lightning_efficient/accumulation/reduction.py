@@ -1,9 +1,9 @@
 """When FSDP2 reduces a window's gradients: inside each shard group, and between replicas."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -107,6 +107,8 @@ class ShardedReduction:
         for group in fsdp.parameter_groups(self._module):
             patches.replace(group, fsdp.REDUCES, scatter or not fsdp.has_been_gathered(group))
             patches.replace(group, fsdp.ALL_REDUCES, across)
+            if scatter and not self._is_eager:
+                patches.wrap(group, fsdp.REDUCE, partial(_reduce_in_one_dtype, group))
         try:
             yield
         finally:
@@ -144,6 +146,11 @@ class ShardedReduction:
             dist.all_reduce(flat, group=group)
             pieces = flat.split([each.numel() for each in bucket])
             _private.copy_all(bucket, list(map(Tensor.view_as, pieces, bucket)))
+
+
+def _reduce_in_one_dtype(group: Any, reduce: Callable[..., None], *args: Any) -> None:
+    fsdp.match_held_dtypes(group)
+    reduce(*args)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

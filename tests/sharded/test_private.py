@@ -39,6 +39,7 @@ def hold_gradients(shape):
         getattr(network, f"set_requires_{setter}")(False)
         network(batch_of(0, 0)).backward()
         assert all(each.grad is None for each in network.parameters())
+        assert len(set(fsdp.held_gradients(network))) == len(fsdp.held_gradients(network))
         for held in fsdp.held_gradients(network):
             held.zero_()
         getattr(network, f"set_requires_{setter}")(True)
@@ -74,6 +75,21 @@ def put_off_and_reduce(shape):
 
 def test_held_gradients_can_be_dropped_or_reduced_without_a_backward_pass(ranks):
     run(ranks, HYBRID, put_off_and_reduce)
+
+
+def measure_whole_gradients(shape):
+    for dtypes in [(torch.bfloat16,), (torch.bfloat16, torch.float32), (None, torch.bfloat16)]:
+        network = shard(Network(), shape, mp_policy=MixedPrecisionPolicy(*dtypes))
+        expected = fsdp.whole_gradient_bytes(network)
+        network.set_requires_gradient_sync(False)
+        network(batch_of(0, 0)).backward()
+        assert sum(each.nbytes for each in fsdp.held_gradients(network)) == expected
+        fsdp.drop_held_gradients(network)
+        assert fsdp.held_gradients(network) == []
+
+
+def test_the_size_of_whole_gradients_is_known_before_any_pass(ranks):
+    run(ranks, SHARDS, measure_whole_gradients)
 
 
 def create_optimizer_state(shape):
