@@ -122,6 +122,15 @@ class StepContext:
         self.sharding = find_sharding(unwrap(self._model).module, piece)
         return self.sharding
 
+    def refuse_join(self, piece: str) -> None:
+        """A rank that runs out of inputs under ``ddp.join()`` would miss a piece's collectives."""
+        if (ddp := unwrap(self._model).ddp) is not None and _private.is_joining(ddp):
+            raise ValueError(
+                f"{piece} cannot run under `ddp.join()`: a rank that has run out of inputs stands "
+                "in for DDP's collectives only, and the others would wait for it. Remove `join`, "
+                "and give all ranks the same number of steps, as DistributedSampler does."
+            )
+
     @property
     def world_size(self) -> int:
         """The number of ranks in the group."""

@@ -231,6 +231,12 @@ def running_ddp() -> nn.Module | None:
     return wrapper
 
 
+def is_joining(ddp: nn.Module) -> bool:
+    """Whether ``join`` lets ranks go on after one has run out. Its context manager does not say."""
+    config: Any = ddp._join_config
+    return bool(config.enable and not config.throw_on_early_termination)
+
+
 def makes_scalar(node: Any) -> bool:
     """Whether the operator behind an autograd node had an output of one element."""
     return any(all(size == 1 for size in output.shape) for output in node._input_metadata)

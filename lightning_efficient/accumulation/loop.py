@@ -62,7 +62,7 @@ def accumulate(
     settings = check_flag("normalize", normalize), check_reduce_scatter(reduce_scatter)
     refuse_static_graph(ddp, len(batches), "accumulate")
     backward = backward or _default_backward(module)
-    context = context_of(model)
+    (context := context_of(model)).refuse_join("`accumulate`")
     is_sharded = context.look_for_sharding("accumulate") is not None
     # Only weights make the ranks' divisors differ inside a window.
     only_own = is_sharded or (weight is not None and context.world_size > 1)

@@ -147,7 +147,8 @@ class LossScaler(Counted):
         """Multiply a loss, or a collection of them. ``divided_by`` only corrects ``last_loss``."""
         if not isinstance(loss, Tensor | list | tuple | Mapping):
             raise TypeError(f"`loss` must be a tensor or a collection of tensors, got {loss!r}.")
-        context_of(self._model).scaler = self
+        (context := context_of(self._model)).refuse_join("LossScaler")
+        context.scaler = self
         stepping.guard(self._gradients)
         scaled: T = apply_to_collection(loss, Tensor, self._scale_one, divided_by)
         return scaled
