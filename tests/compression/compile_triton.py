@@ -1,6 +1,7 @@
 """Compiles every Triton kernel for real GPUs. Run it without ``TRITON_INTERPRET``.
 
 The launches of sample steps are compiled instead of run, so these are the variants that users get.
+They are compiled as ``TRITON_DEBUG`` would have them, which must add no assertion.
 """
 
 import sys
@@ -26,8 +27,12 @@ CASES = {
     Case(CPU, torch.float32, True, "exponent", 2, False): [2048],
     Case(CPU, torch.bfloat16, True, "sign", 3, True): [4001],
     Case(CPU, torch.float16, False, "bfloat16", 2, False): [2001],
-    Case(CPU, torch.float64, False, "sign", 3, False): [4096],
+    Case(CPU, torch.float64, False, "sign", 3, False, torch.int64): [4096],
 }
+
+
+def type_of(parameter, value):
+    return parameter.annotation_type or mangle_type(value)
 
 
 def main(capability):
@@ -36,14 +41,21 @@ def main(capability):
     def compile_launch(function, programs, num_warps=4, **arguments):
         fixed = {name: v for name, v in arguments.items() if name.isupper() or v is None}
         signature = {
-            name: "constexpr" if name in fixed else mangle_type(arguments[name])
-            for name in function.arg_names
+            each.name: "constexpr" if each.name in fixed else type_of(each, arguments[each.name])
+            for each in function.params
         }
-        source = triton.compiler.ASTSource(function, signature, fixed)
-        options = OPTIONS | {"num_warps": num_warps}
+        aligned = {
+            (each.num,): [["tt.divisibility", 16]]
+            for each in function.params
+            if signature[each.name].startswith("*") and not each.do_not_specialize_on_alignment
+        }
+        source = triton.compiler.ASTSource(function, signature, fixed, aligned)
+        options = OPTIONS | {"num_warps": num_warps, "debug": True}
         kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
         assert kernel.asm["cubin"]
         assert "fma.rn" not in kernel.asm["ptx"], "a fused multiply and add rounds differently"
+        assert "__assertfail" not in kernel.asm["ptx"], "the wrap-around of bits is intended"
+        assert "ld.global.v" in kernel.asm["ptx"] or not arguments.get("ALIGNED"), "narrow loads"
         compiled[function.__name__] = kernel
 
     triton_select.launch = triton_commit.launch = triton_codec.launch = compile_launch

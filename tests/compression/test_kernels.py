@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 
+from lightning_efficient._private import DispatchMode
 from lightning_efficient.compression.codec import DamagedMessageError, Entries
 from lightning_efficient.compression.exchange import decode
-from lightning_efficient.compression.kernels import Code, Selection, torch_kernels
-from lightning_efficient.compression.kernels.choice import load_kernels
+from lightning_efficient.compression.kernels import Code, Selection, choice, torch_kernels
+from lightning_efficient.compression.kernels.choice import KernelChoice, load_kernels
 from lightning_efficient.compression.kernels.sample import Case, random_group, run_sample
 from lightning_efficient.compression.kernels.torch_kernels import quantize
 from lightning_efficient.compression.layout import LENGTH, OFFSET, POSITION, TILE
@@ -164,7 +165,9 @@ def test_a_whole_step_agrees_bit_for_bit_with_the_operators(path, index):
     encoding, world_size = ENCODINGS[index // 2], 2 + index % 2
     dtype = DTYPES[(index + index // 4) % (2 if path.name == "numba" else 4)]
     case = Case(path.device, dtype, index in (0, 1, 3, 4), encoding, world_size, index % 3 == 0)
+    case = case._replace(position_dtype=torch.int64 if index in (1, 6) else torch.int32)
     results = run_sample(path.kernels, case)
+    assert results["sender's positions (aligned)"].dtype == case.position_dtype
     torch.testing.assert_close(results, run_sample(torch_kernels, case), rtol=0, atol=0)
     assert all(result for name, result in results.items() if "checks" in name)
 
@@ -210,6 +213,49 @@ def test_select_finds_any_non_finite_value_in_any_shard(path, poison):
         criterion = criterion._replace(threshold=30.0)  # Triton's interpreter lists entries slowly
         group.layout.segments[0][index] = poison
         assert path.kernels.select(group, criterion, 100).squared_norm.isnan()
+
+
+def test_the_operators_sum_no_more_than_a_chunk_at_once(monkeypatch):
+    """A GPU sums flags in a copy that is eight times their size."""
+    lengths = []
+
+    class Sums(DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.count_nonzero):
+                lengths.append(args[0].numel())
+            return func(*args, **(kwargs or {}))
+
+    group, criterion = small_group(OPERATORS, relative=True)
+    whole = torch_kernels.select(group, criterion, 10).bounds
+    monkeypatch.setattr(torch_kernels, "CPU_CHUNK", 500)
+    with Sums():
+        assert torch_kernels.select(group, criterion, 10).bounds[-1] == whole[-1]
+    assert max(lengths) == 500
+
+
+@pytest.mark.parametrize("path", FUSED[1:], indirect=True)
+@pytest.mark.parametrize("variant", ["unused parameters", "64-bit positions"])
+def test_the_self_check_finds_a_fault_in_a_rare_variant(path, variant, monkeypatch):
+    def commit(group, criterion, *entries, intact=path.kernels.commit):
+        intact(group, criterion, *entries)
+        is_wide = group.layout.position_dtype == torch.int64
+        group.residual[0] += (
+            is_wide if variant == "64-bit positions" else criterion.used is not None
+        )
+
+    monkeypatch.setattr(path.kernels, "commit", commit)
+    monkeypatch.setattr(choice, "_fault", choice._fault.__wrapped__)  # past its cache
+    device = torch.empty(0, device=path.device).device
+    case = Case(device, torch.float32, False, "float32", 2, has_unused=False)
+    chosen = KernelChoice("triton", [case])
+    if variant == "unused parameters":
+        assert "residual" in chosen.fault
+        return
+    layout = random_group(case, [8], seed=0)[0].layout
+    assert (chosen.fault, chosen.for_layout(layout)) == (None, path.kernels)
+    layout.position_dtype = torch.int64
+    with pytest.warns(UserWarning, match="With 64-bit positions.*residual"):
+        assert chosen.for_layout(layout) is torch_kernels
 
 
 @pytest.mark.parametrize("world_size", [3, 8])

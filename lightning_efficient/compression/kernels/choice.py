@@ -26,6 +26,7 @@ class KernelChoice:
         names = {case: _resolve(name, case.device, case.dtype) for case in cases}
         faults = (_fault(case) for case, name in names.items() if name == "triton")
         self.fault = next(filter(None, faults), None)
+        self._cases = list(names)
         self._names = {(case.device, case.dtype): name for case, name in names.items()}
 
     def fall_back_together(self, faults: Sequence[str | None], rank: int) -> None:
@@ -33,12 +34,7 @@ class KernelChoice:
         if fault := next(filter(None, faults), None):
             self._names |= {key: "torch" for key, name in self._names.items() if name == "triton"}
             if rank == 0:
-                warnings.warn(
-                    f"On rank {faults.index(fault)}, the Triton kernels of gradient "
-                    f"compression {fault}. All ranks use tensor operators instead, which give the "
-                    "same results more slowly. `kernels='torch'` chooses those without a warning.",
-                    stacklevel=2,
-                )
+                _warn(f"On rank {faults.index(fault)}", fault, "All ranks use")
 
     @property
     def names(self) -> list[str]:
@@ -47,13 +43,31 @@ class KernelChoice:
 
     def for_layout(self, layout: Layout) -> Kernels:
         """The kernels for a group of buckets."""
-        return load_kernels(self._names.get((layout.device, layout.dtype), "torch"))
+        key = layout.device, layout.dtype
+        if layout.position_dtype == torch.int64 and self._names.get(key) == "triton":
+            # Few runs have so large a group, so these variants are only tried now. One rank may
+            # fall back alone, because the messages are the same.
+            cases = (case for case in self._cases if (case.device, case.dtype) == key)
+            faults = (_fault(case._replace(position_dtype=torch.int64)) for case in cases)
+            if fault := next(filter(None, faults), None):
+                self._names[key] = "torch"
+                _warn("With 64-bit positions", fault, "This rank uses")
+        return load_kernels(self._names.get(key, "torch"))
 
 
 @functools.cache
 def load_kernels(name: str) -> Kernels:
     """Import one set of kernels, and with it its compiler."""
     return cast(Kernels, importlib.import_module(f"{__package__}.{name}_kernels"))
+
+
+def _warn(where: str, fault: str, who_uses: str) -> None:
+    warnings.warn(
+        f"{where}, the Triton kernels of gradient compression {fault}. {who_uses} tensor operators "
+        "instead, which give the same results more slowly. `kernels='torch'` chooses those without "
+        "a warning.",
+        stacklevel=3,
+    )
 
 
 def _resolve(name: KernelName, device: torch.device, dtype: torch.dtype) -> str:

@@ -12,7 +12,10 @@ from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Me
 
 
 class Case(NamedTuple):
-    """All that decides which variants of the kernels a run compiles."""
+    """All that decides which variants of the kernels a run compiles.
+
+    ``has_unused`` decides none: it only makes more of the sample's parameters idle.
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -20,6 +23,7 @@ class Case(NamedTuple):
     encoding: Encoding
     world_size: int
     has_unused: bool
+    position_dtype: torch.dtype = torch.int32
 
 
 def run_sample(kernels: Kernels, case: Case) -> dict[str, Tensor]:
@@ -27,7 +31,9 @@ def run_sample(kernels: Kernels, case: Case) -> dict[str, Tensor]:
     results = {}
     for odd in (0, 1):
         lengths = [TILE * case.world_size + 40 + odd, 8, TILE - 8]
-        for name, tensor in _step(kernels, case, *random_group(case, lengths, seed=odd)).items():
+        # FSDP2 may leave a parameter unused on any step, unannounced.
+        drawn = random_group(case._replace(has_unused=case.has_unused or odd > 0), lengths, odd)
+        for name, tensor in _step(kernels, case, *drawn).items():
             results[f"{name} ({'unaligned' if odd else 'aligned'})"] = tensor
     return results
 
@@ -43,6 +49,7 @@ def random_group(case: Case, lengths: list[int], seed: int) -> tuple[BucketGroup
         members.append(Member(str(index), buffer, start, length, tiles))
         start, tiles = start + length, tiles - (-length // TILE)
     layout = Layout(members, case.world_size - 1, case.world_size)
+    layout.position_dtype = torch.promote_types(layout.position_dtype, case.position_dtype)
     residual = residual.to(torch.promote_types(case.dtype, torch.float32), copy=True)
     factors = [1 / 3, 3 / case.world_size + 0.1, 1 / 3, 1e30]
     used = [index != 1 for index in range(len(lengths))]

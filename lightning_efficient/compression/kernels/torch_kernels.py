@@ -79,7 +79,9 @@ def select(group: BucketGroup, criterion: Criterion, capacity: int) -> Selection
     values = quantize(values, criterion.wire_encoding(group), criterion.magnitude)
 
     starts = torch.arange(shards, device=layout.device) * layout.shard_length
-    bounds = torch.cat([torch.searchsorted(positions, starts), hits.count_nonzero()[None]])
+    # By chunks, because a GPU counts flags in an int64 copy of them.
+    count = torch.stack([part.count_nonzero() for part in _split(hits)]).sum(0, keepdim=True)
+    bounds = torch.cat([torch.searchsorted(positions, starts), count])
     is_finite = torch.stack(peaks).max() <= factors[CEILING]
     squared_norm = torch.stack(squares).sum(dtype=torch.float64).where(is_finite, math.nan)
     return Selection(Entries(positions.to(layout.position_dtype), values), bounds, squared_norm)
@@ -159,10 +161,15 @@ def _write_gradient(
 def _chunks(layout: Layout) -> Iterator[tuple[slice, Tensor]]:
     start = 0
     for segment in layout.segments:
-        for gradient in segment.split(CPU_CHUNK if segment.is_cpu else DEVICE_CHUNK):
+        for gradient in _split(segment):
             if len(gradient):
                 yield slice(start, start + len(gradient)), gradient
             start += len(gradient)
+
+
+def _split(array: Tensor) -> tuple[Tensor, ...]:
+    chunks: tuple[Tensor, ...] = array.split(CPU_CHUNK if array.is_cpu else DEVICE_CHUNK)
+    return chunks
 
 
 def _selected_entries(layout: Layout, criterion: Criterion) -> Tensor:

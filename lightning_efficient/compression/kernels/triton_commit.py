@@ -12,11 +12,13 @@ from lightning_efficient.compression.kernels.triton_tiles import (
     INTO_RESIDUAL,
     UNSCALE,
     group_arguments,
+    is_used,
     locate,
     narrow,
     next_second_moment,
     quantize,
     reaches,
+    used_arguments,
     widen,
 )
 from lightning_efficient.compression.layout import BucketGroup
@@ -33,8 +35,8 @@ def commit(group: BucketGroup, criterion: Criterion, sent: Entries, received: En
         _commit,
         len(layout.tiles),
         **group_arguments(group, criterion),
+        **used_arguments(group, criterion),
         tiles=layout.tiles,
-        used=criterion.used,
         limit=criterion.limit(group),
         magnitude=criterion.magnitude,
         first_own=layout.own_tiles.start,
@@ -70,7 +72,7 @@ def commit_sums(group: BucketGroup, criterion: Criterion, sums: Entries) -> None
 
 
 @kernel
-def _set_bits(positions: tl.tensor, count: tl.tensor, end: tl.tensor, masks: tl.tensor) -> None:
+def _set_bits(positions: tl.tensor, count: tl.int64, end: tl.int64, masks: tl.tensor) -> None:
     entry = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
     position = tl.load(positions + entry, entry < count, -1)
     bit = 1 << (position & 31).to(tl.int32)
@@ -104,6 +106,7 @@ def _commit(
     second_moment: tl.tensor,
     factors: tl.tensor,
     used: tl.tensor,
+    flags: tl.tensor,
     limit: tl.tensor,
     magnitude: tl.tensor,
     first_own: tl.tensor,
@@ -112,7 +115,7 @@ def _commit(
     starts: tl.tensor,
     earlier: tl.tensor,
     masks: tl.tensor,
-    count: tl.tensor,
+    count: tl.int64,
     values: tl.tensor,
     ENCODING: tl.constexpr,
     SHARDED: tl.constexpr,
@@ -121,9 +124,8 @@ def _commit(
     tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
     gradient, offset, length = locate(tiles, tile, like, ALIGNED)
     entry = 32 * lanes[:, None] + lanes[None, :]
+    length = tl.where(is_used(tiles, tile, used, flags), length, 0)
     inside = entry < length
-    if used is not None:
-        inside &= tl.load(used + tl.load(tiles + 5 * tile + 3)) > 0
     total = tl.load(residual + offset + entry, inside, 0.0)
     factor = tl.load(factors + INTO_RESIDUAL).to(total.dtype)
     unscaled = widen(tl.load(gradient + entry, inside, 0), residual) * factor
@@ -189,7 +191,7 @@ def _commit_sums(
         stored = narrow(value * mean, like)
         tl.store(gradient + entry, stored, live)
         if stored.dtype == value.dtype:
-            live &= is_own
+            live &= entry < tl.where(is_own, length, 0)
         total = tl.load(residual + offset + entry, live, 0.0) - tl.where(is_own, value, 0.0)
         if stored.dtype != value.dtype:
             unscale = tl.load(factors + UNSCALE).to(tl.float32)

@@ -10,18 +10,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-OPTIONS = {"enable_fp_fusion": False}
-"""A fused multiply and add would round unlike the other kernels."""
+OPTIONS = {
+    "enable_fp_fusion": False,  # a fused multiply and add would round unlike the other kernels
+    "sanitize_overflow": False,  # arithmetic on bits wraps around, which TRITON_DEBUG would trap
+}
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """``triton.jit``, without a new compilation for each size or address that looks special."""
+    """``triton.jit``, without a new compilation for each size or address that looks special.
+
+    Annotate a size that may pass 2**31 as ``tl.int64``, or that too would be a new variant.
+    """
     sizes = {"first_own", "end_own", "origin", "capacity", "count", "end", "shards", "messages"}
     names = inspect.signature(function).parameters.keys()
     return triton.jit(
         function,
-        do_not_specialize=sorted(names & {*sizes, "shard_length", "stride"}),
-        do_not_specialize_on_alignment=sorted(names & {"tiles", "bounds", "words"}),
+        do_not_specialize=sorted(names & {*sizes, "shard_length", "stride", "flags"}),
+        do_not_specialize_on_alignment=sorted(names & {"tiles", "bounds", "words", "used"}),
     )
 
 

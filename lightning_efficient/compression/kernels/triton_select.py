@@ -10,10 +10,12 @@ from lightning_efficient.compression.kernels.triton_tiles import (
     CEILING,
     INTO_RESIDUAL,
     group_arguments,
+    is_used,
     locate,
     next_second_moment,
     quantize,
     reaches,
+    used_arguments,
     widen,
 )
 from lightning_efficient.compression.layout import BucketGroup
@@ -36,7 +38,7 @@ def select(group: BucketGroup, criterion: Criterion, capacity: int) -> Selection
         _mark,
         len(rows),
         **shared,
-        used=criterion.used,
+        **used_arguments(group, criterion),
         limit=criterion.limit(group),
         first_own=own.start,
         end_own=own.stop,
@@ -75,6 +77,7 @@ def _mark(
     second_moment: tl.tensor,
     factors: tl.tensor,
     used: tl.tensor,
+    flags: tl.tensor,
     limit: tl.tensor,
     first_own: tl.tensor,
     end_own: tl.tensor,
@@ -87,10 +90,9 @@ def _mark(
     tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
     gradient, offset, length = locate(tiles, tile, like, ALIGNED)
     entry = 32 * lanes[:, None] + lanes[None, :]
+    length = tl.where(is_used(tiles, tile, used, flags), length, 0)
     inside = entry < length
-    if used is not None:
-        inside &= tl.load(used + tl.load(tiles + 5 * tile + 3)) > 0
-    eligible = inside & ((tile < first_own) | (tile >= end_own))
+    eligible = entry < tl.where((tile < first_own) | (tile >= end_own), length, 0)
     value = tl.load(residual + offset + entry, eligible, 0.0)
     unscaled = tl.zeros_like(value)
     if not AS_OWNER:
@@ -121,8 +123,8 @@ def _list(
     magnitude: tl.tensor,
     masks: tl.tensor,
     earlier: tl.tensor,
-    origin: tl.tensor,
-    capacity: tl.tensor,
+    origin: tl.int64,
+    capacity: tl.int64,
     positions: tl.tensor,
     values: tl.tensor,
     ENCODING: tl.constexpr,

@@ -34,6 +34,20 @@ def group_arguments(group: BucketGroup, criterion: Criterion) -> dict[str, Any]:
     }
 
 
+def used_arguments(group: BucketGroup, criterion: Criterion) -> dict[str, Any]:
+    """For ``is_used``. None would be another variant, which FSDP2 may first need in mid-run."""
+    if criterion.used is None:
+        return {"used": group.residual[:1].view(torch.uint8), "flags": 0}
+    return {"used": criterion.used, "flags": len(criterion.used)}
+
+
+@triton.jit
+def is_used(tiles: tl.tensor, tile: tl.tensor, used: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    """Whether a tile's parameter got a gradient. Without flags, all did."""
+    parameter = tl.load(tiles + 5 * tile + 3)
+    return tl.load(used + parameter, parameter < flags, 1) > 0
+
+
 @triton.jit
 def locate(tiles: tl.tensor, tile: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
     """A tile's gradient, offset and length."""
