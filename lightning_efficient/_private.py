@@ -153,15 +153,6 @@ def finished_work() -> object:
     return c10d._create_work_from_future(future).boxed()
 
 
-def unscale_and_check(tensors: Sequence[Tensor], inverse_scale: float, found: Tensor) -> None:
-    """``GradScaler``'s fused kernel. The class would also own the scale and the decision to skip.
-
-    ``tensors`` share a device and a dtype. ``found`` becomes 1 if any value is not finite.
-    """
-    inverse = torch.full_like(found, inverse_scale)
-    torch._amp_foreach_non_finite_check_and_unscale_(list(tensors), found, inverse)
-
-
 def multiply_all(tensors: Sequence[Tensor], factor: float) -> None:
     """Multiply in place with a few kernel launches rather than one for each tensor."""
     if tensors and factor != 1:
@@ -182,22 +173,9 @@ def unscales_in_step(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
 
 
-def clean_steps_of_grad_scaler(state: object) -> int | None:
-    """The progress toward growth in a ``GradScaler``'s state, or None for any other state."""
-    return state.get("_growth_tracker") if isinstance(state, Mapping) else None
-
-
 def takes_step_hooks(optimizer: Any) -> bool:
     """Wrappers that skip ``Optimizer.__init__`` inherit the hook methods, but not their lists."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
-
-
-def has_step_hooks(optimizer: Any) -> bool:
-    """Whether other code runs with a step. Schedulers mark their wrapper, which does nothing."""
-    wrapper = vars(optimizer).get("step")
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks) or (
-        wrapper is not None and not hasattr(wrapper, "_wrapped_by_lr_sched")
-    )
 
 
 def wrapped_optimizer(optimizer: Any) -> tuple[torch.optim.Optimizer, Any]:
@@ -206,13 +184,6 @@ def wrapped_optimizer(optimizer: Any) -> tuple[torch.optim.Optimizer, Any]:
     if strategy is None or "_optimizer" not in vars(optimizer):
         return optimizer, None
     return optimizer._optimizer, getattr(strategy, "precision_plugin", None) or strategy.precision
-
-
-def largest_magnitudes(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Each tensor's largest magnitude, or NaN, in a few kernel launches. None may be empty."""
-    if device.type == "cpu":  # where that norm is not vectorised
-        return torch.stack([tensor.abs().amax() for tensor in tensors])
-    return torch.stack([norm.to(device) for norm in torch._foreach_norm(list(tensors), torch.inf)])
 
 
 def named_buffers(model: nn.Module) -> list[tuple[str, Tensor, bool]]:

@@ -28,6 +28,7 @@ IS_POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_bac
 
 aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_
 _ACCEPT_CPU_TENSORS = {"copy_", "_copy_from", "_foreach_copy_", "index", "_index_put_impl_"}
 _CHANGE_ONLY_METADATA = [
     aten._reshape_alias.default,
@@ -100,6 +101,16 @@ def like_cuda():
         del _module._initialized, _module.device
 
 
+@contextlib.contextmanager
+def like_mps():
+    """Have no float64."""
+    _module.has_float64 = False
+    try:
+        yield
+    finally:
+        del _module.has_float64
+
+
 def make_simulated_trainer(ddp=None, **settings):
     """``make_trainer`` on this device."""
     device, accelerator = torch.device(DEVICE), _Accelerator()
@@ -123,6 +134,8 @@ class _SharedDeviceDDP(DDPStrategy):
 
 class _DeviceModule(getattr(backend_registration, "_DummyBackendModule", object)):
     """``torch.simulated``."""
+
+    has_float64 = True
 
     def __init__(self):
         self.manual_seed_all(0)
@@ -207,6 +220,8 @@ def _compute(operator, *args, **kwargs):
         isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.ndim for leaf in leaves
     ):
         raise RuntimeError(f"{operator}: expected all tensors to be on the same device")
+    if operator.overloadpacket is _UNSCALE and args[0][0].dtype == torch.bfloat16:
+        raise NotImplementedError(f"{operator} is not implemented for bf16, as on CUDA")
     aliases = [_on_host(leaf) for leaf in leaves]
     args, kwargs = pytree.tree_unflatten(aliases, structure)
     draws = torch.Tag.nondeterministic_seeded in operator.tags
@@ -221,6 +236,8 @@ def _compute(operator, *args, **kwargs):
     def on_device(output):
         if id(output) in inputs:
             return inputs[id(output)]
+        if output.dtype == torch.float64 and not _module.has_float64:
+            raise TypeError(f"{operator}: the device has no float64")
         return _follow(torch._C._acc.create_empty_tensor((0,), output.dtype), output)
 
     return pytree.tree_map_only(torch.Tensor, on_device, result)

@@ -13,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient import _private
+from lightning_efficient.precision import _private as precision_private
 from lightning_efficient.trainer import _private as trainer_private
 from tests.trainers import MemoryLogger, loader, make_trainer
 
@@ -209,9 +210,9 @@ def test_finished_work_stands_in_for_a_collective(ranks):
 
 def test_fused_kernels():
     clean, spoiled, found = [torch.full((2,), 8.0)], [torch.tensor([torch.inf])], torch.zeros(())
-    _private.unscale_and_check(clean, 0.25, found)
+    precision_private.unscale_and_check(clean, 0.25, found)
     assert (clean[0].tolist(), found.item()) == ([2, 2], 0)
-    _private.unscale_and_check(spoiled, 0.25, found)
+    precision_private.unscale_and_check(spoiled, 0.25, found)
     assert found.item() == 1
     copies = [torch.zeros(2)]
     _private.multiply_all(clean, 3)
@@ -219,12 +220,14 @@ def test_fused_kernels():
     assert copies[0].tolist() == [6, 6]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_magnitudes_keep_a_nan(device):
     tensors = [torch.tensor([-3.0, 2], device=device), torch.ones(200_000, device=device)]
     tensors[1][77_777] = torch.nan
-    assert str(_private.largest_magnitudes(tensors, torch.device(device)).tolist()) == "[3.0, nan]"
-    assert _private.largest_magnitudes(tensors, torch.device("meta")).shape == (2,)
+    assert (
+        str(precision_private.largest_magnitudes(tensors, torch.device(device)).tolist())
+        == "[3.0, nan]"
+    )
+    assert precision_private.largest_magnitudes(tensors, torch.device("meta")).shape == (2,)
 
 
 def test_buffers_and_autograd_nodes():
@@ -260,10 +263,12 @@ def test_flags_of_optimizers_scalers_and_strategies():
     assert _private.unscales_in_step(torch.optim.Adam(weights, fused=True))
     assert not _private.unscales_in_step(torch.optim.Adam(weights))
     torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.Adam(weights), 1)
-    assert not _private.has_step_hooks(optimizer)
+    assert not precision_private.has_step_hooks(optimizer)
     optimizer.register_step_post_hook(print)
-    assert _private.has_step_hooks(optimizer)
-    assert _private.clean_steps_of_grad_scaler(torch.amp.GradScaler("cpu").state_dict()) == 0
+    assert precision_private.has_step_hooks(optimizer)
+    assert (
+        precision_private.clean_steps_of_grad_scaler(torch.amp.GradScaler("cpu").state_dict()) == 0
+    )
     assert trainer_private.has_strategy_comm_hook(
         make_trainer(strategy=DDPStrategy(ddp_comm_hook=print))
     )

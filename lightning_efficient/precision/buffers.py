@@ -13,6 +13,7 @@ from lightning_efficient import _private
 from lightning_efficient._context import Footprint
 from lightning_efficient._format import Expected
 from lightning_efficient._hooks import WeakHook
+from lightning_efficient.precision._private import largest_magnitudes
 
 # Rolling back on the device copies every buffer on every step. Beyond this many bytes, that costs
 # more than waiting to learn whether the step was skipped.
@@ -106,6 +107,10 @@ class BufferSnapshot:
         if state is not None:
             self._saved = {name: buffer.clone() for name, buffer in state.items()}
 
+    def close(self) -> None:
+        """Free the device. The copies of an open window stay on the host, for a save."""
+        self._saved = {name: each.cpu() for name, each in self._saved.items() if self._is_open}
+
     def _take(self) -> None:
         """Copy the buffers, with one launch for each dtype."""
         earlier, self._saved = self._saved, {}
@@ -136,7 +141,7 @@ class BufferSnapshot:
             live, saved, _ = zip(*buffers, strict=True)
             sizes, undo = [each.numel() for each in live], skipped.to(device)
             if not persistent:
-                finite = _private.largest_magnitudes(live, device).isfinite()
+                finite = largest_magnitudes(live, device).isfinite()
                 repeats = torch.tensor(sizes, device="cpu").to(device, non_blocking=True)
                 undo = undo & ~finite.repeat_interleave(repeats, output_size=sum(sizes))
             parts = torch.where(undo, _joined(saved), _joined(live)).split(sizes)

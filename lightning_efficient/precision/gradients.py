@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 from lightning_efficient import _private, _private_fsdp, _sharding
 from lightning_efficient._context import context_of, unwrap
 from lightning_efficient._gradients import accelerator_of, gradient_values, optimized_parameters
+from lightning_efficient.precision._private import largest_magnitudes, unscale_and_check
 from lightning_efficient.precision.accounting import Verdict
+from lightning_efficient.precision.fp32 import refuse_reduced_weights
 
 
 class ScaledGradients:
@@ -52,7 +54,7 @@ class ScaledGradients:
         """Whether this rank holds only a shard of each gradient."""
         return self._is_sharded
 
-    def restrict_to(self, optimizers: Callable[[], Sequence[Optimizer]] | None) -> None:
+    def restrict_to(self, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
         """Leave alone the parameters that none of these optimizers holds."""
         self._all_optimizers = optimizers
 
@@ -131,6 +133,10 @@ class ScaledGradients:
         self._losses_are_checked = True
         return Check(self._model, parameters, found, magnitudes, self._losses)
 
+    def close(self) -> None:
+        """Let go of the optimizers, and of all that it keeps on the device."""
+        self._all_optimizers, self._found, self._losses = None, {}, []
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_optimizers": [], "_found": {}}
 
@@ -152,9 +158,11 @@ class ScaledGradients:
             groups[values.device, values.dtype].append(values)
         home = self.device
         found = torch.zeros((), dtype=torch.float32, device=home)
-        for (device, _), tensors in groups.items():
+        for (device, dtype), tensors in groups.items():
+            if dtype == torch.float16:  # thawed since the start. Unscaled, small values would be 0
+                refuse_reduced_weights(self._module)
             found = found.to(device)
-            _private.unscale_and_check(tensors, inverse_scale, found)
+            unscale_and_check(tensors, inverse_scale, found)
         return found.to(home)
 
 
@@ -228,4 +236,4 @@ class Check:
 
 def _magnitudes(parameters: Sequence[Tensor], device: torch.device) -> Tensor:
     values = [each if each.numel() else each.new_zeros(1) for each in gradient_values(parameters)]
-    return _private.largest_magnitudes(values, device)
+    return largest_magnitudes(values, device)

@@ -266,7 +266,8 @@ class LossScaler(Counted):
         for handle in self._handles:
             handle.remove()
         stepping.release(self._gradients)
-        self._gradients.restrict_to(None)
+        self._gradients.close()
+        self._buffers.close()
         self._steps, self._checks = [], {}
         if (context := context_of(self._model)).scaler is self:
             context.scaler = None

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_efficient import _private
 from lightning_efficient._arguments import check_number
 from lightning_efficient._format import Each, Expected, OrNone, check_entries, check_format
+from lightning_efficient.precision._private import clean_steps_of_grad_scaler
 from lightning_efficient.precision.accounting import NO_STEPS
 
 FORMAT_VERSION = 2
@@ -31,7 +31,7 @@ def read_state(
     owner: str, state: Mapping[str, Any], buffers: Mapping[str, Expected]
 ) -> Mapping[str, Any]:
     """Return the state in the current format, or refuse it. ``buffers`` are the model's."""
-    if (clean_steps := _private.clean_steps_of_grad_scaler(state)) is not None:
+    if (clean_steps := clean_steps_of_grad_scaler(state)) is not None:
         new_run = {"precision": "16-mixed", "overflows_since_growth": 0, "buffers": None}
         state = {**state, **new_run, **NO_STEPS._asdict(), "clean_steps": clean_steps}
     elif check_format(owner, state, FORMAT_VERSION) == 1:

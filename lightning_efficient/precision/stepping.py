@@ -16,6 +16,7 @@ from lightning_efficient import _private
 from lightning_efficient._gradients import is_torchs_own, optimized_parameters
 from lightning_efficient._patches import Patches
 from lightning_efficient._private_fsdp import is_creating_optimizer_state
+from lightning_efficient.precision._private import has_step_hooks
 from lightning_efficient.precision.gradients import ScaledGradients
 
 _GUARDED: weakref.WeakSet[ScaledGradients] = weakref.WeakSet()
@@ -69,7 +70,7 @@ def skips_on_device(optimizer: Optimizer) -> bool:
     return (
         _private.unscales_in_step(optimizer)
         and is_torchs_own(optimizer)
-        and not _private.has_step_hooks(optimizer)
+        and not has_step_hooks(optimizer)
         and all(group.get("fused") for group in optimizer.param_groups)
         and all(
             parameter.grad is None or optimizer.state.get(parameter)
