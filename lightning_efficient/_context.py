@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
+from lightning_efficient._private_names import Feature, require
 from lightning_efficient._sharding import Sharding, find_sharding
 
 
@@ -117,8 +118,13 @@ class StepContext:
         """Name the ranks where no DDP wrapper shows them, as under a custom strategy."""
         self._group_without_ddp = group
 
+    def require(self, feature: Feature) -> None:
+        """Each core calls this first. It refuses a torch that lacks one of the feature's names."""
+        require(feature, *unwrap(self._model))
+
     def look_for_sharding(self, piece: str) -> Sharding | None:
         """Each piece calls this as it starts. It refuses, in ``piece``'s name, what cannot work."""
+        self.require("Support for FSDP2")
         self.sharding = find_sharding(unwrap(self._model).module, piece)
         return self.sharding
 

@@ -5,10 +5,11 @@ those of operators, stay where they are matched, and patched ones are listed in 
 """
 
 import itertools
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from operator import attrgetter
 from types import ModuleType
@@ -16,21 +17,32 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch.utils import _python_dispatch, _pytree, flop_counter
+from torch.utils import flop_counter
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-DispatchMode: TypeAlias = _python_dispatch.TorchDispatchMode
-"""The documented way to see every operator, backward's included, has no public import path."""
 
-Operator: TypeAlias = OpOverload
-"""What a dispatch mode receives; the class has no public name."""
+def _class_or_stand_in(path: str) -> Any:
+    """The package must import without it. ``_private_names.py`` refuses whatever needs it."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return type("Missing", (), {})
 
-if TYPE_CHECKING:  # torch.distributed has this name, but does not show it to type checkers
+
+# None has a public name: the documented way to see every operator, backward's included, what such
+# a mode receives, and what DDP's hooks receive.
+if TYPE_CHECKING:
     from torch._C._distributed_c10d import GradBucket as GradBucket
+    from torch._ops import OpOverload
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    DispatchMode: TypeAlias = TorchDispatchMode
+    Operator: TypeAlias = OpOverload
 else:
-    GradBucket = getattr(torch.distributed, "GradBucket", None)
+    DispatchMode = _class_or_stand_in("torch.utils._python_dispatch:TorchDispatchMode")
+    Operator = _class_or_stand_in("torch._ops:OpOverload")
+    GradBucket = _class_or_stand_in("torch.distributed:GradBucket")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -76,12 +88,12 @@ def flop_formula(operator: Any) -> Callable[..., int] | None:
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Map over an operator's arguments or results. torch's pytree has no public name."""
-    return _pytree.tree_map_only(Tensor, change, value)
+    return torch.utils._pytree.tree_map_only(Tensor, change, value)
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     """Hide operators from every mode, the ones that others have entered too."""
-    context: AbstractContextManager[Any] = _python_dispatch._disable_current_modes()
+    context: AbstractContextManager[Any] = torch.utils._python_dispatch._disable_current_modes()
     return context
 
 
@@ -119,9 +131,10 @@ def in_torch_checkpoint() -> bool:
 
 def hidden_from_compiler(function: _Function) -> _Function:
     """``torch.compiler.disable`` without its cost for each call, for hooks on saved tensors."""
-    frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    with suppress(AttributeError):  # this runs on import, which must not fail
+        frames: Any = torch._C._dynamo.eval_frame
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

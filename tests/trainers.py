@@ -23,7 +23,7 @@ def make_trainer(ddp=None, namespace=NAMESPACES[0], **settings):
         "num_sanity_val_steps": 0,
         "use_distributed_sampler": False,
     }
-    if dist.is_initialized():
+    if dist.is_available() and dist.is_initialized():
         strategy = pl.strategies.DDPStrategy(**(ddp or {}))
         defaults |= {"devices": dist.get_world_size(), "strategy": strategy}
     return pl.Trainer(**defaults | settings)

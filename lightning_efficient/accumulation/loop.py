@@ -58,6 +58,7 @@ def accumulate(
         The weighted mean loss over the window and all ranks, detached.
     """
     weigher, (module, ddp) = Weigher(check_weight(weight)), unwrap(model)
+    context_of(model).require("Gradient accumulation")
     batches = _check_window(micro_batches, loss_fn, backward)
     settings = check_flag("normalize", normalize), check_reduce_scatter(reduce_scatter)
     refuse_static_graph(ddp, len(batches), "accumulate")
@@ -223,7 +224,7 @@ class _Reduction:
         self._in_training_step = ddp is not None and _private.running_ddp() is ddp
         if ddp is not None:
             self._hook = ddp.register_forward_pre_hook(self._note_ddp)
-        elif dist.is_initialized():
+        elif dist.is_available() and dist.is_initialized():
             self._refuse_running_ddp()
             if any(isinstance(each, DistributedDataParallel) for each in module.modules()):
                 _refuse_hidden_ddp()

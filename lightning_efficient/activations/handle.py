@@ -48,6 +48,7 @@ class CheckpointHandle:
         budget: Budget | AutoBudget | None,
         verify: bool,
     ) -> None:
+        context_of(model).require("Activation checkpointing")
         self._model, self._verify = unwrap(model).module, verify
         try:
             blocks = choose_blocks(self._model, selectors)
@@ -134,6 +135,7 @@ class CheckpointHandle:
 
     def check_can_plan(self) -> None:
         """Refuse a model whose first step cannot be undone."""
+        context_of(self._model).require("Planning for a memory budget")
         context_of(self._model).look_for_sharding(_PIECE)
         if any(map(is_lazy, self._model.parameters())):
             raise ValueError(

@@ -102,6 +102,7 @@ class CompressionState:
             measure_link,
         )
         self._optimizers = as_optimizers(optimizer)
+        context_of(model).require("Gradient compression")
         module, ddp = unwrap(model)
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
@@ -109,6 +110,9 @@ class CompressionState:
             raise RuntimeError(
                 "CompressionState needs a process group. Call "
                 "`torch.distributed.init_process_group` first, on every rank."
+                if dist.is_available()
+                else f"CompressionState needs `torch.distributed`, and torch {torch.__version__} "
+                "was built without it. Install a build that has it, or remove the compression."
             )
         if context_of(model).local_steps is not None:
             raise ValueError(

@@ -49,7 +49,7 @@ class Transport:
         """The same ranks, for traffic that is no part of training."""
         return Transport(self._group, self.device)
 
-    def wait(self, work: dist.Work) -> None:
+    def wait(self, work: "dist.Work") -> None:
         """Wait for a collective, on the stopwatch. Raises if a peer has died."""
         with self.stopwatch.waiting():
             work.wait()
@@ -61,9 +61,10 @@ class Transport:
             return (coalesced.indices().nbytes + coalesced.values().nbytes) * (self.world_size - 1)
         return 2 * tensor.nbytes * (self.world_size - 1) // self.world_size
 
-    def start_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> dist.Work:
+    def start_reduce(self, tensor: Tensor, operation: Any = None) -> "dist.Work":
         """Start an all-reduce in place."""
         self._sent_bytes += self.dense_bytes(tensor)
+        operation = dist.ReduceOp.SUM if operation is None else operation
         work: dist.Work = dist.all_reduce(tensor, operation, self._group, async_op=True)
         return work
 
@@ -138,7 +139,7 @@ class Transport:
 
         All that call it get the same answer. A collective would hang on those that do not.
         """
-        if not dist.is_initialized() or self._group is None:
+        if self._group is None or not dist.is_initialized():
             return False
         store, key = self._group.get_group_store(), f"lightning_efficient/{self._run_id}"
         if self.rank == 0:

@@ -86,6 +86,7 @@ class LossScaler(Counted):
         max_consecutive_skips: int = 100,
         fp32_modules: Selectors = (),
     ) -> None:
+        context_of(model).require("Loss scaling")
         self._model, module = model, unwrap(model).module
         self._precision = check_choice("precision", precision, ("16-mixed", "bf16-mixed"))
         pace = growth_factor, backoff_factor, growth_interval, hysteresis

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_efficient._arguments import check_flag, check_integer
 from lightning_efficient._context import unwrap
 from lightning_efficient._format import Expected, OrNone, check_entries, check_format
+from lightning_efficient._private_names import require
 from lightning_efficient.accumulation.loop import refuse_static_graph
 from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
 from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
@@ -225,6 +226,7 @@ class GradientAccumulator(Callback):
     def _refuse_conflicts(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refuse_duplicate(trainer, self)
         refuse_strategy(trainer, "GradientAccumulator")
+        require("Gradient accumulation", trainer=trainer)
         if not pl_module.automatic_optimization:
             raise ValueError(
                 "GradientAccumulator needs automatic optimization, but the module sets "

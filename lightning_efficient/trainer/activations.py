@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_efficient._arguments import check_flag
 from lightning_efficient._patches import Patches
+from lightning_efficient._private_names import require
 from lightning_efficient.activations.blocks import check_modules
 from lightning_efficient.activations.budget import MIB, check_budget
 from lightning_efficient.activations.handle import CheckpointHandle
@@ -82,6 +83,7 @@ class ActivationCheckpointing(Callback):
         if stage != "fit":
             return
         refuse_strategy(trainer, type(self).__name__)
+        require("Activation checkpointing", trainer=trainer)
         refuse_duplicate(trainer, self)
         if self._rehearses:
             _check_step_can_be_rehearsed(pl_module)

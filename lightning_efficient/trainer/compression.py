@@ -14,6 +14,7 @@ from lightning_efficient._arguments import check_flag
 from lightning_efficient._format import check_format
 from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient._patches import Patches
+from lightning_efficient._private_names import require
 from lightning_efficient._sharding import named_parameters
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.hook import register
@@ -111,6 +112,7 @@ class GradientCompression(Callback):
         if stage == "fit":
             run.refuse_duplicate(trainer, self)
             run.refuse_strategy(trainer, "GradientCompression")
+            require("Gradient compression", trainer=trainer)
             self._trainer, self._saved = trainer, {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

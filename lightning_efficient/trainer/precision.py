@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_efficient._arguments import check_flag
 from lightning_efficient._context import context_of
 from lightning_efficient._patches import Patches
+from lightning_efficient._private_names import require
 from lightning_efficient._selectors import Selectors, check_selectors
 from lightning_efficient.precision.accounting import Counted, LossScaleStatistics
 from lightning_efficient.precision.fp32 import keep_in_fp32
@@ -110,6 +111,7 @@ class LossScalingPrecision(Precision, Counted):
         module = next(each for each in model.modules() if is_instance(each, LightningModule))
         self._trainer = trainer = module.trainer
         refuse_strategy(trainer, "LossScalingPrecision")
+        require("Loss scaling", trainer=trainer)
         self._device_type = trainer.strategy.root_device.type
         self._fp32_hooks = keep_in_fp32(module, self._fp32_modules)
         if trainer.state.fn == "fit":

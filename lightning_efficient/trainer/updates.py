@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_efficient._arguments import check_flag
 from lightning_efficient._format import check_format
 from lightning_efficient._patches import Patches
+from lightning_efficient._private_names import require
 from lightning_efficient.compression.codec import Encoding
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.rules import ThresholdRule
@@ -99,6 +100,7 @@ class UpdateCompression(Callback):
             return
         run.refuse_duplicate(trainer, self)
         run.refuse_strategy(trainer, OWNER)
+        require("Update compression", trainer=trainer)
         is_hooked = _private.has_strategy_comm_hook(trainer)
         if is_hooked or any(isinstance(each, GradientCompression) for each in _callbacks(trainer)):
             other = "`DDPStrategy(ddp_comm_hook=...)`" if is_hooked else "GradientCompression"

@@ -94,6 +94,7 @@ class WindowDriver:
     def look_at_strategy(self) -> None:
         """A step does this too, because the learning-rate finder calls no hook before its own."""
         self._model, self._ddp = self._trainer.strategy.model, unwrap(self._module).ddp
+        self._context.require("Gradient accumulation")
         is_sharded = self._context.look_for_sharding("GradientAccumulator") is not None
         with (context := step_context(self._trainer)).together():
             self._saver.has_peers = context.world_size > 1  # a save may come once DDP is gone

@@ -52,6 +52,7 @@ class UpdateHandle:
             raise TypeError("`optimizer` must be an optimizer or a list of them, got none.")
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
+        context_of(model).require("Update compression")
         self._module, ddp = unwrap(model)
         self._context, self._scaler = context_of(model), scaler or _private.stock_scaler(model)
         self._ignored = list(getattr(ddp, "parameters_to_ignore", ()))
