@@ -1,6 +1,6 @@
-"""The host's time for checkpointing: to plan for a hundred blocks, and to recompute one.
+"""The host's time for checkpointing: to plan, to recompute a block, and to verify that.
 
-python -m benchmarks.planning [--against path/to/another/checkout]
+python -m benchmarks.planning [--against path/to/another/checkout] [--only-verification]
 """
 
 import argparse
@@ -18,10 +18,11 @@ from unittest import mock
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.activation_models import VOCABULARY, Transformer
-from benchmarks.report import write_table
-from benchmarks.timing import interleave
+from benchmarks.activation_models import VOCABULARY, WORKLOADS, Transformer, Workload
+from benchmarks.report import median_and_quartiles, write_table
+from benchmarks.timing import interleave, keep_freed_memory
 from lightning_efficient import checkpoint_modules
+from lightning_efficient.activations.recompute import Recomputation
 from lightning_efficient.activations.sandbox import probe_step
 
 
@@ -51,7 +52,11 @@ def planning() -> None:
 def host_time(against: Path | None, repeats: int = 200) -> None:
     """What a block costs beyond running its forward pass twice, on tensors too small to matter."""
     blocks, x = Transformer(depth=12, width=8).blocks, torch.randn(1, 2, 8, requires_grad=True)
-    wrappers = {"lightning_efficient": checkpoint_modules, "torch's checkpoint": _wrap_with_torch}
+    wrappers = {
+        "lightning_efficient": checkpoint_modules,
+        "lightning_efficient, verify=False": functools.partial(checkpoint_modules, verify=False),
+        "torch's checkpoint": _wrap_with_torch,
+    }
     if against is not None:
         wrappers[str(against)] = _load_from(against).checkpoint_modules
 
@@ -79,6 +84,40 @@ def host_time(against: Path | None, repeats: int = 200) -> None:
     write_table("host_time", ["Checkpointing", "CPU time added to a block, µs"], rows)
 
 
+def verification_shares(workload: Workload, repeats: int = 15) -> list[float]:
+    """The percentage of each step that is spent verifying. Whole steps vary by more than that."""
+    spent: list[float] = []
+
+    def timed(name: str) -> Any:
+        method = getattr(Recomputation, name)
+
+        def call(*args: Any) -> None:
+            start = time.perf_counter()
+            method(*args)
+            spent.append(time.perf_counter() - start)
+
+        return mock.patch.object(Recomputation, name, call)
+
+    checkpoint_modules(workload.model)
+    shares = []
+    with timed("_take_samples"), timed("_compare"):
+        for _ in range(3 + repeats):  # the first calls compare every tensor
+            spent.clear()
+            start = time.perf_counter()
+            workload.model(*workload.batch).backward()
+            shares.append(100 * sum(spent) / (time.perf_counter() - start))
+    return shares[3:]
+
+
+def verification() -> None:
+    keep_freed_memory()
+    rows = [
+        (name, median_and_quartiles(verification_shares(make())))
+        for name, make in WORKLOADS.items()
+    ]
+    write_table("verification", ["Model", "Verification, % of a step"], rows)
+
+
 def _wrap_with_torch(blocks: torch.nn.Module) -> None:
     for block in blocks.children():
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
@@ -101,11 +140,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, help="a checkout to compare the host time with")
     parser.add_argument("--only-host-time", action="store_true")
+    parser.add_argument("--only-verification", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    if options.only_verification:
+        verification()
+        return
     host_time(options.against)
     if not options.only_host_time:
         planning()
+        verification()
 
 
 if __name__ == "__main__":

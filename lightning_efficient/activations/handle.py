@@ -28,6 +28,7 @@ from lightning_efficient.activations.plan import Plan
 from lightning_efficient.activations.planning import Planning
 from lightning_efficient.activations.sandbox import probe_step
 from lightning_efficient.activations.surroundings import Cleared, Loop
+from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
 
 _PIECE = "Activation checkpointing"
@@ -151,6 +152,7 @@ class CheckpointHandle:
         if self._planning is not None:
             context_of(self._model).planned_part_size = None
         self.forwards, self._blocks, self._planning, self._parameters = {}, {}, None, []
+        check_arrived(wait=True)
 
 
 def checkpoint_modules(
@@ -184,7 +186,7 @@ def checkpoint_modules(
             and False saves recomputation in a loop that always frees them first.
         reduce_scatter: As for ``accumulate``. "window" allows for the whole gradients that a
             sharded model keeps while its reduction is put off.
-        verify: On the first steps, raise if a block's second run differs from its first.
+        verify: Raise if a block's second run differs from its first.
 
     Returns:
         A handle whose ``plan`` prints as a table, and whose ``remove()`` restores the model.

@@ -11,6 +11,7 @@ from lightning_efficient._structures import Contents, contents_of, set_contents
 
 # Above this many elements, a frozen parameter is taken for a weight until it is seen to change.
 _LARGE = 2**20
+_FIRST_CALLS = 3
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -83,14 +84,14 @@ class History:
         return vars(self) | {"_walk": None}
 
     @property
-    def is_first_call(self) -> bool:
-        """Whether nothing is known yet."""
-        return not self._calls
+    def calls(self) -> int:
+        """How many have been recorded."""
+        return self._calls
 
     @property
-    def written_count(self) -> int:
-        """How many tensors the block is known to change."""
-        return len(self._written)
+    def is_new(self) -> bool:
+        """Whether the next call is one of the first, which can afford slow checks."""
+        return self._calls < _FIRST_CALLS
 
     def last_walk(self) -> Walk | None:
         """What ``note_walk`` was last given, if nothing in it has been moved or frozen since."""

@@ -276,8 +276,6 @@ class Planning:
         if self._ledger.note_rehearsed(blank.unwrapped_peak or 0):
             self._plans.clear()
         self.times_planned += 1
-        for forward in self._forwards.values():
-            forward.verify_again()
         return plan
 
     def _filled(self, blank: Plan, draft: _Draft, batch: Batch) -> Plan:

@@ -1,10 +1,10 @@
 """One call of a block: its forward pass now, and the same pass again when backward asks.
 
 ``torch.utils.checkpoint`` rests on the same hooks. It cannot show its saved tensors for
-verification, nor keep them when a call turns out not to be repeatable, and its bookkeeping alone
-takes more host time than all of this.
+verification, nor keep them when a call turns out not to be repeatable.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,12 +15,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_efficient import _private
 from lightning_efficient._generators import Autocast
+from lightning_efficient.activations import verify
 from lightning_efficient.activations._private_fsdp import as_in_backward, parameter_tables
 from lightning_efficient.activations.history import History
+from lightning_efficient.activations.samples import Samples
 from lightning_efficient.activations.selective import KeptResults
 from lightning_efficient.activations.snapshot import Snapshot
 from lightning_efficient.activations.tensors import is_freed, is_plain
-from lightning_efficient.activations.verify import Fingerprint, fingerprints, largest_difference
 
 _ADVICE = (
     "The likely causes are a global, a thread-local or a context manager that has changed by the "
@@ -74,7 +75,7 @@ class Recomputation:
         forward: Its own forward method.
         history: What its earlier calls have shown. This call adds to it.
         kept: The results that are not computed again.
-        on_verified: Turns verification on, and is called once the second run has matched.
+        verifies: Whether to compare the values that the two runs save.
         units: The sharded modules inside the block. FSDP2 alone decides which weights they show.
     """
 
@@ -85,18 +86,18 @@ class Recomputation:
         forward: Callable[..., Any],
         history: History,
         kept: KeptResults | None,
-        on_verified: Callable[[], None] | None,
+        verifies: bool,
         units: Sequence[nn.Module] = (),
     ) -> None:
         self._name, self._module, self._forward, self._units = name, module, forward, units
-        self._history, self._kept, self._on_verified = history, kept, on_verified
+        self._history, self._kept, self._verifies = history, kept, verifies
         self._saved: list[Any] = []  # of the latest run, with None for each that backward has read
         self._versions: list[int] = []
         self._undropped: dict[int, tuple[Tensor, int]] = {}
         self._operators: list[int] = []
-        self._fingerprints: dict[int, Fingerprint] = {}
+        self._samples: Samples | None = None
         self._is_repeatable = False
-        self._is_watchful = on_verified is not None or history.is_first_call
+        self._is_watchful = history.is_new
         self.met_torch_checkpoint = False
         """Whether the call ran inside ``torch.utils.checkpoint``, or the reverse."""
 
@@ -120,11 +121,23 @@ class Recomputation:
             return output
         self._shapes = _shapes(saved)
         self._weight_versions = _private.versions(self._snapshot.weights)
-        if self._on_verified is not None:
-            self._fingerprints = fingerprints(saved, leave_out=self._undropped)
+        if self._verifies and not verify.is_capturing():
+            self._take_samples(saved, state)
         if self._kept is not None:
             self._kept.finish_forward(output)
         return output
+
+    def _take_samples(self, saved: list[Tensor], state: set[int]) -> None:
+        """Weights have negative keys: a second run must not write those that it does not rewind."""
+        call, weights = self._history.calls, self._snapshot.weights
+        turn = None if self._is_watchful else call
+        positions = verify.worth_comparing(saved, self._operators, self._undropped, turn)
+        tensors = {index: saved[index] for index in positions}
+        for index in verify.worth_watching(weights, turn):
+            if is_plain(weight := weights[index]) and id(weight.untyped_storage()) not in state:
+                tensors[~index] = weight
+        self._samples = Samples(tensors, call)
+        verify.check_arrived()
 
     def _run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._call(saved_tensors_hooks(self._pack, self._unpack), args, kwargs)
@@ -152,8 +165,8 @@ class Recomputation:
         index = len(self._saved)
         self._saved.append(tensor)
         self._versions.append(_private.saved_version(tensor))
+        self._operators.append(_private.autograd_node_number())
         if self._is_watchful:
-            self._operators.append(_private.autograd_node_number())
             self.met_torch_checkpoint |= _private.in_torch_checkpoint()
         return index
 
@@ -214,24 +227,40 @@ class Recomputation:
                     raise
 
     def _compare(self, saved: list[Tensor]) -> None:
+        block = f"`{self._name}` ({type(self._module).__name__})"
         if len(saved) != (count := len(self._saved)):
-            raise self._mismatch(f"it saved {len(saved)} tensors for backward, not {count}")
+            raise _mismatch(block, f"it saved {len(saved)} tensors for backward, not {count}")
         if (shapes := _shapes(saved)) != self._shapes:
             now, before = next(p for p in zip(shapes, self._shapes, strict=True) if p[0] != p[1])
-            raise self._mismatch(f"it saved a tensor of {now}, not of {before}")
-        if self._on_verified is not None:
-            second = fingerprints(saved, leave_out=self._undropped)
-            if difference := largest_difference(self._fingerprints, second, self._operators):
-                how = f"a tensor that it saved differs by {difference:.1%}"
-                raise self._mismatch(how, " `verify=False` turns this check off.")
-            self._on_verified()
-            self._on_verified, self._fingerprints = None, {}
+            raise _mismatch(block, f"it saved a tensor of {now}, not of {before}")
+        if (first := self._samples) is not None:
+            weights = self._snapshot.weights
+            tensors = {key: weights[~key] if key < 0 else saved[key] for key in first.spacings}
+            second = Samples(tensors, first.call, like=first)
+            verify.compare_later(first, second, functools.partial(_judge, block))
+            verify.check_arrived()
 
-    def _mismatch(self, how: str, more: str = "") -> RuntimeError:
-        return RuntimeError(
-            f"Recomputing `{self._name}` ({type(self._module).__name__}) did not repeat its "
-            f"forward pass: {how}. Its gradients would be wrong. {_ADVICE}{more}"
+
+def _judge(block: str, first: Samples, differences: verify.Differences) -> None:
+    more = " `verify=False` turns this check off."
+    if first.is_remote:
+        more += " It does not wait for the device, so the latest step may have been taken."
+    if any(key < 0 and verify.has_moved(*pair) for key, pair in differences.items()):
+        raise RuntimeError(
+            f"A parameter of {block} changed between the end of its forward pass and the end of "
+            "its recomputation, as it does if the block writes it. Write it outside the block, "
+            f"register it as a buffer, or leave the block out of `modules`.{more}"
         )
+    saved = (pair for key, pair in differences.items() if key >= 0)
+    if difference := verify.unexplained_difference(first, saved):
+        raise _mismatch(block, f"a tensor that it saved differs by {difference:.1%}", more)
+
+
+def _mismatch(block: str, how: str, more: str = "") -> RuntimeError:
+    return RuntimeError(
+        f"Recomputing {block} did not repeat its forward pass: {how}. Its gradients would be "
+        f"wrong. {_ADVICE}{more}"
+    )
 
 
 def _shapes(tensors: list[Tensor]) -> list[torch.Size | None]:

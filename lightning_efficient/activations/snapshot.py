@@ -1,7 +1,6 @@
 """Recording what a forward pass reads, so that it can run again as if for the first time."""
 
 import sys
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -120,11 +119,10 @@ class Snapshot:
             ):
                 written.add(place)
                 if self._history and self._history.may_have_missed(original, version):
-                    warnings.warn(
+                    raise RuntimeError(
                         f"{place[0]} is written through `.data`, which may have begun unnoticed "
-                        "and made recent steps inexact. They are exact from now on. "
-                        "Register it as a buffer, to have it checked on every step.",
-                        stacklevel=1,
+                        "and made recent steps inexact. Register it as a buffer, or write it "
+                        "under `torch.no_grad()` without `.data`."
                     )
                 is_complete &= held.copied
             elif held.copied:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_efficient import _private
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -42,7 +42,7 @@ def checksum(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    bits = tensor.view(_INTEGERS[tensor.element_size()])
+    bits = tensor.view(INTEGERS[tensor.element_size()])
     return bits.sum(dtype=bits.dtype)
 
 

@@ -37,8 +37,6 @@ TURN_OFF_OWN_CHECKPOINTS = (
     "`activation_checkpointing_disable()` in newer releases)"
 )
 
-_VERIFIED_STEPS = 3
-
 
 class CheckpointedForward:
     """Stands in for a module's ``forward``.
@@ -64,7 +62,6 @@ class CheckpointedForward:
         self._shadowed: Callable[..., Any] | None = vars(module).get("forward")
         self._patches = Patches()
         self._users: list[bool] = []  # for each handle, whether it wants verification
-        self._verified: dict[tuple[Choice, bool], int] = {}
         self._history = History()
         self._recomputation: Callable[..., Recomputation] | None = None
         self._lazy = _is_lazy(module)
@@ -107,10 +104,6 @@ class CheckpointedForward:
         self.choice = KEEP if self.is_excluded else choice
         self._kept_operators = set(self.choice or ())
         self._is_new_choice = True
-
-    def verify_again(self) -> None:
-        """Verify the next steps as if they were the first."""
-        self._verified.clear()
 
     def rehearse_with(self, recomputation: Callable[..., Recomputation] | None) -> None:
         """Make calls with this class, and without verification, until None is given."""
@@ -182,14 +175,12 @@ class CheckpointedForward:
         kept = None
         if self._kept_operators:
             kept = KeptResults(self._kept_operators, verify=self._is_new_choice)
-        written = self._history.written_count
+        verifies = self._recomputation is None and any(self._users)
         call = (self._recomputation or functools.partial(Recomputation, self._name))(
-            self._module, self._forward, self._history, kept, self._verification(), self._units
+            self._module, self._forward, self._history, kept, verifies, self._units
         )
         output = call.run(args, kwargs)
         self._is_new_choice = False
-        if self._history.written_count != written:
-            self.verify_again()
         if call.met_torch_checkpoint and not self.has_own_checkpoint:
             self.has_own_checkpoint = True
             warnings.warn(
@@ -199,14 +190,6 @@ class CheckpointedForward:
                 stacklevel=1,
             )
         return output
-
-    def _verification(self) -> Callable[[], None] | None:
-        """What counts this call's step as verified. None once enough of them have been."""
-        key = self.choice, self._module.training
-        steps = self._verified.get(key, 0)
-        if steps >= _VERIFIED_STEPS or self._recomputation is not None or not any(self._users):
-            return None
-        return functools.partial(self._verified.__setitem__, key, steps + 1)
 
     def _exclude(self) -> None:
         self.is_excluded = True

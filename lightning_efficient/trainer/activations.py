@@ -17,6 +17,7 @@ from lightning_efficient.activations.budget import MIB, check_budget
 from lightning_efficient.activations.handle import CheckpointHandle
 from lightning_efficient.activations.plan import Plan
 from lightning_efficient.activations.surroundings import Cleared, Loop
+from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
@@ -36,8 +37,7 @@ class ActivationCheckpointing(Callback):
             ``training_step``. None recomputes every block in full.
         device_memory: The total from which "auto" subtracts, such as "24GiB". It implies "auto".
         measure: Rehearse without a budget too, to fill in the plan's peaks.
-        verify: On the first steps and after each new plan, raise if a block's second run differs
-            from its first.
+        verify: Raise if a block's second run differs from its first.
         enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
     """
 
@@ -107,6 +107,18 @@ class ActivationCheckpointing(Callback):
         if self.plan is not None and not self._rehearses:
             _report_plan(trainer, self.plan)
 
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        """Stop a step whose recomputation the device has shown to be wrong by now."""
+        check_arrived()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Save no weights from a step that is still unverified. Saving waits for them anyway."""
+        check_arrived(wait=True)
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -121,6 +133,20 @@ class ActivationCheckpointing(Callback):
         if self._rehearses:
             scalars["times_planned"] = self._handle.times_planned
         reporting.report(trainer, {f"activations/{tag}": value for tag, value in scalars.items()})
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Verify the last steps."""
+        check_arrived(wait=True)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Restore the model. A failed verification must not hide the exception that ends `fit`."""
+        try:
+            check_arrived(wait=True)
+        except RuntimeError as error:
+            exception.add_note(str(error))
+        super().on_exception(trainer, pl_module, exception)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the summary."""

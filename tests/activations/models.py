@@ -1,7 +1,9 @@
 """Small models, and the comparison with their unwrapped selves."""
 
+import contextlib
 import copy
 import random
+from unittest import mock
 
 import lightning as L
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_efficient.activations import checkpoint_modules
+from lightning_efficient.activations.samples import Samples
 from tests.trainers import loader, make_trainer
 
 WIDTH = 8
@@ -121,3 +124,19 @@ def assert_trains_the_same(task, batches, callback, **settings):
 
 def random_batches(*sizes, width=WIDTH):
     return [torch.randn(size, width) for size in sizes]
+
+
+@contextlib.contextmanager
+def ahead_of_the_device():
+    """No sample arrives unless it is waited for. Yields whether each look at one did wait.
+
+    The simulated device is never behind, and aborts on any exception in a backward pass.
+    """
+    waits, has_arrived = [], Samples.has_arrived
+
+    def arrives_late(samples, wait):
+        waits.append(wait)
+        return wait and has_arrived(samples, wait)
+
+    with mock.patch.object(Samples, "has_arrived", arrives_late):
+        yield waits

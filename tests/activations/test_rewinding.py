@@ -4,7 +4,6 @@ import copy
 import gc
 import random
 import threading
-import warnings
 import weakref
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import nn
 
 from benchmarks.activation_referee import count_flops, peak_bytes
 from lightning_efficient import ActivationCheckpointing, LossScalingPrecision, checkpoint_modules
+from lightning_efficient.activations.verify import check_arrived
 from tests.activations.containers import CONTAINERS, Plain, read, write
 from tests.activations.models import (
     CHOICES,
@@ -21,6 +21,7 @@ from tests.activations.models import (
     Block,
     Stack,
     Task,
+    ahead_of_the_device,
     assert_exact,
     assert_identical,
     assert_trains_the_same,
@@ -297,24 +298,26 @@ def start_writing_late_on_the_device(as_buffer):
         model.blocks[0].register_buffer("codes", model.blocks[0]._parameters.pop("codes").data)
     checkpoint_modules(wrapped := copy.deepcopy(model), Codebook)
     exact = []
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(11):
-            x = torch.randn(6, WIDTH).to(DEVICE)
-            model.load_state_dict(wrapped.state_dict())
+    for _ in range(11):
+        x = torch.randn(6, WIDTH).to(DEVICE)
+        with ahead_of_the_device():
             found = [
                 torch.autograd.grad(m(x).sum(), m.blocks[0].layers[0].weight)
                 for m in (model, wrapped)
             ]
-            exact.append(found[0][0].equal(found[1][0]))
-    return exact, [str(warning.message) for warning in caught]
+        try:
+            check_arrived()
+        except RuntimeError as error:
+            return exact, str(error)
+        exact.append(found[0][0].equal(found[1][0]))
+    return exact, None
 
 
-def test_a_late_write_that_spot_checks_miss_is_reported_and_a_buffer_is_the_fix(simulated):
-    ((exact, (message,)),) = simulated(1).run(start_writing_late_on_the_device, False)
-    assert all(exact[:6] + exact[8:])
-    assert "`Codebook.codes`" in message
-    assert "Register it as a buffer" in message
-    assert simulated(1).run(start_writing_late_on_the_device, True) == [([True] * 11, [])]
+def test_a_late_write_that_spot_checks_miss_is_refused_and_a_buffer_is_the_fix(simulated):
+    ((exact, message),) = simulated(1).run(start_writing_late_on_the_device, False)
+    assert exact == [True] * 6
+    assert "`blocks.0` (Codebook)" in message
+    assert simulated(1).run(start_writing_late_on_the_device, True) == [([True] * 11, None)]
 
 
 def test_frozen_weights_are_not_copied():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.activation_models import Workload
 from lightning_efficient import ActivationCheckpointing, checkpoint_modules
 from tests.activations.models import (
     CHOICES,
@@ -15,6 +16,7 @@ from tests.activations.models import (
     Block,
     Stack,
     Task,
+    ahead_of_the_device,
     assert_exact,
     assert_identical,
     fit,
@@ -23,6 +25,8 @@ from tests.activations.models import (
     squared_output,
     wrap,
 )
+from tests.simulated_device import DEVICE, make_simulated_trainer
+from tests.trainers import loader
 
 settings = threading.local()
 
@@ -101,36 +105,115 @@ def test_it_can_be_turned_off():
         checkpoint_modules(model, verify="no")
 
 
-def test_it_costs_nothing_after_the_first_steps():
-    def operators(verify):
-        checkpoint_modules(model := Stack(), verify=verify)
-        counts = []
-        for _ in range(4):
-            with torch.profiler.profile(acc_events=True) as run:
-                squared_output(model)
-            counts.append(len(run.events()))
-        return counts
-
-    assert [a > b for a, b in zip(operators(True), operators(False), strict=True)] == [1, 1, 1, 0]
-
-
 class LateScaling(Task):
     def training_step(self, batch, batch_idx):
-        return scaled_loss(self.net, batch, 1.3 if batch_idx == 5 else 1.0)
+        self.weights_before = copy.deepcopy(self.state_dict())
+        return scaled_loss(self.net, batch, 1.3 if batch_idx == 21 else 1.0) / 100
 
 
-@pytest.mark.parametrize("verify", [False, True])
-def test_the_callback_verifies_again_after_a_new_plan(verify):
-    task, callback = (
-        LateScaling(Stack(Scaled)),
-        ActivationCheckpointing(measure=True, verify=verify),
-    )
-    if not verify:
-        assert fit(task, random_batches(*[6] * 5, 12), callback).global_step == 6
-        return
-    with pytest.raises(RuntimeError, match=r"`net.blocks.2`"):
-        fit(task, random_batches(*[6] * 5, 12), callback)
-    assert task.trainer.global_step == 5
+@pytest.mark.parametrize("measure", [False, True])
+def test_a_single_late_step_is_caught_before_any_weight_moves(measure, device):
+    task, callback = LateScaling(Stack(Scaled)), ActivationCheckpointing(measure=measure)
+    with pytest.raises(RuntimeError, match=r"`net.blocks.2` \(Scaled\) did not repeat"):
+        fit(task, random_batches(*[6] * 22), callback, accelerator=device)
+    if device == "cpu":  # elsewhere the host may be ahead
+        assert task.trainer.global_step == 21
+        assert_identical(task.state_dict(), task.weights_before)
+
+
+@pytest.mark.parametrize("position", range(0, 12, 3))
+def test_a_late_difference_anywhere_in_a_long_block_is_caught_at_once(position):
+    def make_block():
+        return nn.Sequential(*(Scaled() if each == position else Block() for each in range(10)))
+
+    checkpoint_modules(model := Stack(make_block, depth=1), "blocks.*")
+    for _ in range(5):
+        scaled_step(model, 1.0)
+    for _ in range(20):  # whichever tensors have their turn
+        with pytest.raises(RuntimeError, match="did not repeat"):
+            scaled_step(model)
+
+
+def train_ahead_of_the_device(ending, path):
+    class Ahead(LateScaling):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert not any(waits)
+            if batch_idx == 21 and ending == "save":
+                self.trainer.save_checkpoint(path)
+            if batch_idx == 21 and ending == "exception":
+                raise LookupError
+
+    task = Ahead(Stack(Scaled))
+    trainer = make_simulated_trainer(callbacks=ActivationCheckpointing())
+    kind, message = LookupError if ending == "exception" else RuntimeError, "blocks.2`.*latest step"
+    with ahead_of_the_device() as waits, pytest.raises(kind, match=message):
+        trainer.fit(task, loader(random_batches(*[6] * 22)))
+    assert not path.exists()
+    assert "forward" not in vars(task.net.blocks[0])
+
+
+@pytest.mark.parametrize("ending", ["last step", "save", "exception"])
+def test_a_device_is_waited_for_only_at_a_save_and_at_the_end(simulated, tmp_path, ending):
+    simulated(1).run(train_ahead_of_the_device, ending, tmp_path / "wrong.ckpt")
+
+
+def step_once_the_device_has_caught_up():
+    checkpoint_modules(model := Stack(Scaled).to(DEVICE))
+    before = copy.deepcopy(model.state_dict())
+    with ahead_of_the_device():
+        scaled_loss(model, torch.randn(6, WIDTH).to(DEVICE)).backward()
+    with pytest.raises(RuntimeError, match=r"`blocks.2`"):
+        torch.optim.SGD(model.parameters()).step()
+    assert all(before[name].equal(value) for name, value in model.state_dict().items())
+
+
+def test_a_plain_loop_takes_no_step_that_is_known_to_be_wrong(simulated):
+    simulated(1).run(step_once_the_device_has_caught_up)
+
+
+def test_it_adds_no_wait_for_the_device(device):
+    def waits(verify):
+        checkpoint_modules(model := Stack().to(device), verify=verify)
+        x = torch.randn(6, WIDTH, device=device)
+        for _ in range(4):  # the first make workspaces, and pin memory
+            model(x).sum().backward()
+        with torch.profiler.profile(acc_events=True) as run:
+            model(x).sum().backward()
+        waiting = "aten::item", "aten::equal", "cudaStreamSynchronize", "cudaEventSynchronize"
+        return [event.name for event in run.events() if event.name in waiting]
+
+    assert waits(True) == waits(False)
+
+
+class Writing(Block):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+
+    def forward(self, x):
+        self.write(self.layers[0].weight)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("write", [lambda w: w.data.mul_(0.9999), lambda w: w.detach().add_(1e-5)])
+def test_a_weight_that_would_be_written_twice_is_refused(write):
+    checkpoint_modules(model := Stack(lambda: Writing(write)))
+    with pytest.raises(RuntimeError, match=r"A parameter of `blocks.2` \(Writing\).*outside"):
+        squared_output(model)
+
+
+@pytest.mark.parametrize("limit", [lambda w: w.clamp_(-0.1, 0.1), lambda w: w.renorm_(2, 0, 0.3)])
+def test_a_limit_that_a_block_puts_on_its_weight_is_not(limit):
+    model = Stack(lambda: Writing(lambda weight: limit(weight.data)))
+    checkpoint_modules(wrapped := copy.deepcopy(model))
+    torch.testing.assert_close(outcome(wrapped, squared_output), outcome(model, squared_output))
+
+
+def test_the_benchmark_finds_the_checks():
+    benchmark = pytest.importorskip("benchmarks.planning")  # it needs matplotlib
+    model = nn.Sequential(Stack(), nn.Linear(WIDTH, 1))
+    (share,) = benchmark.verification_shares(Workload(model, (torch.ones(WIDTH),), (), None), 1)
+    assert 0 < share < 100
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

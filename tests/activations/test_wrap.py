@@ -170,7 +170,7 @@ def count_products(model):
 
 def test_a_block_makes_fewer_python_calls_than_under_torchs_checkpoint():
     def calls(model):
-        for _ in range(4):  # until verification has ended
+        for _ in range(4):  # the first calls look harder
             with cProfile.Profile(builtins=False) as profile:
                 model(torch.ones(1, 2, 8, requires_grad=True)).sum().backward()
         return pstats.Stats(profile).total_calls
