@@ -67,9 +67,9 @@ def test_the_package_imports_without_the_names_that_it_reads_on_import():
         process.run(import_without_the_names_of_checkpointing)
 
 
-def test_a_name_of_the_trainer_is_missed_before_the_first_batch():
+def test_a_name_of_the_trainer_is_missed_before_the_first_batch(monkeypatch):
     trainer = make_trainer(**pieces(["accumulation"]))
-    del trainer.fit_loop._combined_loader
+    monkeypatch.delattr(type(trainer.fit_loop.epoch_loop.automatic_optimization), "_training_step")
     with pytest.raises(RuntimeError, match=f"accumulation needs .* Lightning {L.__version__} "):
         trainer.fit(Stack(), loader([None]))
 
