@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint test-oldest test-newest test-versions gpu gpu-tests gpu-benchmarks cuda
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo $(ARGS)
@@ -14,14 +14,45 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-# In the environment that $(PYTHON) already has, since GPU machines are often offline.
+# The suite on the oldest supported releases and on the newest ones, each in an environment of its own.
+VENVS ?= .venv
+test-oldest: RELEASES = torch==2.9.1 lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0
+test-newest: RELEASES = --upgrade "torch>=2.16" lightning pytorch-lightning
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv $(VENVS)-$*
+	$(VENVS)-$*/bin/python -m pip install --quiet -e ".[dev]" $(RELEASES)
+	$(VENVS)-$*/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-versions:
+	$(MAKE) --keep-going test-oldest test-newest
+
+# These run in the environment that $(PYTHON) already has, since GPU machines are often offline.
+# Each goes on after a failure, stops within 8 minutes, and writes its output to $(RESULTS) as it goes.
+RESULTS = benchmarks/results
+# Only files that take the fixture `device` or `on_devices`, because others import optional packages.
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.gpu|\b(device|on_devices)\b' tests)
+WITHIN = timeout --foreground --signal=INT --kill-after=5
+gpu-tests gpu-benchmarks: SHELL = bash
+gpu-tests gpu-benchmarks: .SHELLFLAGS = -o pipefail -c
+
 gpu:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a CUDA device')"
-	$(PYTHON) -m pytest -m gpu $(shell grep -rl --include='test_*.py' mark.gpu tests) $(ARGS)
-	$(PYTHON) -m benchmarks.overhead --device cuda
-	$(PYTHON) -m benchmarks.activations --device cuda --no-compile
-	$(PYTHON) -m benchmarks.selection --device cuda
-	$(PYTHON) -m benchmarks.device --device cuda
+	$(MAKE) --keep-going gpu-tests gpu-benchmarks
+
+gpu-tests: cuda
+	mkdir -p $(RESULTS)
+	$(WITHIN) 450 $(PYTHON) -u -m pytest -m gpu -v --continue-on-collection-errors \
+		$(GPU_TESTS) $(ARGS) 2>&1 | tee $(RESULTS)/gpu-tests.txt
+
+gpu-benchmarks: cuda
+	mkdir -p $(RESULTS)
+	{ status=0; \
+	run() { $(WITHIN) $$1 $(PYTHON) -u -m benchmarks.$$2 --device cuda $${@:3} \
+		|| { echo "FAILED with status $$?: $${*:2}"; status=1; }; }; \
+	run 75 selection; run 150 device; run 90 overhead; run 125 activations --no-compile; \
+	exit $$status; } 2>&1 | tee $(RESULTS)/gpu-benchmarks.txt
+
+cuda:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a CUDA device')"
 
 .venv/installed: EXTRAS = dev
 .venv-demo/installed: EXTRAS = cpu,examples

@@ -13,12 +13,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch._functorch.config
-from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.utils.checkpoint import (
     checkpoint,
@@ -199,6 +199,8 @@ def tabulate(name: str, compared: list[Entry]) -> None:
 
 
 def plot(name: str, results: dict[str, list[Entry]]) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(5.5 * len(results), 4.5))
     panels = figure.subplots(1, len(results), squeeze=False)[0]
     for axes, (model, compared) in zip(panels, results.items(), strict=True):
@@ -248,7 +250,8 @@ def main() -> None:
         compared = list(entries(workload, not options.no_compile, options.only_splitting))
         results[name] = compare(workload, options.device, options.repeats, compared)
         tabulate(f"activations_{name}_{options.device}", results[name])
-    plot(f"activations_{options.device}", results)
+    if find_spec("matplotlib"):  # which an offline machine may lack
+        plot(f"activations_{options.device}", results)
 
 
 if __name__ == "__main__":

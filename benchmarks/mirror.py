@@ -1,8 +1,10 @@
 """One rank of many under real DDP, whose peers answer with what it has sent them."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -76,11 +78,14 @@ class MirroredRank:
         self._around: Callable[[Any], AbstractContextManager[Any]] = nullcontext
 
     def register(self, state: object, hook: Callable[..., Any]) -> None:
-        def watched(state, bucket):  # noqa: ANN001, ANN202  (DDP checks annotations)
-            with self._around(bucket):
-                return hook(state, bucket)
+        # DDP holds a hook and its state in C++, where the garbage collector sees no cycle.
+        self._call, rank = partial(hook, state), weakref.proxy(self)
 
-        self.ddp.register_comm_hook(state, watched)
+        def watched(state, bucket):  # noqa: ANN001, ANN202  (DDP checks annotations)
+            with rank._around(bucket):
+                return rank._call(bucket)
+
+        self.ddp.register_comm_hook(None, watched)
 
     def settle(self, kernels: str) -> None:
         """Run Adam's defaults past their denser start, on the device's fastest kernels."""

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median, quantiles
+from typing import TYPE_CHECKING
 
-from matplotlib.figure import Figure
+if TYPE_CHECKING:  # tables need no matplotlib
+    from matplotlib.figure import Figure
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -22,7 +24,7 @@ def write_table(name: str, header: Sequence[str], rows: Iterable[Sequence[object
     (RESULTS / f"{name}.md").write_text(text)
 
 
-def write_plot(name: str, figure: Figure) -> None:
+def write_plot(name: str, figure: "Figure") -> None:
     RESULTS.mkdir(exist_ok=True)
     figure.savefig(RESULTS / f"{name}.png", dpi=110, bbox_inches="tight")
     print(f"Plot: {RESULTS / name}.png")

@@ -1,11 +1,12 @@
 import gc
 import importlib
+from contextlib import closing
 from importlib.util import find_spec
 
 import pytest
 import torch
 
-from tests.ranks import Ranks
+from tests.ranks import Ranks, on_own_device
 
 torch.set_num_threads(1)  # tiny tensors and several ranks: threads only contend
 
@@ -45,6 +46,31 @@ def device(request):
     A test for CUDA takes this, so that a machine without a GPU runs as much of it as it can.
     """
     return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("cpu", "gloo"), id="cpu"),
+        pytest.param(("cuda", "gloo"), id="cuda-gloo", marks=pytest.mark.gpu),
+        pytest.param(("cuda", "nccl"), id="cuda-nccl", marks=pytest.mark.gpu),
+    ]
+)
+def on_devices(request, ranks):
+    """``on_devices(2, function, ...)`` lists what ``function(device, ...)`` returns on two ranks.
+
+    Gloo's ranks share one GPU. NCCL's need one each, and the test skips if there are too few.
+    """
+    device_type, backend = request.param
+
+    def run(world_size, *arguments):
+        if backend == "gloo":
+            return ranks(world_size).run(on_own_device, device_type, *arguments, timeout=240)
+        if torch.cuda.device_count() < world_size:
+            pytest.skip(f"needs {world_size} CUDA devices")
+        with closing(Ranks(world_size, backend)) as group:
+            return group.run(on_own_device, device_type, *arguments, timeout=240)
+
+    return run
 
 
 @pytest.fixture(scope="session")

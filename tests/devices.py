@@ -13,7 +13,7 @@ from tests.trainers import loader
 DEPTH, SMALL_BUCKETS = 3, {"bucket_cap_mb": 0.002}
 
 
-def runs_through_a_trainer(make_trainer, path):
+def runs_through_a_trainer(device_type, make_trainer, path):
     """The weights without recomputation, with it, and after resuming inside a window."""
 
     def train(names, *callbacks, ckpt_path=None):
@@ -21,7 +21,7 @@ def runs_through_a_trainer(make_trainer, path):
         trainer = make_trainer(ddp=SMALL_BUCKETS, **pieces(names, *callbacks))
         trainer.fit(model, loader([0] * 11), ckpt_path=ckpt_path)
         plugin, compression = trainer.precision_plugin, trainer.callbacks[len(names) - 2].state
-        assert trainer.strategy.root_device.type != "cpu"
+        assert trainer.strategy.root_device.type == device_type
         assert (plugin.total_steps, plugin.skipped_steps) == (4, 1)
         assert trainer.world_size == 1 or 0 < compression.sent_bytes < compression.dense_bytes
         return model.flat()

@@ -96,6 +96,13 @@ class Ranks:
         return [results[pipe] for pipe in self.pipes]
 
 
+def on_own_device(device_type, function, *args):
+    """Call ``function(device_type, ...)`` with this rank's GPU, if any, as the current one."""
+    if device_type == "cuda":
+        torch.cuda.set_device(dist.get_rank() if dist.get_backend() == "nccl" else 0)
+    return function(device_type, *args)
+
+
 def _imitate_torchrun(rank, world_size, port):
     os.environ.update(
         MASTER_ADDR="127.0.0.1",

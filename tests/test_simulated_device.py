@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.devices import assert_all_alike_and_trained, runs_in_a_plain_loop, runs_through_a_trainer
-from tests.simulated_device import DEVICE, make_simulated_trainer
+from tests.simulated_device import DEVICE, NAME, make_simulated_trainer
 
 
 def behave_like_an_accelerator():
@@ -44,7 +44,7 @@ def test_its_collectives_stay_on_the_device(simulated):
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_all_four_pieces_through_a_trainer(simulated, tmp_path, world_size):
-    arguments = make_simulated_trainer, tmp_path / "middle.ckpt"
+    arguments = NAME, make_simulated_trainer, tmp_path / "middle.ckpt"
     results = simulated(world_size).run(runs_through_a_trainer, *arguments, timeout=240)
     assert_all_alike_and_trained(results)
 

@@ -42,7 +42,6 @@ def assert_exact(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-12, check_device=False)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", range(15))
 def test_any_sizes_gaps_and_earlier_gradients(seed, device):
     random.seed(seed)

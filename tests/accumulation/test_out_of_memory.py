@@ -262,17 +262,19 @@ def test_a_step_that_communicates_is_refused_before_it_can_hang(ranks):
     ranks(2).run(communicate)
 
 
-@pytest.mark.gpu
-def test_a_real_device_runs_out():
+def test_a_real_device_runs_out(device):
     class Hungry(Regression):
         def training_step(self, batch, batch_idx):
-            third = torch.cuda.get_device_properties(self.device).total_memory // 3
+            if device == "cuda":
+                third = torch.cuda.get_device_properties(self.device).total_memory // 3
+            else:  # a host promises more than it has
+                third = 2**57 if len(batch) > 2 else 0
             torch.empty(len(batch) * third, dtype=torch.uint8, device=self.device)
             return super().training_step(batch, batch_idx)
 
     data, model, whole = make_batches([8, 8]), Hungry(), Regression()
     accumulator = le.GradientAccumulator(micro_batch_size="auto")
-    fit(model, data, accumulator, accelerator="cuda")
+    fit(model, data, accumulator, accelerator=device)
     fit(whole, data)
     assert accumulator.state_dict()["micro_batch_size"] <= 2
     torch.testing.assert_close(model.state_dict(), whole.state_dict())

@@ -238,7 +238,6 @@ def tokens_on_ranks(model, per_rank, device="cpu"):
     ).cpu(), model.weight.grad.cpu()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_tokens_on_ranks(ranks, device):
     model, batches = table(), padded_batches()
     results = ranks(2).run(tokens_on_ranks, model, [batches[:1], batches[1:]], device)

@@ -1,7 +1,8 @@
-"""What only CUDA can show: its allocator, its fused attention and cuDNN."""
+"""What only CUDA can show: its allocator, its fused attention and cuDNN. A CPU runs what it can."""
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,53 +12,53 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.activation_models import ResNet, Transformer
+from benchmarks.activation_referee import peak_bytes
 from lightning_efficient import checkpoint_modules
 from lightning_efficient.activations.allocator import allocated_size
 from tests.activations.models import Stack
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:RNN module weights are not")]
+pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights are not")
 
+# `n` scales them down, for a CPU.
 WORKLOADS = {
-    "transformer": lambda: (Transformer(depth=8), [torch.randint(256, (32, 256))]),
-    "resnet": lambda: (
-        ResNet((3, 3, 2), 32),
-        [torch.randn(64, 3, 64, 64), torch.randint(10, (64,))],
+    "transformer": lambda n: (
+        Transformer(8, 256 // n),
+        [torch.randint(256, (32 // n, 256 // n**2))],
+    ),
+    "resnet": lambda n: (
+        ResNet((3, 3, 2), 32 // n),
+        [torch.randn(64 // n, 3, 64 // n, 64 // n), torch.randint(10, (64 // n,))],
     ),
 }
 
 
-def allocator_peak(model, loss):
-    for _ in range(2):  # the first step makes workspaces that last
-        model.zero_grad()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        loss().backward()
-    return torch.cuda.max_memory_allocated() - before
+def allocator_peak(model, loss, device):
+    loss().backward()  # the first step makes workspaces that last
+    model.zero_grad()
+    return peak_bytes(lambda: loss().backward(), device)
 
 
 @pytest.mark.parametrize("size", [1, 513, 3 * 2**20 + 1, 11 * 2**20 + 1, 20 * 2**20 + 1])
-def test_the_allocators_rounding(size):
-    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
-        before = torch.cuda.memory_allocated()
-        tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
-        allocated = torch.cuda.memory_allocated() - before
-        del tensor
-    assert allocated == allocated_size(size, "cuda")
+def test_the_allocators_rounding(device, size):
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()) if device == "cuda" else nullcontext():
+        allocated = peak_bytes(lambda: torch.empty(size, dtype=torch.uint8, device=device), device)
+    assert allocated == allocated_size(size, device)
 
 
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("workload", WORKLOADS)
-def test_the_predicted_peaks_are_the_allocators(workload, bf16):
-    model, batch = WORKLOADS[workload]()
-    model, batch = model.cuda(), [tensor.cuda() for tensor in batch]
+def test_the_predicted_peaks_are_the_allocators(device, workload, bf16):
+    model, batch = WORKLOADS[workload](1 if device == "cuda" else 4)
+    model, batch = model.to(device), [tensor.to(device) for tensor in batch]
 
     def loss():
-        with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+        with torch.autocast(device, torch.bfloat16, enabled=bf16):
             return model(*batch)
 
-    unwrapped = allocator_peak(model, loss)
-    plan = checkpoint_modules(model, memory_budget="65%", step=loss).plan
-    peak = allocator_peak(model, loss)
+    unwrapped = allocator_peak(model, loss, device)
+    budget = "75%" if device == "cuda" else "90%"  # where a kernel's scratch space weighs more
+    plan = checkpoint_modules(model, memory_budget=budget, step=loss, accumulates=False).plan
+    peak = allocator_peak(model, loss, device)
     figures = f"unwrapped {unwrapped}, with the plan {peak}\n{plan}"
     assert plan.checkpointed_modules
     assert peak <= 1.03 * plan.budget, figures
@@ -98,16 +99,19 @@ class Attention(nn.Module):
 @pytest.mark.parametrize("keeps_attention", [False, True])
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
-def test_fused_attention_is_replayed_without_a_false_alarm(kind, dropout, keeps_attention):
+def test_fused_attention_is_replayed_without_a_false_alarm(device, kind, dropout, keeps_attention):
+    if device == "cpu" and (kind != "flash" or dropout):
+        pytest.skip("a CPU has only flash attention, without dropout")
     backend = getattr(SDPBackend, f"{kind.upper()}_ATTENTION")
-    model = Stack(lambda: Attention(backend, dropout)).to("cuda", torch.bfloat16)
-    x = torch.randn(4, 200, 128, device="cuda", dtype=torch.bfloat16)
-    kept = {(f"_scaled_dot_product_{kind}_attention", 0)} if keeps_attention else ()
+    model = Stack(lambda: Attention(backend, dropout)).to(device, torch.bfloat16)
+    x = torch.randn(4, 200 if device == "cuda" else 8, 128, device=device, dtype=torch.bfloat16)
+    name = f"_scaled_dot_product_{kind}_attention" + ("_for_cpu" if device == "cpu" else "")
+    kept = {(name, 0)} if keeps_attention else ()
     assert_same_gradients(model, x, 0.02, frozenset(kept))
 
 
 class MessagePassing(nn.Module):
-    """Adds with atomics, so in an order that differs from run to run."""
+    """A GPU adds with atomics, so in an order that differs from run to run."""
 
     def __init__(self):
         super().__init__()
@@ -120,9 +124,9 @@ class MessagePassing(nn.Module):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
-def test_nondeterministic_kernels_raise_no_false_alarm(dtype, tolerance):
-    model = Stack(MessagePassing).to("cuda", dtype)
-    x = torch.randn(512, 64, device="cuda", dtype=dtype)
+def test_nondeterministic_kernels_raise_no_false_alarm(device, dtype, tolerance):
+    model = Stack(MessagePassing).to(device, dtype)
+    x = torch.randn(512, 64, device=device, dtype=dtype)
     assert_same_gradients(model, x, tolerance)
 
 
@@ -135,18 +139,19 @@ class Recurrent(nn.Module):
         return x + F.dropout(self.lstm(x)[0], 0.2)
 
 
-def test_a_block_with_cudnns_own_dropout_is_left_unwrapped():
-    model, x = Stack(lambda: Recurrent(2, 0.5)).cuda(), torch.randn(16, 8, 32, device="cuda")
+def test_a_block_with_cudnns_own_dropout_is_left_unwrapped(device):
+    model, x = Stack(lambda: Recurrent(2, 0.5)).to(device), torch.randn(16, 8, 32, device=device)
     handle = checkpoint_modules(wrapped := copy.deepcopy(model))
-    with pytest.warns(UserWarning, match=r"`blocks.\d` is left unwrapped.*cuDNN"):
+    warns = pytest.warns(UserWarning, match=r"`blocks.\d` is left unwrapped.*cuDNN")
+    with warns if device == "cuda" else nullcontext():
         actual = gradients(wrapped, x)
-    assert handle.plan.checkpointed_modules == []
+    assert len(handle.plan.checkpointed_modules) == (0 if device == "cuda" else 3)
     torch.testing.assert_close(actual, gradients(model, x))
 
 
 @pytest.mark.parametrize("choice", [frozenset(), frozenset({("_cudnn_rnn", 0)})])
-def test_single_recurrent_layers_with_dropout_between_them_are_the_fix(choice):
-    model, x = Stack(lambda: Recurrent(1, 0.0)).cuda(), torch.randn(16, 8, 32, device="cuda")
+def test_single_recurrent_layers_with_dropout_between_them_are_the_fix(device, choice):
+    model, x = Stack(lambda: Recurrent(1, 0.0)).to(device), torch.randn(16, 8, 32, device=device)
     assert_same_gradients(model, x, 1e-5, choice)
     plan = checkpoint_modules(model, step=lambda: model(x).sum()).plan
     assert plan.recomputed_flops == 3 * 2 * 16 * 8 * 2 * 4 * 32 * 32
@@ -162,9 +167,14 @@ class Flex(nn.Module):
         return x + F.gelu(self.attend(*heads).transpose(1, 2).flatten(2))
 
 
-def test_flex_attention_under_a_budget():
-    model = Stack(lambda: Flex(flex_attention), depth=12).cuda()
-    wrapped, x = copy.deepcopy(model), torch.randn(8, 128, 128, device="cuda")
+def test_flex_attention_under_a_budget(device):
+    # On a CPU, flex attention has no backward pass.
+    attend = flex_attention if device == "cuda" else F.scaled_dot_product_attention
+    model = Stack(lambda: Flex(attend), depth=12).to(device)
+    wrapped, x = (
+        copy.deepcopy(model),
+        torch.randn(8 if device == "cuda" else 2, 128, 128, device=device),
+    )
     with warnings.catch_warnings(action="ignore"):  # that it is not compiled
         handle = checkpoint_modules(wrapped, memory_budget="70%", step=lambda: wrapped(x).sum())
         actual, expected = gradients(wrapped, x), gradients(model, x)

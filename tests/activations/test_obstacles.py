@@ -28,6 +28,7 @@ from tests.activations.models import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.*` is deprecated")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from torch")
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -51,6 +52,7 @@ def test_hooks_with_keywords_that_are_removed_before_backward(choice):
 
 
 @pytest.mark.parametrize("budget", [None, "80%"])
+@needs_torchscript
 def test_a_block_with_a_torchscript_module_is_left_unwrapped(budget):
     def train(*callbacks):
         torch.manual_seed(0)
@@ -66,6 +68,7 @@ def test_a_block_with_a_torchscript_module_is_left_unwrapped(budget):
     assert "net.blocks.1" not in callback.plan.checkpointed_modules
 
 
+@needs_torchscript
 def test_a_torchscript_function_at_the_end_of_a_block():
     squash = torch.jit.trace(torch.tanh, torch.ones(1))
 

@@ -242,21 +242,18 @@ def test_bad_budgets(written, error, message):
         ActivationCheckpointing(memory_budget=written)
 
 
-@pytest.mark.gpu
-def test_a_budget_holds_for_the_cuda_allocator():
-    class Allocator(Task):
-        def on_train_batch_start(self, batch, batch_idx):
+def test_a_budget_holds_for_the_devices_allocator(device):
+    class Measured(Task):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
             self.zero_grad()
-            torch.cuda.reset_peak_memory_stats()
-            self.before = torch.cuda.memory_allocated()
+            self.peak = peak_bytes(closure, device)
+            optimizer.step()
 
-        def on_after_backward(self):
-            self.peak = torch.cuda.max_memory_allocated() - self.before
-
-    plain, batches = Allocator(Transformer()), [torch.randint(256, (16, 256))] * 2
+    width, shape = (256, (16, 256)) if device == "cuda" else (32, (8, 64))
+    plain, batches = Measured(Transformer(width=width)), [torch.randint(256, shape)] * 2
     task, callback = copy.deepcopy(plain), ActivationCheckpointing(memory_budget="40%")
-    fit(plain, batches, accelerator="cuda")
-    fit(task, batches, callback, accelerator="cuda")
+    fit(plain, batches, accelerator=device)
+    fit(task, batches, callback, accelerator=device)
     assert task.peak <= 1.03 * callback.plan.budget
     assert callback.plan.unwrapped_peak == pytest.approx(plain.peak, rel=0.05)
     torch.testing.assert_close(task.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)

@@ -1,6 +1,10 @@
 """What a settled step asks of a device, counted as ``benchmarks.device`` counts it."""
 
+import gc
 import sys
+import warnings
+import weakref
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -66,18 +70,28 @@ def test_no_python_runs_for_each_peer(kernels):
     assert lines_run(24) == pytest.approx(lines_run(3), abs=8)  # a rule's branches differ
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("method", ["Ours, Triton", "Ours, operators"])
 @pytest.mark.parametrize("world_size", [2, 8])
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_cuda_itself_sees_no_other_wait(method, world_size):
-    rank = prepare(method, [240] * 24, world_size, torch.device("cuda"))
+def test_cuda_itself_sees_no_other_wait(device, method, world_size):
+    if (device, method) == ("cpu", "Ours, Triton"):
+        pytest.skip("the interpreter is too slow for so many tiles")
+    rank = prepare(method, [240 if device == "cuda" else 8] * 24, world_size, torch.device(device))
     rank.step()
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as caught:
-            rank.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with warnings.catch_warnings(record=True) as caught, ExitStack() as modes:
+        warnings.filterwarnings("always", "called a synchronizing")
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("warn")
+            modes.callback(torch.cuda.set_sync_debug_mode, "default")
+        rank.step()
     places = [f"{each.filename}:{each.lineno}" for each in caught]
-    assert len(places) == (1 if world_size == 2 else 2), places
+    assert len(places) == (0 if device == "cpu" else 1 if world_size == 2 else 2), places
+
+
+@pytest.mark.parametrize("method", ["Ours, operators", "PowerSGD, rank 4"])
+def test_a_case_of_the_benchmark_frees_its_model(method):
+    rank = prepare(method, even_thirds(3, 24), 2, CPU)
+    weight = weakref.ref(next(rank.ddp.parameters()))
+    del rank
+    gc.collect()
+    assert weight() is None

@@ -11,7 +11,6 @@ from lightning_efficient.compression import buckets
 from lightning_efficient.compression.kernels import choice
 from tests.compression.probe import INTERPRETED, Experiment, Probe, needs_interpreter
 from tests.compression.test_hook import compare_with_dense, conserve_under_random_conditions
-from tests.ranks import Ranks
 
 pytestmark = INTERPRETED
 SHAPES = [(40, 30), (7,), (1100,), (900,)]
@@ -102,28 +101,17 @@ def test_kernels_that_cannot_run_are_refused_at_once(ranks):
     ranks(2).run(refused_kernels)
 
 
-def on_a_gpu():
-    on_nccl = dist.get_backend() == "nccl"
-    torch.cuda.set_device(dist.get_rank() if on_nccl else 0)
+def on_a_device(device):
+    fused, steps, seeds = ("triton", 30, 3) if device == "cuda" else ("numba", 4, 1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "_LEAST_BUCKETS_ON_A_DEVICE", 1)
-        results = [train(kernels, "cuda", steps=30) for kernels in ("triton", "torch")]
+        results = [train(kernels, device, steps) for kernels in (fused, "torch")]
         torch.testing.assert_close(*results, rtol=0, atol=0)
-        for seed in range(3):
-            conserve_under_random_conditions(5 * seed + dist.get_world_size(), "cuda")
-    compare_with_dense("cuda")
+        for seed in range(seeds):
+            conserve_under_random_conditions(5 * seed + dist.get_world_size(), device)
+    compare_with_dense(device)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("backend", "world_size"), [("gloo", 2), ("gloo", 3), ("nccl", 1), ("nccl", 2), ("nccl", 3)]
-)
-def test_the_hook_on_a_gpu(backend, world_size):
-    """Gloo ranks share one GPU, which NCCL does not allow."""
-    if backend == "nccl" and torch.cuda.device_count() < world_size:
-        pytest.skip(f"needs {world_size} CUDA devices")
-    group = Ranks(world_size, backend)
-    try:
-        group.run(on_a_gpu, timeout=240)
-    finally:
-        group.close()
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_the_hook_on_a_device(on_devices, world_size):
+    on_devices(world_size, on_a_device)

@@ -319,13 +319,12 @@ def test_a_skipped_step_is_not_timed_and_no_hook_stays(ranks):
     ranks(2).run(overflow_and_close)
 
 
-@pytest.mark.gpu
-def test_a_gpu_is_timed_by_its_own_clock():
-    stopwatch = Stopwatch(clock_of(torch.device("cuda", 0)))
+def test_a_device_is_timed_by_its_own_clock(device):
+    stopwatch = Stopwatch(clock_of(torch.device(device, 0)))
     with stopwatch.working(), stopwatch.waiting():
-        torch.cuda._sleep(10**9)
+        torch.cuda._sleep(10**9) if device == "cuda" else time.sleep(0.11)
     lap = stopwatch.end_lap()
-    assert not lap.is_over
-    torch.cuda.synchronize()
+    assert lap.is_over == (device == "cpu")
+    torch.get_device_module(device).synchronize()
     assert lap.is_over
     assert lap.read().wait > 0.1

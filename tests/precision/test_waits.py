@@ -13,7 +13,6 @@ from tests.precision.models import Regressor, batches
 from tests.simulated_device import DEVICE
 from tests.trainers import loader, make_trainer
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 POISONED = [0, 3, 4, 8]
 
 
@@ -61,7 +60,6 @@ def step(model, optimizer, scaler, window):
     scaler.update()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize(
     ("kind", "settings"), [(torch.optim.AdamW, {}), (torch.optim.SGD, {"momentum": 0.9})]
@@ -92,7 +90,6 @@ def compare_skips(device, precision, kind, settings):
     assert runs[0][1].skipped_steps == len(POISONED)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_the_error_comes_on_the_same_step_and_names_the_parameter(device):
     model = Stateful().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -161,7 +158,10 @@ def test_buffers_are_copied_in_one_call_for_each_dtype():
 
 
 @contextmanager
-def no_waiting():
+def no_waiting(device):
+    if device == "cpu":  # nothing waits for it
+        yield
+        return
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -169,27 +169,26 @@ def no_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
-def test_a_clean_step_never_drains_the_gpu(precision):
-    model, data = Stateful().cuda(), data_on("cuda", 4, [])
+def test_a_clean_step_never_drains_the_gpu(device, precision):
+    model, data = Stateful().to(device), data_on(device, 4, [])
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     scaler = LossScaler(model, precision, init_scale=8, growth_interval=2)
     step(model, optimizer, scaler, data)
-    with no_waiting():
+    with no_waiting(device):
         for _ in range(4):
             step(model, optimizer, scaler, data)
     assert (scaler.total_steps, scaler.skipped_steps) == (5, 0)
-    with no_waiting(), pytest.raises(RuntimeError, match="synchroniz"):  # the check can fail
+    fails = pytest.raises(RuntimeError, match="synchroniz") if device == "cuda" else nullcontext()
+    with no_waiting(device), fails:  # the check can fail
         step(model, torch.optim.AdamW(model.parameters()), scaler, data)
 
 
-@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.parametrize("scheduled", [False, True])
-def test_nor_does_the_plugin(scheduled):
+def test_nor_does_the_plugin(device, scheduled):
     plugin = LossScalingPrecision(init_scale=8)
-    trainer = make_trainer(accelerator="cuda", plugins=plugin, gradient_clip_val=1)
-    trainer.fit(Fused(scheduled, no_waiting), loader(batches(7)))
+    trainer = make_trainer(accelerator=device, plugins=plugin, gradient_clip_val=1)
+    trainer.fit(Fused(scheduled, lambda: no_waiting(device)), loader(batches(7)))
     assert (plugin.total_steps, plugin.skipped_steps) == (7, 0)

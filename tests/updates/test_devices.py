@@ -18,10 +18,7 @@ from tests.updates.models import (
     sgd,
 )
 
-pytestmark = [
-    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]),
-    pytest.mark.parametrize("world_size", [2, 3]),
-]
+pytestmark = pytest.mark.parametrize("world_size", [2, 3])
 
 
 def train(device, steps, save_after=None, saved=None, **settings):
