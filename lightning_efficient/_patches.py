@@ -37,7 +37,8 @@ REASONS: dict[str, str] = {
     "unshard": "No hook tells a rehearsal's activations from the weights that FSDP2 gathers.",
     "wait_for_unshard": "The same, for the second half of a gather.",
     "post_forward": "The same, for the shards that FSDP2 keeps on a smaller mesh.",
-    "post_backward": "The same, for its reduction, which would also write `.grad`.",
+    "post_backward": "The same, for its reduction, which would also write `.grad`. "
+    "Nor does a hook show `.grad` just before FSDP2 adds to it.",
     "pre_forward": "FSDP2 has no switch for a recomputation, which must cast but move no weights.",
     "_training_state": "The same.",
     "_states_to_forward_prefetch": "The same.",
@@ -50,6 +51,7 @@ REASONS: dict[str, str] = {
     "clip_gradients": "No hook tells a callback the limit that a module gives `clip_gradients`.",
     "mesh_info": "FSDP2's hook for the all-reduce between replicas cannot take its place.",
     "_root_post_backward_final_callback": "FSDP2 has no hook for the end of its backward pass.",
+    "_default_broadcast_coalesced": "DDP broadcasts all buffers or none, and tells nobody when.",
     #
     # Update compression
     "reducer": "Lightning and Fabric set DDP's flags for each pass, so `no_sync` would not hold.",

@@ -221,6 +221,11 @@ def is_joining(ddp: nn.Module) -> bool:
     return bool(config.enable and not config.throw_on_early_termination)
 
 
+def divides_by_active_ranks(ddp: nn.Module) -> bool:
+    """Whether ``join`` averages over the ranks that have inputs left, which no hook is told."""
+    return is_joining(ddp) and not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
 def makes_scalar(node: Any) -> bool:
     """Whether the operator behind an autograd node had an output of one element."""
     return any(all(size == 1 for size in output.shape) for output in node._input_metadata)

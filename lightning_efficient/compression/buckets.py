@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_efficient._private import GradBucket
-from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
+from lightning_efficient.compression.compressor import AroundCommit, Compressor, Outcome, Overflow
 from lightning_efficient.compression.residuals import Bucket
 
 # Buckets travel in about this many groups, of which all but the last overlap backward.
@@ -56,7 +56,7 @@ class BackwardPass:
         self._results.append((future, buffer))
         return future
 
-    def finish(self) -> Outcome | Overflow:
+    def finish(self, around_commit: AroundCommit) -> Outcome | Overflow:
         """Fill the buckets with their results. Returns what ``Compressor.finish`` does."""
         checks = []
         for mean, work in self._uncompressed:
@@ -64,7 +64,8 @@ class BackwardPass:
                 self._transport.wait(work)
             checks.append(mean.isfinite().all().to(self._transport.device))
         # The means are equal on all ranks, and so is the answer.
-        return self._compressor.finish(not checks or bool(torch.stack(checks).all()))
+        is_finite = not checks or bool(torch.stack(checks).all())
+        return self._compressor.finish(is_finite, around_commit)
 
     def complete(self) -> None:
         """Give the results to DDP."""

@@ -8,28 +8,30 @@ all-gather. Each of those rounds waits for the device once, after the last bucke
 
 import copy
 import math
-from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_efficient._context import Footprint
-from lightning_efficient.compression.calibration import calibrate, calibration_bytes
+from lightning_efficient.compression.calibration import calibrate
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.exchange import Exchange, Forecast
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.layout import Array, BucketGroup, ThresholdKind, to_device
-from lightning_efficient.compression.residuals import Bucket, Residuals, as_real
+from lightning_efficient.compression.residuals import Bucket, Copy, Residuals, as_real
 from lightning_efficient.compression.settings import Settings, agree
 from lightning_efficient.compression.spikes import SpikeClip
 from lightning_efficient.compression.transport import Transport
 
-_BYTES_PER_SELECTED, _DENSE_BYTES = 24, 10
+AroundCommit: TypeAlias = Callable[[Sequence[Exchange]], AbstractContextManager[None]]
+Mark: TypeAlias = tuple[int, list[tuple[object, dict[str, Any]]]]
+"""The count of steps, and the attributes of all else that a step moves besides the residuals."""
 
 
 class Outcome(NamedTuple):
@@ -79,23 +81,11 @@ class Compressor:
         self.residuals = Residuals(
             parameters, relative, self.transport, buffers_move=shard_group is not None
         )
-        ranks, encoding = self.transport.world_size, settings.encoding
-        cases = (
-            Case(each.device, as_real(each).dtype, name in relative, encoding, ranks, has_unused)
-            for name, each in trained.items()
-        )
-        self.kernels = KernelChoice(settings.kernels, () if group is None else cases)
-        outline = [(each.numel(), name in relative) for name, each in parameters.items()]
-        agree(settings.describe(), outline, self.kernels, self.transport)
-
-        kinds: set[ThresholdKind] = {
-            "relative" if name in relative else "absolute" for name in parameters
-        }
+        self._parameters, self._is_alone, self.has_unused = parameters, group is None, has_unused
         self._thresholds: dict[ThresholdKind, Thresholds] = {}
-        for kind in sorted(kinds, reverse=True):
-            rule = copy.deepcopy(settings.threshold) if self._thresholds else settings.threshold
-            # A sign carries one threshold, so an owner's must be larger to keep up with all ranks.
-            self._thresholds[kind] = Thresholds(rule, ranks if encoding == "sign" else 1)
+        self._prepare(relative, self.transport)
+        self._exchanges: list[Exchange] = []
+        self._loaded: Mapping[str, Any] | None = None  # until a step, for `make_relative`
         self._steps = 0
         self._shared_at = 0  # the step at which all ranks last held the same state
         # By names, which all ranks share. Under DDP's `join`, their buffers change at other times.
@@ -111,32 +101,55 @@ class Compressor:
         """Whether all ranks hold the same state, so that one copy of it describes them all."""
         return self._shared_at == self._steps
 
-    def footprint(self, density: float = 0.0) -> Footprint:
-        """Its memory when it sends this share of the entries, as a hook of DDP."""
-        entries, needed, existing = self.residuals.sizes()
-        # Room is made for a tenth of the entries at first. Tensor operators also need dense arrays.
-        selected = min(max(math.ceil(15 * density), 1) / 10, 1)
-        each = _BYTES_PER_SELECTED * selected + _DENSE_BYTES * ("torch" in self.kernels.names)
+    @property
+    def is_relative(self) -> bool | None:
+        """Whether all thresholds are relative, or None if only some are."""
+        return None if len(self._thresholds) > 1 else "relative" in self._thresholds
+
+    def make_relative(self, relative: Container[str]) -> None:
+        """Change whose threshold is relative, between steps and on all ranks."""
+        self.residuals.make_relative(relative)
+        self._prepare(relative, self.transport.uncounted())
+        if self._loaded is not None:
+            self.load_state_dict(self._loaded)
+
+    def mark(self) -> Mark:
+        """Where the thresholds and the counts stand."""
+        parts = [part for each in self._thresholds.values() for part in each.moving_parts()]
+        return self._steps, [(part, dict(vars(part))) for part in (self._spikes, *parts)]
+
+    def rewind(self, copies: Mapping[str, Copy], mark: Mark | None) -> None:
+        """Swap the residuals with ``copies``, and go to ``mark`` if one is given."""
+        self.residuals.swap(copies)
+        self._shared_at = -1
+        if mark is not None:
+            self._steps, parts = mark
+            for part, attributes in parts:
+                vars(part).update(attributes)
+
+    def move_to_host(self) -> None:
+        """Free the device. A later step brings the residuals back."""
+        self.residuals.settle_seeds(keep=False)
+        self.residuals.park("cpu")
+        self._exchanges, self._factors = [], torch.empty(0, device="cpu")
+        self.transport.let_go()
+
+    def calibration_densities(self) -> list[float]:
+        """What the senders will calibrate to on the next step, if they will."""
         senders = [thresholds.sender for thresholds in self._thresholds.values()]
-        samples = [
-            calibration_bytes(entries, s.final_density) for s in senders if s.needs_calibration
-        ]
-        # Calibration waits for the last bucket, and by then the activations are gone.
-        in_step = max([int(each * entries), *samples])
-        return Footprint(needed, existing, in_backward=int(each * entries), in_step=in_step)
+        return [sender.final_density for sender in senders if sender.needs_calibration]
 
     def begin(self, scale: Tensor | float = 1.0, used: Container[str] | None = None) -> None:
         """``scale`` is the loss scale, and ``used`` this rank's parameters that got a gradient."""
         self.residuals.settle_seeds(keep=False)  # in case the previous step raised
-        self._used = used
-        self._exchanges: list[Exchange] = []
+        self._used, self._exchanges, self._loaded = used, [], None
         if not isinstance(scale, Tensor):
             scale = torch.tensor(scale, dtype=torch.float64, device="cpu")
-        scale, world_size = scale.double(), self.transport.world_size
+        device, world_size = self.transport.device, self.transport.world_size
+        scale = scale.to(torch.float32 if device.type == "mps" else torch.float64)
         # Beyond this, the ranks' scaled sum could overflow after the residuals were committed.
         ceiling = torch.finfo(torch.float32).max / (4 * world_size) / scale.clamp(min=1)
         factors = torch.stack([unscale := 1 / scale, scale / world_size, unscale, ceiling])
-        device = self.transport.device
         self._factors = to_device(factors.numpy(), device) if factors.is_cpu else factors
 
     def add(self, buckets: Sequence[Bucket], is_last: bool = True) -> None:
@@ -157,7 +170,9 @@ class Compressor:
             if not (is_last or control.needs_calibration):
                 exchange.send(early=self.transport.world_size > 1)
 
-    def finish(self, others_are_finite: bool = True) -> Outcome | Overflow:
+    def finish(
+        self, others_are_finite: bool = True, around_commit: AroundCommit | None = None
+    ) -> Outcome | Overflow:
         """Turn gradients into residuals and messages into gradients.
 
         If any rank is not finite, fill the buffers that ``add`` took with NaN instead, so that a
@@ -165,10 +180,12 @@ class Compressor:
         """
         senders, self._exchanges = self._exchanges, []
         is_finite = others_are_finite and (not senders or self._encode_without_spikes(senders))
-        self.residuals.settle_seeds(keep=is_finite)
         if not is_finite:
+            self.residuals.settle_seeds(keep=False)
             return Overflow(self._abandon(senders))
-        outcome = self._commit_rounds(senders) if senders else Outcome()
+        with around_commit(senders) if around_commit and senders else nullcontext():
+            self.residuals.settle_seeds(keep=True)
+            outcome = self._commit_rounds(senders) if senders else Outcome()
         self._steps += 1
         return outcome
 
@@ -186,14 +203,35 @@ class Compressor:
         return {"steps": self._steps, "held": {kind: [*held[kind]] for kind in held}, **held}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a ``state`` that has passed ``saving.check_compressor_state``."""
+        """Continue from a ``state`` that has passed ``saving.checked_state``."""
         self.residuals.load(state)
+        self._loaded = state
         self._steps = self._shared_at = state["steps"]
         for kind, thresholds in self._thresholds.items():
             thresholds.reset()
             # A relative threshold means nothing as an absolute one, nor the other way round.
             if saved := state["thresholds"].get(kind):
                 thresholds.load_state_dict(saved)
+
+    def _prepare(self, relative: Container[str], transport: Transport) -> None:
+        settings, parameters, ranks = self._settings, self._parameters, transport.world_size
+        alike = settings.encoding, ranks, self.has_unused
+        cases = (
+            Case(each.device, as_real(each).dtype, name in relative, *alike)
+            for name, each in parameters.items()
+            if each.requires_grad
+        )
+        self.kernels = KernelChoice(settings.kernels, () if self._is_alone else cases)
+        outline = [(each.numel(), name in relative) for name, each in parameters.items()]
+        agree(settings.describe(), outline, self.kernels, transport)
+        kinds: set[ThresholdKind] = {
+            "relative" if name in relative else "absolute" for name in parameters
+        }
+        self._thresholds = {kind: each for kind, each in self._thresholds.items() if kind in kinds}
+        for kind in sorted(kinds - self._thresholds.keys(), reverse=True):
+            rule = copy.deepcopy(settings.threshold) if self._thresholds else settings.threshold
+            # A sign carries one threshold, so an owner's must be larger to keep up with all ranks.
+            self._thresholds[kind] = Thresholds(rule, ranks if settings.encoding == "sign" else 1)
 
     def _commit_rounds(self, senders: Sequence[Exchange]) -> Outcome:
         outcome, owners = self._decode_and_commit(senders), senders

@@ -59,6 +59,10 @@ class Thresholds:
         self.sender = ThresholdControl(self._rule)
         self.owner = ThresholdControl(owner_rule, _OWNER_DENSITY_FACTOR, self._owner_scale)
 
+    def moving_parts(self) -> list[object]:
+        """The objects whose attributes ``update`` rebinds. A user's own rule is not among them."""
+        return [self.sender, self.owner, self._follower]
+
     def of(self, as_owner: bool) -> "ThresholdControl":
         """The owners' control, or the senders'."""
         return self.owner if as_owner else self.sender

@@ -1,135 +1,183 @@
-"""Guards against reduced gradients that are never applied."""
+"""Taking back a gradient that was reduced, and then cleared without a step.
+
+By then its unsent part is in the residual, and what it released from there is gone with ``.grad``.
+So a copy of the residual is kept from the end of the backward pass until the optimizer's update.
+
+``zero_grad`` calls no hook, so ``.grad`` is examined whenever something is about to use it. Zeros
+alone prove nothing: a small tensor often sends none of its entries. But a reduced gradient never
+starts with a positive zero, clipping and unscaling keep a zero's sign, and ``zero_`` does not.
+"""
 
 import warnings
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 
+import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
-from lightning_efficient._closures import may_misuse, single_use
-from lightning_efficient._gradients import optimized_parameters
-from lightning_efficient._private_fsdp import is_dtensor
-from lightning_efficient.compression.override import wrap_closures
-
-_ONE_GRADIENT = (
-    "but gradient compression would carry parts of each of those gradients into the next. Use "
-    "`UpdateCompression` or `compress_updates`. Or hold nothing back with `threshold=0` and "
-    "`encoding='bfloat16'`, or 'float32' for LBFGS, which magnifies rounding errors."
-)
+from lightning_efficient._private_fsdp import is_dtensor, local
+from lightning_efficient.compression.compressor import Compressor, Mark
+from lightning_efficient.compression.exchange import Exchange
+from lightning_efficient.compression.parameters import hookable, weakly
+from lightning_efficient.compression.residuals import Copy, as_real
 
 
-class RepeatGuard:
-    """Refuses an optimizer that takes several gradients for one step, as SAM and LBFGS do."""
+class Discards:
+    """Follows each parameter's reduced gradient until it is applied or cleared.
 
-    def __init__(self) -> None:
-        self._handles: dict[Optimizer, RemovableHandle] = {}
-        self._stepped: set[Optimizer] = set()
+    Args:
+        stepped: The names of those that an optimizer steps. Nothing shows when the others are
+            updated, so their gradients count as applied.
+        is_joining: Whether ``ddp.join()`` is in force.
 
-    def watch(self, optimizer: Optimizer) -> None:
-        """Count its calls of its closure, unless it is known to make one."""
-        is_new = optimizer not in self._handles
-        if is_new and may_misuse(optimizer) and _private.takes_step_hooks(optimizer):
-            self._handles[optimizer] = wrap_closures(optimizer, self._counted)
-
-    def remove(self) -> None:
-        """Leave the optimizers as they were."""
-        self._stepped.clear()
-        while self._handles:
-            self._handles.popitem()[1].remove()
-
-    def _counted(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
-        is_first = optimizer not in self._stepped
-        self._stepped.add(optimizer)
-        return single_use(optimizer, closure, _ONE_GRADIENT, first_step=is_first, only_counts=True)
-
-
-class DiscardGuard:
-    """For loops that step by hand: the hook trusts that a step will follow each backward pass.
-
-    Dropping that gradient also drops what it released from the residual, and leaves behind what it
-    added, for a later step to apply.
+    Attributes:
+        is_on: Whether it keeps copies: from ``start`` until ``remove``.
     """
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = list(optimizers)
-        # For each optimizer that owes a step, a hook that sees its next backward pass begin.
-        self._unstepped: dict[Optimizer, RemovableHandle] = {}
-        self._has_warned = False
-        self._handles = [
-            optimizer.register_step_post_hook(lambda *_, own=optimizer: self.stepped(own))
-            for optimizer in optimizers
-            if _private.takes_step_hooks(optimizer)
-        ]
+    def __init__(
+        self,
+        compressor: Compressor,
+        parameters: Mapping[str, Tensor],
+        stepped: Callable[[], set[str]],
+        is_joining: Callable[[], bool],
+    ) -> None:
+        self._compressor, self._stepped, self._is_joining = compressor, stepped, is_joining
+        self._parameters = {name: each for name, each in parameters.items() if local(each).numel()}
+        self._names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._copies: dict[str, Copy] = {}  # from before the gradients that have not been applied
+        self._mark: Mark | None = None  # from before all of them, until any is applied
+        self._cleared: set[str] = set()
+        self._reached: set[str] = set()  # by a backward pass, since the last reduction
+        self._handles: list[RemovableHandle] = []
+        self.is_on = self._has_warned = False
 
-    def stepped(self, optimizer: Optimizer) -> None:
-        """Note that ``optimizer`` has applied its gradients, or has been told to."""
-        if (handle := self._unstepped.pop(optimizer, None)) is not None:
-            handle.remove()
+    def start(self) -> None:
+        """Until this is called, all gradients count as applied."""
+        # Autograd never sees a sharded parameter.
+        whole = {name: each for name, each in self._parameters.items() if not is_dtensor(each)}
+        self.is_on, hook = True, weakly(self._before_accumulation)
+        self._handles = [each.register_hook(partial(hook, name)) for name, each in hookable(whole)]
 
-    def reduced(self, is_reached: Callable[[Tensor], bool]) -> None:
-        """Note a backward pass that held back part of the gradients that it reached."""
-        for optimizer in filter(_private.takes_step_hooks, self._optimizers):
-            trained = (each for each in optimized_parameters(optimizer) if each.requires_grad)
-            if (parameter := next(filter(is_reached, trained), None)) is None:
-                continue
-            if optimizer in self._unstepped:
-                hold_back = (
-                    "after `set_requires_all_reduce(False)`"
-                    if is_dtensor(parameter)
-                    else "under `no_sync()` or `optimizer.toggle_model(sync_grad=False)`"
-                )
-                self._warn_once(
-                    "Several backward passes were reduced for one step. That multiplies the "
-                    "traffic, and if a later one overflows, gradient compression cannot take back "
-                    "the earlier ones. Use `lightning_efficient.accumulate`, or run all but the "
-                    f"last {hold_back}."
-                )
-            else:
-                self._watch(optimizer, parameter)
+    def before_adding(self, parameters: Iterable[Tensor]) -> None:
+        """Look at these gradients while they are still as the user left them."""
+        if self.is_on:
+            names = [self._names[id(each)] for each in parameters if id(each) in self._names]
+            self._examine(names)
+            self._reached.update(names)
 
-    def forget(self) -> None:
-        """Expect no step, as after an overflow."""
-        for optimizer in list(self._unstepped):
-            self.stepped(optimizer)
+    def end_pass(self) -> None:
+        """A backward pass has been reduced, or has overflowed."""
+        self._reached = set()
+
+    def settle(self) -> None:
+        """Take back what has been cleared. This communicates nothing."""
+        self._examine(self._copies.keys() - self._reached)
+        if self._cleared and self._is_joining():
+            raise ValueError(
+                "Gradients were cleared without a step under `ddp.join()`, where a rank that has "
+                "run out of inputs could not take them back out of its residual. Skip the backward "
+                "pass instead, or remove `join` and give all ranks the same number of steps."
+            )
+        self._take_back(self._cleared)
+
+    def before_update(self, parameters: Sequence[Tensor], skips: Tensor | None) -> None:
+        """An optimizer is about to apply these gradients, unless a scaler's flag ``skips`` that."""
+        if not self._copies:
+            return
+        names = self._copies.keys() & {self._names.get(id(each), "") for each in parameters}
+        if skips is not None and skips.item():
+            return
+        self._reached -= names
+        self.settle()
+        for name in names & self._copies.keys():
+            del self._copies[name]
+            self._mark = None
+
+    @contextmanager
+    def around_commit(self, exchanges: Sequence[Exchange]) -> Iterator[None]:
+        """Copy the residuals before, and mark the reduced gradients after."""
+        # A rank that has joined runs no backward pass, and no step either.
+        has_joined = self._is_joining() and not self._reached
+        names = self._stepped() & self._parameters.keys() if self.is_on else set()
+        if has_joined or not names:
+            yield
+            return
+        names &= {name for each in exchanges for name in each.used_names()}
+        if again := names & self._copies.keys():
+            self._warn_of_repeats(self._parameters[again.pop()])
+        if not self._copies:
+            self._mark = self._compressor.mark()
+        groups = [each.group for each in exchanges]
+        self._copies |= self._compressor.residuals.copy(groups, names - self._copies.keys())
+        yield
+        for group in groups:
+            firsts = group.layout.first_entries()
+            values = torch.stack(firsts)
+            _private.copy_all(firsts, values.where(values != 0, -0.0).unbind())
+
+    @contextmanager
+    def without_unapplied(self) -> Iterator[None]:
+        """For a save. No checkpoint holds ``.grad``, so a resumed run will never apply these."""
+        self.settle()
+        now = self._compressor.mark()
+        if self._copies:
+            self._compressor.rewind(self._copies, self._mark)
+        try:
+            yield
+        finally:
+            if self._copies:
+                self._compressor.rewind(self._copies, now)
+
+    def take_back_unapplied(self) -> None:
+        """Whether or not it has been cleared."""
+        self._take_back(set(self._copies))
 
     def remove(self) -> None:
-        """Leave the optimizers and the parameters as they were."""
-        self.forget()
+        """Do that, and count all later gradients as applied."""
+        self.take_back_unapplied()
+        self.is_on = False
         while self._handles:
             self._handles.pop().remove()
 
-    def _watch(self, optimizer: Optimizer, parameter: Tensor) -> None:
-        # Autograd never sees a sharded parameter, and FSDP2 calls its hooks once it has a gradient.
-        is_sharded = is_dtensor(parameter)
-        reduced = weakref.ref(parameter.grad) if is_sharded else None
+    def _before_accumulation(self, name: str, _: Tensor) -> None:
+        if name in self._copies:
+            self._examine([name])
+        self._reached.add(name)
 
-        def check_if_cleared(_: Tensor) -> None:
-            if parameter.grad is not None and (reduced is None or parameter.grad is reduced()):
-                return
-            self.stepped(optimizer)
-            if len(self._optimizers) > 1:  # as when a generator's loss reaches the discriminator
-                raise RuntimeError(
-                    f"The gradients of optimizer {self._optimizers.index(optimizer)} were cleared "
-                    "without a step. Gradient compression has kept part of them and would apply "
-                    "it later. Keep each backward pass to the parameters that it trains: before "
-                    "its forward pass, call `self.toggle_optimizer(optimizer)`, or "
-                    "`requires_grad_(False)` on the others."
-                )
-            self._warn_once(
-                "Gradients were cleared without a step. Gradient compression has kept part of "
-                "them and will apply it later. To leave a batch out, skip its backward pass."
-            )
+    def _examine(self, names: Iterable[str]) -> None:
+        """Note which are cleared. It waits for the device only if some still have a gradient."""
+        alike: dict[tuple[object, ...], dict[str, Tensor]] = {}
+        for name in (self._copies.keys() & names) - self._cleared:
+            if (gradient := self._parameters[name].grad) is None:
+                self._cleared.add(name)
+            elif not gradient.is_sparse:
+                values = as_real(local(gradient))
+                alike.setdefault((values.device, values.dtype), {})[name] = values
+        for gradients in alike.values():
+            firsts = torch.stack([each.as_strided((), ()) for each in gradients.values()]).cpu()
+            suspects = ((firsts == 0) & ~firsts.signbit()).tolist()
+            for (name, values), is_suspect in zip(gradients.items(), suspects, strict=True):
+                if is_suspect and not values.any():
+                    self._cleared.add(name)
 
-        register: Callable[[Callable[[Tensor], None]], RemovableHandle] = (
-            parameter.register_post_accumulate_grad_hook if is_sharded else parameter.register_hook
-        )
-        self._unstepped[optimizer] = register(check_if_cleared)
+    def _take_back(self, names: set[str]) -> None:
+        if copies := {name: self._copies.pop(name) for name in names}:
+            self._compressor.rewind(copies, None if self._copies else self._mark)
+        self._cleared = set()
 
-    def _warn_once(self, message: str) -> None:
+    def _warn_of_repeats(self, parameter: Tensor) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(message, stacklevel=2)
+            hold_back = (
+                "after `set_requires_all_reduce(False)`"
+                if is_dtensor(parameter)
+                else "under `no_sync()` or `optimizer.toggle_model(sync_grad=False)`"
+            )
+            warnings.warn(
+                "Several backward passes were reduced for one step, which multiplies the traffic. "
+                f"Use `lightning_efficient.accumulate`, or run all but the last {hold_back}.",
+                stacklevel=2,
+            )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -144,6 +145,11 @@ class Exchange:
         offers = 1 if self.criterion.as_owner else world_size - (shards > 1)
         return int(entries.sum()), offers * self._used_entries
 
+    def used_names(self) -> list[str]:
+        """The parameters that got a gradient on any rank. Asking may wait for the device."""
+        names, used = self.group.layout.names, self.criterion.used
+        return names if used is None else [*compress(names, used.tolist())]
+
     def clip_residual(self, limit: float) -> None:
         """Bound the residual to ``limit``, which is in the threshold's units."""
         _, residual, second_moment = self.group
@@ -164,10 +170,9 @@ class Exchange:
         used = [True] * len(layout.names) if criterion.used is None else criterion.used.tolist()
         for name, gradient, is_used in zip(layout.names, layout.gradients(), used, strict=True):
             if is_used:
-                peak = (
-                    torch.linalg.vector_norm(gradient, math.inf).double() * factors[INTO_RESIDUAL]
-                )
-                were_finite[name] = (peak <= factors[CEILING]).to(self._transport.device)
+                peak = torch.linalg.vector_norm(gradient, math.inf).to(criterion.factors.dtype)
+                is_finite = peak * factors[INTO_RESIDUAL] <= factors[CEILING]
+                were_finite[name] = is_finite.to(self._transport.device)
                 gradient.fill_(math.nan)
         return were_finite
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_efficient import _private
 from lightning_efficient._context import Scaler, context_of, unwrap
 from lightning_efficient._private import GradBucket
 from lightning_efficient.compression.replicas import NO_REPLICAS
@@ -28,7 +27,7 @@ def threshold_hook(state: CompressionState, bucket: GradBucket) -> torch.futures
 
 def compress_gradients(
     model: nn.Module,
-    optimizer: Optimizer | Sequence[Optimizer],
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     scaler: Scaler | None = None,
     **settings: Any,
@@ -39,7 +38,7 @@ def compress_gradients(
         model: A DDP or Fabric module, or a LightningModule once its Trainer has wrapped it. Or one
             that ``fully_shard`` has spread over a (replicate, shard) mesh.
         optimizer: All that train the model. They decide the defaults, and Adam's betas are
-            adjusted during each update.
+            adjusted during each update. Any that you leave out are found.
         scaler: A ``GradScaler`` of your own. A ``LossScaler``, Fabric's scaler and a Trainer's
             are found without it.
         **settings: As for ``CompressionState``. Give ``max_norm`` if you clip gradients.
@@ -60,11 +59,9 @@ def compress_gradients(
         reason = "has nothing to do in a single process." if is_alone else NO_REPLICAS
         warnings.warn(f"`compress_gradients` {reason}", stacklevel=2)
         return CompressionState(model, optimizer=optimizer, idle=True, **settings)
-    scaler = scaler or _private.stock_scaler(model)
     state = CompressionState(model, optimizer=optimizer, scaler=scaler, **settings)
     if ddp is not None:
         register(ddp, state)
-    state.guard_discards()
     return state
 
 

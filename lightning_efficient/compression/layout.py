@@ -103,6 +103,10 @@ class Layout:
         """A view of each parameter's gradient."""
         return [each.buffer[each.start : each.start + each.length] for each in self._members]
 
+    def first_entries(self) -> list[Tensor]:
+        """A view of the first entry of each parameter's gradient."""
+        return [each.buffer[each.start] for each in self._members]
+
     def selected_tiles(self, as_owner: bool) -> Array:
         """Flags, in the order of offsets, for the tiles that a sender or an owner selects from."""
         is_own = self.tile_numbers % self.shards == self.own_shard

@@ -1,8 +1,9 @@
-"""Which of a model's parameters DDP may reduce, and which a backward pass has reached."""
+"""Which of a model's parameters DDP may reduce, and hooks that follow a backward pass."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -30,16 +31,28 @@ def reducible(
 
 
 def note_use(parameters: Mapping[str, Tensor], used: dict[str, Tensor]) -> list[RemovableHandle]:
-    """Enter each parameter in ``used`` when it gets a gradient.
+    """Enter each parameter in ``used`` when it gets a gradient."""
+    # A C callable, so that a model of many small tensors runs no Python for each.
+    return [
+        parameter.register_post_accumulate_grad_hook(partial(used.__setitem__, name))
+        for name, parameter in hookable(parameters)
+    ]
 
-    Frozen ones too: DDP goes on reducing a parameter that is frozen after DDP was built.
-    """
-    handles = []
+
+def hookable(parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each while it takes hooks. DDP goes on reducing one that is frozen after DDP was built."""
     for name, parameter in parameters.items():
         if not parameter.is_inference():
             was_trained = parameter.requires_grad
-            # A C callable, so that a model of many small tensors runs no Python for each.
-            note = partial(used.__setitem__, name)
-            handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(note))
+            yield name, parameter.requires_grad_()
             parameter.requires_grad_(was_trained)
-    return handles
+
+
+def weakly(method: Callable[..., Any], otherwise: Any = None) -> Callable[..., Any]:
+    """For a hook on a model or an optimizer, which may outlive a run and must not keep it alive."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> Any:
+        return otherwise if (alive := reference()) is None else alive(*args)
+
+    return call

@@ -3,6 +3,8 @@
 import operator
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +14,7 @@ from lightning_efficient import _private_fsdp as fsdp
 from lightning_efficient._context import context_of, unwrap
 from lightning_efficient._patches import Patches
 from lightning_efficient._sharding import Sharding, refuse_part, separate_replicas
-from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
+from lightning_efficient.compression.compressor import AroundCommit, Compressor, Outcome, Overflow
 from lightning_efficient.compression.residuals import Bucket
 
 NO_REPLICAS = (
@@ -55,6 +57,7 @@ class ReplicaHook:
     Args:
         used: Where the parameters that got a gradient are noted, by name.
         reduce: Takes those, and whether it may compress them.
+        before_adding: Takes parameters just before FSDP2 adds to their gradients.
 
     Attributes:
         ends_window: While it returns False, the reduction is put off.
@@ -65,6 +68,7 @@ class ReplicaHook:
         module: nn.Module,
         used: dict[str, Tensor],
         reduce: Callable[[dict[str, Tensor], bool], None],
+        before_adding: Callable[[list[Tensor]], None],
     ) -> None:
         self.ends_window: Callable[[], bool] = lambda: True
         self._used, self._is_put_off = used, False
@@ -76,6 +80,9 @@ class ReplicaHook:
         self._undo.callback(patches.restore)
         for state in fsdp.states(module):
             patches.wrap(state, fsdp.END_OF_BACKWARD, self._end_root)
+        for group in self._groups:
+            announce = partial(before_adding, fsdp.parameters_of(group))
+            patches.wrap(group, "post_backward", partial(_after, announce))
 
     def catch_up(self) -> None:
         """Average what was put off. A scaler may have unscaled it, so it enters no residual."""
@@ -116,6 +123,11 @@ class ReplicaHook:
                     self._reduce(self._used, True)
 
 
+def _after(first: Callable[[], None], original: Callable[..., Any], *args: Any) -> Any:
+    first()
+    return original(*args)
+
+
 class ShardedGradients:
     """Replaces this rank's shards of ``.grad`` with their mean over the replicas, in place."""
 
@@ -124,7 +136,9 @@ class ShardedGradients:
         compressor: Compressor,
         parameters: Mapping[str, Tensor],
         stand_ins: Mapping[str, Tensor],
+        around_commit: AroundCommit,
     ) -> None:
+        self._around_commit = around_commit
         self._compressor, self._transport = compressor, compressor.transport
         self._parameters, self._stand_ins = parameters, stand_ins
 
@@ -182,7 +196,7 @@ class ShardedGradients:
         try:
             for alike in buckets.values():
                 self._compressor.add(alike)
-            return self._compressor.finish()
+            return self._compressor.finish(around_commit=self._around_commit)
         finally:
             residuals.let_go_of_gradients()  # or `zero_grad` would free nothing
 

@@ -25,6 +25,13 @@ class Bucket(NamedTuple):
     parameters: Sequence[Tensor]
 
 
+class Copy(NamedTuple):
+    """What a rank kept for one parameter, flat, and whether its second moment had no seed yet."""
+
+    values: dict[Kind, Tensor]
+    is_unseeded: bool
+
+
 class Residuals:
     """Stores them flat for each group of buckets, so that a step runs no Python for each tensor.
 
@@ -101,6 +108,38 @@ class Residuals:
                 moment.masked_fill_(is_new, 0)
         self._seeds.clear()
 
+    def copy(self, groups: Sequence[BucketGroup], names: set[str]) -> dict[str, Copy]:
+        """What ``groups`` hold for ``names``, less the seeds that have yet to be settled."""
+        copies = {name: Copy({}, name in self._unseeded) for name in names}
+        for group in groups:
+            for kind in () if names.isdisjoint(group.layout.names) else KINDS:
+                if (array := getattr(group, kind)) is not None:
+                    parts = array.clone().split(group.layout.lengths)
+                    for name, part in zip(group.layout.names, parts, strict=True):
+                        if name in names:
+                            copies[name].values[kind] = part
+        for name, _, is_new in self._seeds:
+            if name in names:
+                copies[name].values["second_moment"].masked_fill_(is_new, 0)
+        return copies
+
+    def swap(self, copies: Mapping[str, Copy]) -> None:
+        """Exchange the values in force with those in ``copies``."""
+        for kind in KINDS:
+            for name, live in self.by_name(kind).items():
+                if name in copies and kind in copies[name].values:
+                    other = _shaped(copies[name].values[kind], self._parameters[name])
+                    held = live.clone()
+                    live.copy_(other)
+                    other.copy_(held)
+        self._unseeded |= {name for name, copy in copies.items() if copy.is_unseeded}
+
+    def make_relative(self, relative: Container[str]) -> None:
+        """Keep second moments for these parameters from now on, and for no others."""
+        self.park()
+        self._relative = relative
+        self.load({kind: self._parked[kind] for kind in KINDS})
+
     def by_name(self, kind: Kind) -> dict[str, Tensor]:
         """Views of one kind of value, each in its parameter's shape."""
         placed = {name: _shaped(flat, self._parameters[name]) for name, flat in self._placed(kind)}
@@ -132,22 +171,24 @@ class Residuals:
         They adopt the mean residual, which keeps the sum. A second moment only sets a threshold,
         so it travels as one byte: rounding down to a power of two offsets taking the largest.
         """
-        for _, residual, second_moment in self._all_groups():
-            for part in residual.split(_REDUCED_AT_ONCE):
-                self._transport.start_reduce(part.div_(self._transport.world_size)).wait()
-            for part in () if second_moment is None else second_moment.split(_REDUCED_AT_ONCE):
-                exponents = _to_exponents(part)
-                self._transport.start_reduce(exponents, dist.ReduceOp.MAX).wait()
-                part.copy_(_from_exponents(exponents))
+        for kind in KINDS:
+            arrays = [getattr(group, kind) for group in self._all_groups()]
+            parked = self._parked[kind]
+            for name in sorted(parked):
+                if parked[name].is_floating_point():  # exponents are shared already
+                    parked[name] = parked[name].clone(memory_format=torch.contiguous_format)
+                    arrays.append(parked[name].view(-1))
+            for array in arrays:
+                for part in () if array is None else array.split(_REDUCED_AT_ONCE):
+                    part.copy_(self._shared(kind, part.to(self._transport.device)))
 
     def copies(self, divisor: int) -> dict[str, dict[str, Tensor]]:
         """On the host: residuals over ``divisor``, and second moments as their exponents."""
         residuals, moments = (sorted(self.by_name(kind).items()) for kind in KINDS)
-        parked = self._parked["second_moment"]
         return {
             "residual": {name: each.to("cpu", copy=True).div_(divisor) for name, each in residuals},
             "second_moment": {
-                name: (each if name in parked else _to_exponents(each)).cpu()
+                name: (_to_exponents(each) if each.is_floating_point() else each).cpu()
                 for name, each in moments
             },
         }
@@ -165,17 +206,25 @@ class Residuals:
             for kind in KINDS
         }
 
-    def park(self) -> None:
-        """Dissolve the groups, so that the next buckets may form others."""
+    def park(self, device: str | None = None) -> None:
+        """Dissolve the groups, so that the next buckets may form others. ``device`` takes all."""
         # One kind at a time, so that only one is ever held twice.
         for kind in reversed(KINDS):
-            self._parked[kind] |= {
-                name: _shaped(flat.clone(), self._parameters[name])
+            parked = {name: each.to(device) for name, each in self._parked[kind].items()}
+            self._parked[kind] = parked | {
+                name: _shaped(flat.to(device, copy=True), self._parameters[name])
                 for name, flat in self._placed(kind)
             }
             for groups in self._groups.values():
                 groups[:] = [group._replace(second_moment=None) for group in groups]
         self._groups.clear()
+
+    def _shared(self, kind: Kind, part: Tensor) -> Tensor:
+        if kind == "residual":
+            self._transport.start_reduce(part.div_(self._transport.world_size)).wait()
+            return part
+        self._transport.start_reduce(exponents := _to_exponents(part), dist.ReduceOp.MAX).wait()
+        return _from_exponents(exponents)
 
     def _all_groups(self) -> list[BucketGroup]:
         return [group for groups in self._groups.values() for group in groups]
@@ -234,7 +283,7 @@ def _shaped(flat: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _to_exponents(values: Tensor) -> Tensor:
-    return (values.view(torch.int32) >> 23).to(torch.uint8)
+    return (values.float().view(torch.int32) >> 23).to(torch.uint8)
 
 
 def _from_exponents(exponents: Tensor) -> Tensor:

@@ -33,6 +33,11 @@ class Settings(NamedTuple):
         """Whether more than rounding errors may wait in the residual."""
         return not (isinstance(self.threshold, FixedThreshold) and self.threshold.threshold == 0)
 
+    @property
+    def is_lossless(self) -> bool:
+        """Whether all is sent as it is, so that the residual stays empty."""
+        return not self.holds_back and self.encoding == "float32"
+
     def describe(self) -> dict[str, str]:
         """Each setting as text that is equal on ranks that agree."""
         return describe(self._asdict())

@@ -1,34 +1,27 @@
 """The hook's state, which joins a ``Compressor`` to a model, its scaler and its optimizers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
 from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
 from lightning_efficient._sharding import named_parameters
-from lightning_efficient.compression.buckets import BackwardPass
+from lightning_efficient.compression import saving
+from lightning_efficient.compression.buffers import BufferBroadcast
 from lightning_efficient.compression.codec import Encoding
-from lightning_efficient.compression.compressor import Compressor, Outcome, Overflow
-from lightning_efficient.compression.discards import DiscardGuard, RepeatGuard
+from lightning_efficient.compression.compressor import Compressor
 from lightning_efficient.compression.kernels import KernelName
-from lightning_efficient.compression.optimizers import (
-    as_optimizers,
-    beta_changes,
-    relative_parameters,
-)
-from lightning_efficient.compression.override import StepOverride
-from lightning_efficient.compression.parameters import note_use, reducible
-from lightning_efficient.compression.replicas import ReplicaHook, ShardedGradients, hybrid_sharding
+from lightning_efficient.compression.optimizers import as_optimizers, relative_parameters
+from lightning_efficient.compression.parameters import reducible
+from lightning_efficient.compression.reduction import Reduction
+from lightning_efficient.compression.replicas import hybrid_sharding
 from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.saving import FORMAT_VERSION, checked_state, shapes_of
-from lightning_efficient.compression.settings import Momentum, check_settings
+from lightning_efficient.compression.settings import Momentum, Settings, check_settings
 from lightning_efficient.compression.shards import Shards, meet_all_ranks
 from lightning_efficient.compression.spikes import SpikeClip
 from lightning_efficient.compression.timing import Timekeeper
@@ -51,9 +44,9 @@ class CompressionState:
             minus the threshold), "bfloat16" or "float32". Rounding errors stay in the residual.
         warmup_steps: How many steps to send uncompressed first.
         residual_clip: Bound the residual to this many thresholds, dropping the excess.
-        scaler: The ``GradScaler`` in use, if any.
+        scaler: The ``GradScaler`` in use, if any. A step by one that was not given is refused.
         process_group: Defaults to the DDP model's.
-        optimizer: One or several, for the defaults that suit them. Adam trains far worse without.
+        optimizer: One or several, for the defaults that suit them. Any left out are found.
         momentum: "auto" adjusts the betas of Adam to the residual's delay, during each update
             only. "keep" never touches an optimizer.
         kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
@@ -62,13 +55,10 @@ class CompressionState:
         measure_link: Time a few all-reduces before training, to estimate what dense DDP would
             wait. False spares their bytes, and gives no estimate and no verdict.
         idle: For a single process or replica, which has no hook: only save again what was loaded.
+        may_discard: False promises a step for each finite gradient, which spares a copy.
 
     Attributes:
-        last_step: The ``Traffic`` of the latest clean step, or None before the first. Its bytes
-            include those of saves since the step before.
-        dense_bytes: What a dense all-reduce would have sent from this rank; compare ``sent_bytes``.
         checkpoint_bytes: The part of ``sent_bytes`` that saves have sent.
-        non_finite_parameters: The parameters that made the latest step non-finite on any rank.
         timing: The time of the ``latest`` step and the ``mean``, beside dense DDP's.
     """
 
@@ -89,6 +79,7 @@ class CompressionState:
         max_norm: float | None = None,
         measure_link: bool = True,
         idle: bool = False,
+        may_discard: bool = True,
     ) -> None:
         settings = check_settings(
             threshold,
@@ -101,85 +92,72 @@ class CompressionState:
             max_norm,
             measure_link,
         )
-        self._optimizers = as_optimizers(optimizer)
+        self._settings, optimizers = settings, as_optimizers(optimizer)
         context_of(model).require("Gradient compression")
         module, ddp = unwrap(model)
-        if scaler is not None and not hasattr(scaler, "get_scale"):
-            raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
-        if not (idle or (dist.is_available() and dist.is_initialized())):
-            raise RuntimeError(
-                "CompressionState needs a process group. Call "
-                "`torch.distributed.init_process_group` first, on every rank."
-                if dist.is_available()
-                else f"CompressionState needs `torch.distributed`, and torch {torch.__version__} "
-                "was built without it. Install a build that has it, or remove the compression."
-            )
-        if context_of(model).local_steps is not None:
-            raise ValueError(
-                "This model's updates are compressed, so no gradient is sent that gradient "
-                "compression could act on. Keep one of the two."
-            )
-        if getattr(ddp, "skip_all_reduce_unused_params", False):
-            raise ValueError(
-                "Gradient compression must see every bucket of a step, but DDP was given "
-                "`skip_all_reduce_unused_params=True`. Remove it: unused parameters send nothing."
-            )
-        self.scaler, self._context = scaler, context_of(model)
+        _refuse_set_up(model, scaler, idle=idle)
         sharding = None if idle else hybrid_sharding(model, process_group)
         if sharding is not None:
             process_group = sharding.replicate_group
         elif ddp is None and not idle:  # the module inside DDP
-            self._context.group = process_group or dist.group.WORLD
+            context_of(model).group = process_group or dist.group.WORLD
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
         parameters = {n.replace("_orig_mod.", ""): p for n, p in named_parameters(module).items()}
-        trainable = reducible(parameters, ddp)
-        trained = [parameter for parameter in trainable.values() if parameter.requires_grad]
-        own_size = len(trained), sum(parameter.nbytes for parameter in trained)
-        self._tensors, self._model_bytes = own_size if ddp is None else _private.reduced_size(ddp)
-        self._parameters = parameters
-
-        relative_names = relative_parameters(self._optimizers, trainable, settings)
-        is_mixed = 0 < len(relative_names) < len(trainable)
-        self.settings = settings if is_mixed else settings._replace(relative=bool(relative_names))
-        may_skip = ddp is None or ddp.find_unused_parameters or ddp.static_graph
-        self._spikes = SpikeClip(settings.max_norm, len(self._optimizers))
+        self._parameters, trainable = parameters, reducible(parameters, ddp)
+        self._spikes = SpikeClip(settings.max_norm, len(optimizers))
         self._shards = None if sharding is None else Shards(sharding, trainable)
-        everyone = None if sharding is None else meet_all_ranks(self.settings, trainable)
-        self._compressor = Compressor(
-            self.settings,
+        everyone = None if sharding is None else meet_all_ranks(settings, trainable)
+        self._compressor = compressor = Compressor(
+            settings,
             trainable if self._shards is None else self._shards.stand_ins,
-            relative_names,
-            None if idle else process_group or self._context.group,
-            has_unused=may_skip,
+            relative_parameters(optimizers, trainable, settings),
+            None if idle else process_group or context_of(model).group,
+            has_unused=ddp is None or ddp.find_unused_parameters or ddp.static_graph,
             spikes=self._spikes,
             shard_group=None if sharding is None else sharding.shard_group,
         )
-        self._everyone = everyone or self._compressor.transport
-        transports = self._compressor.transport, self._everyone
-        self.timing = Timekeeper(_DECLARED_AS, *transports, trainable.values())
+        self._everyone = everyone or compressor.transport
+        self.timing = Timekeeper(
+            _DECLARED_AS, compressor.transport, self._everyone, trainable.values()
+        )
         if settings.measure_link:
             self.timing.measure_link()
+        self.checkpoint_bytes = 0
+        self._last_weights: saving.Fingerprints | None = None
+        scaler = scaler or _private.stock_scaler(model)
+        self._reduction = reduction = Reduction(
+            model, trainable, self._shards, settings, compressor, self.timing, scaler
+        )
+        self._buffers: BufferBroadcast | None = None
+        if idle:
+            reduction.remove()
+            return
+        self.watch(optimizers)
+        if may_discard and not settings.is_lossless:
+            reduction.discards.start()
+        if ddp is not None:
+            self._buffers = BufferBroadcast(ddp, compressor.transport, reduction.meter)
+        reduction.context.declare_memory(_DECLARED_AS, self._footprint)
 
-        self.last_step: Traffic | None = None
-        self.non_finite_parameters: list[str] = []
-        self.dense_bytes = self.checkpoint_bytes = self._seen_tensors = 0
-        self._reported_bytes = 0  # those of all steps so far, without the saves since a clean one
-        self._has_overflowed = False
-        self._backward: BackwardPass | None = None
-        self._guard: DiscardGuard | None = None
-        self._used: dict[str, Tensor] | None = {} if may_skip else None
-        self._handles = [] if self._used is None else note_use(trainable, self._used)
-        self._betas = StepOverride(partial(beta_changes, density=self._delayed_density))
-        self._repeats = RepeatGuard() if settings.holds_back and not idle else None
-        self.watch(self._optimizers)
-        self._passes = 0
-        self._replicas: ReplicaHook | None = None
-        if self._shards is not None and self._used is not None:
-            self._gradients = ShardedGradients(self._compressor, trainable, self._shards.stand_ins)
-            self._replicas = ReplicaHook(module, self._used, self._reduce_shards)
-            self.timing.watch_backward(module, trained)
-        if not idle:
-            self._context.declare_memory(_DECLARED_AS, self._footprint)
+    @property
+    def settings(self) -> Settings:
+        """The arguments, with ``relative`` as the optimizers have decided it."""
+        return self._settings._replace(relative=self._compressor.is_relative)
+
+    @property
+    def last_step(self) -> Traffic | None:
+        """Of the latest clean step, with the bytes of saves and buffers since the one before."""
+        return self._reduction.meter.last_step
+
+    @property
+    def dense_bytes(self) -> int:
+        """What dense DDP would have sent from this rank; compare ``sent_bytes``."""
+        return self._reduction.meter.dense_bytes
+
+    @property
+    def non_finite_parameters(self) -> list[str]:
+        """The parameters that made the latest step non-finite on any rank."""
+        return self._reduction.non_finite_parameters
 
     @property
     def steps(self) -> int:
@@ -188,7 +166,7 @@ class CompressionState:
 
     @property
     def sent_bytes(self) -> int:
-        """What this rank has sent, with headers, warm-up, skipped steps and saves."""
+        """What this rank has sent, with headers, buffers, warm-up, skipped steps and saves."""
         return self._compressor.transport.sent_bytes
 
     @property
@@ -199,12 +177,12 @@ class CompressionState:
     @property
     def has_adjusted_betas(self) -> bool:
         """Whether ``momentum="auto"`` has changed any update."""
-        return bool(self._betas.adjusted)
+        return self._reduction.optimizers.has_adjusted_betas
 
     @property
     def has_overflowed(self) -> bool:
         """Whether the latest backward pass was not finite on some rank."""
-        return self._has_overflowed
+        return self._reduction.has_overflowed
 
     @property
     def is_shared(self) -> bool:
@@ -214,10 +192,12 @@ class CompressionState:
 
     def residual_norm(self) -> float:
         """The Euclidean norm of this rank's residual."""
+        self._reduction.discards.settle()
         return self._compressor.residuals.norm()
 
     def residuals(self) -> dict[str, Tensor]:
         """This rank's unsent gradient, or its shard, by name. These are views: only read them."""
+        self._reduction.discards.settle()
         residuals = self._compressor.residuals.by_name("residual")
         return residuals if self._shards is None else self._shards.unpadded(residuals)
 
@@ -227,11 +207,7 @@ class CompressionState:
 
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
         """Follow optimizers that have replaced the first ones, as for ``momentum="auto"``."""
-        for optimizer in optimizers:
-            if self._repeats is not None:
-                self._repeats.watch(optimizer)
-            if self.settings.momentum == "auto":
-                self._betas.watch(optimizer)
+        self._reduction.optimizers.follow(optimizers, choose=False)
 
     def follow_clipping(self, optimizer: int, limit: float, *, by_value: bool) -> None:
         """Learn how the optimizer of this index clips, unless ``max_norm`` has said so."""
@@ -239,45 +215,35 @@ class CompressionState:
 
     def follow_windows(self, ends_window: Callable[[], bool]) -> None:
         """Reduce a sharded model only when this says so, for a loop that sets no flag of FSDP2."""
-        if self._replicas is not None:
-            self._replicas.ends_window = ends_window
+        if self._reduction.replicas is not None:
+            self._reduction.replicas.ends_window = ends_window
 
     def close_window(self) -> None:
         """Average what was put off for a last backward pass that never reached the model."""
-        if self._replicas is not None:
-            self._replicas.catch_up()
+        if self._reduction.replicas is not None:
+            self._reduction.replicas.catch_up()
 
-    def guard_discards(self) -> DiscardGuard:
-        """From now on, report reduced gradients that no optimizer applies."""
-        self._guard = self._guard or DiscardGuard(self._optimizers)
-        return self._guard
+    def synchronize_buffers(self) -> None:
+        """Send batch norm's statistics, for an evaluation that bypasses DDP. Call on all ranks."""
+        if self._buffers is not None:
+            self._buffers.catch_up()
 
     def detach(self) -> None:
-        """Let go of the parameters and the optimizers, once the model is no longer trained."""
-        guards = self._guard, self._repeats
-        for hooks in (self._betas, *guards, self._replicas, self.timing, *self._handles):
-            if hooks is not None:
-                hooks.remove()
-        self._context.overflow_sources = ()
-        self._context.declare_memory(_DECLARED_AS, None)
+        """Take off the hooks and move the state to the host, once the model is not trained."""
+        self._reduction.remove()
+        self._reduction.context.declare_memory(_DECLARED_AS, None)
+        if self._buffers is not None:
+            self._buffers.remove()
 
-    @torch.no_grad()
+    def end_run(self) -> None:
+        """Detach, and remember the weights to which the residual belongs, for ``take_over``."""
+        self.detach()
+        trained = self._compressor.residuals.names() or self._parameters
+        self._last_weights = saving.fingerprints({n: self._parameters[n] for n in trained})
+
     def reduce(self, bucket: _private.GradBucket) -> torch.futures.Future[Tensor]:
         """Take a bucket from DDP. All results are ready once the step's last has been taken."""
-        backward, self._backward = self._backward or self._begin(), None  # None, if this raises
-        # With `static_graph`, each bucket of the first step has index 0, and none is the last.
-        if self.last_step is None:
-            self._seen_tensors += len(bucket.parameters())
-        is_last = bucket.is_last() or self._seen_tensors == self._tensors
-        with self._compressor.transport.stopwatch.working():
-            future = backward.add(bucket, is_last)
-            outcome = backward.finish() if is_last else None
-        if outcome is None:
-            self._backward = backward
-        else:
-            self._record(outcome, backward.dense_bytes)
-            backward.complete()
-        return future
+        return self._reduction.reduce(bucket)
 
     def all_ranks_call(self) -> bool:
         """Whether ``state_dict`` can synchronize, when the others might not call it."""
@@ -293,81 +259,56 @@ class CompressionState:
             synchronize: False communicates nothing, for use when other ranks may be gone. The
                 result then lacks their residuals.
         """
-        if synchronize:
-            before = self.sent_bytes
-            self._compressor.share()
-            self.checkpoint_bytes += self.sent_bytes - before
-        held = self._compressor.state_dict()
+        with self._reduction.discards.without_unapplied():
+            if synchronize:
+                before = self.sent_bytes
+                self._compressor.share()
+                self.checkpoint_bytes += self.sent_bytes - before
+            held, spikes = self._compressor.state_dict(), self._spikes.state_dict()
         return {
-            "version": FORMAT_VERSION,
-            "shapes": shapes_of(self._parameters),
-            "spikes": self._spikes.state_dict(),
+            "version": saving.FORMAT_VERSION,
+            "shapes": saving.shapes_of(self._parameters),
+            "spikes": spikes,
             **(self._shards.joined(held, synchronize=synchronize) if self._shards else held),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from ``state``, which any number of ranks may have saved."""
-        state = checked_state(state, self._parameters)
+        state = saving.checked_state(state, self._parameters)
+        self._reduction.discards.take_back_unapplied()
         self._compressor.load_state_dict(self._shards.own_part(state) if self._shards else state)
         self._spikes.load_state_dict(state["spikes"])
 
     def take_over(self, earlier: "CompressionState") -> None:
-        """Continue from an earlier run's state, if its parameters were the same."""
-        if shapes_of(earlier._parameters) == shapes_of(self._parameters):
+        """Continue an earlier run, if the weights are as it left them. Call this on all ranks."""
+        then = earlier._last_weights
+        now = saving.fingerprints({n: p for n, p in self._parameters.items() if n in (then or ())})
+        if not self._everyone.uncounted().any([now != then]).item():
             self.load_state_dict(earlier.state_dict())
 
     def _footprint(self) -> Footprint:
-        is_compressing = self.steps > self.settings.warmup_steps
-        density = self.last_step.density if self.last_step and is_compressing else 0.0
-        footprint = self._compressor.footprint(density)
-        if self._shards is not None:  # which are compressed once the activations are gone
-            return footprint._replace(in_backward=0)
-        if self._passes >= 2 or self.steps + 1 < self.settings.warmup_steps:
-            return footprint
-        # DDP rebuilds its buckets for the second step. Until the residuals have moved over, one
-        # kind at a time, they hold on to the old buckets.
-        return footprint._replace(at_start=2 * self._model_bytes)
+        buffers = Footprint() if self._buffers is None else self._buffers.footprint()
+        return Footprint(*map(sum, zip(self._reduction.footprint(), buffers, strict=True)))
 
-    def _begin(self) -> BackwardPass:
-        self._passes += 1
-        self._seen_tensors, self._bytes_at_begin = 0, self.sent_bytes
-        self._compressor.begin(self._loss_scale(), self._used)
-        is_warmup = self.steps < self.settings.warmup_steps
-        return BackwardPass(self._compressor, self._model_bytes, is_warmup=is_warmup)
 
-    def _reduce_shards(self, used: dict[str, Tensor], may_compress: bool) -> None:
-        self._bytes_at_begin = self.sent_bytes
-        is_dense = not may_compress or self.steps < self.settings.warmup_steps
-        if reduced := self._gradients.reduce(used, None if is_dense else self._loss_scale()):
-            self._record(*reduced)
-
-    def _loss_scale(self) -> Tensor | float:
-        scaler = self.scaler or self._context.scaler
-        if isinstance(scaler, GradScaler):  # whose `get_scale` would wait for the device
-            device = self._compressor.transport.device
-            return scaler.scale(torch.ones((), dtype=torch.float32, device=device))
-        return 1.0 if scaler is None else float(scaler.get_scale())
-
-    def _record(self, outcome: Outcome | Overflow, dense_bytes: int) -> None:
-        self.dense_bytes += dense_bytes
-        self._has_overflowed = isinstance(outcome, Overflow)
-        is_warmup = self.steps <= self.settings.warmup_steps
-        self.timing.end_lap(0 if self._has_overflowed else 1, dense_bytes, is_warmup=is_warmup)
-        if isinstance(outcome, Overflow):
-            self.non_finite_parameters = [*outcome.parameters]
-            self._reported_bytes += self.sent_bytes - self._bytes_at_begin
-        else:
-            self.last_step = Traffic(*outcome, self.sent_bytes - self._reported_bytes, dense_bytes)
-            self.non_finite_parameters, self._reported_bytes = [], self.sent_bytes
-        self._context.overflow_sources = self.non_finite_parameters
-        if self._guard is not None and self._has_overflowed:
-            self._guard.forget()
-        elif self._guard is not None and self.last_step and self.last_step.threshold:
-            used = None if self._used is None else set(map(id, self._used.values()))
-            self._guard.reduced(lambda parameter: used is None or id(parameter) in used)
-        if self._used is not None:
-            self._used.clear()
-
-    def _delayed_density(self) -> float:
-        """The latest density, or 1 where nothing is held back."""
-        return self.last_step.density if self.last_step and self.last_step.threshold else 1.0
+def _refuse_set_up(model: nn.Module, scaler: object, *, idle: bool) -> None:
+    if scaler is not None and not hasattr(scaler, "get_scale"):
+        raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
+    if not (idle or (dist.is_available() and dist.is_initialized())):
+        raise RuntimeError(
+            "CompressionState needs a process group. Call "
+            "`torch.distributed.init_process_group` first, on every rank."
+            if dist.is_available()
+            else f"CompressionState needs `torch.distributed`, and torch {torch.__version__} "
+            "was built without it. Install a build that has it, or remove the compression."
+        )
+    if context_of(model).local_steps is not None:
+        raise ValueError(
+            "This model's updates are compressed, so no gradient is sent that gradient "
+            "compression could act on. Keep one of the two."
+        )
+    if getattr(unwrap(model).ddp, "skip_all_reduce_unused_params", False):
+        raise ValueError(
+            "Gradient compression must see every bucket of a step, but DDP was given "
+            "`skip_all_reduce_unused_params=True`. Remove it: unused parameters send nothing."
+        )

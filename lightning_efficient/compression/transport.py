@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -36,7 +37,6 @@ class Transport:
         self.stopwatch = stopwatch or Stopwatch(clock_of(device))
         self.rank, self.world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.is_peer: Array = np.arange(self.world_size) != self.rank
-        self.peers = to_device(self.is_peer.nonzero()[0], device)
         self._sent_bytes = self._last_call = 0
         self._run_id = uuid.uuid4().hex  # the first rank's, after the handshake
 
@@ -44,6 +44,19 @@ class Transport:
     def sent_bytes(self) -> int:
         """The bytes sent since the handshake."""
         return self._sent_bytes
+
+    @cached_property
+    def peers(self) -> Tensor:
+        """The other ranks' numbers, on the device."""
+        return to_device(self.is_peer.nonzero()[0], self.device)
+
+    def let_go(self) -> None:
+        """Hold nothing on the device."""
+        vars(self).pop("peers", None)
+
+    def count(self, sent_bytes: int) -> None:
+        """Add what has been sent to the same ranks by other means."""
+        self._sent_bytes += sent_bytes
 
     def uncounted(self) -> "Transport":
         """The same ranks, for traffic that is no part of training."""
@@ -86,7 +99,10 @@ class Transport:
     def table(self, numbers: ArrayLike) -> Array:
         """Row i holds the numbers of rank i. Sums over it round alike on all ranks."""
         rows = np.tile(np.asarray(numbers, np.float64), (self.world_size, 1))
-        return self.swap_rows(torch.from_numpy(rows)).cpu().numpy() if len(rows) > 1 else rows
+        if len(rows) == 1:
+            return rows
+        bits = self.swap_rows(torch.from_numpy(rows.view(np.int64)))  # MPS has no float64
+        return bits.cpu().numpy().view(np.float64)
 
     def start_swap(self, data: Tensor, outgoing: Array, incoming: Array) -> tuple[Tensor, Any]:
         """Start sending each rank its part of ``data``. Returns what will arrive, and the work."""
@@ -182,7 +198,7 @@ class Transfer:
         rests = np.maximum(outgoing - self._head, 0)
         if not self._is_scatter:
             data = self._words[self._head : self._head + int(rests.max())]
-            data = data.expand(int(np.count_nonzero(rests)), -1).flatten()
+            data = data.expand(int((rests > 0).sum()), -1).flatten()
         elif self._head:
             cuts = np.stack([outgoing - rests, rests], axis=1).flatten()
             data = torch.cat(self._words[: int(cuts.sum())].split(cuts.tolist())[1::2])

@@ -1,5 +1,6 @@
 """The Lightning callback that registers the hook, saves its state and logs it."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import asdict
@@ -31,6 +32,14 @@ from lightning_efficient.trainer import _private, reporting, run
 from lightning_efficient.trainer.namespaces import Callback, Charts, rank_zero_info, rank_zero_warn
 
 _MIB = 2**20
+_AFTER_BACKWARD = (
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+)
+_ALWAYS_STEP = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_efficient"}
 
 
 class GradientCompression(Callback):
@@ -136,34 +145,30 @@ class GradientCompression(Callback):
         _refuse_other_hook(trainer)
         earlier = self.state if self._module and self._module() is pl_module else None
         state = CompressionState(
-            pl_module, **self._settings._asdict(), optimizer=trainer.optimizers
+            pl_module,
+            **self._settings._asdict(),
+            optimizer=trainer.optimizers,
+            may_discard=_may_discard(trainer),
         )
         if isinstance(ddp, DistributedDataParallel):
             register(ddp, state)
         elif pl_module.automatic_optimization:  # Lightning holds back only DDP's reductions
             state.follow_windows(partial(_private.ends_window, trainer))
         self.state, self._module, self._hooked = state, weakref.ref(pl_module), True
+        self._earlier = earlier
         if self._saved:
             self.load_state_dict(self._saved)
-        elif trainer.strategy.restore_checkpoint_after_setup:  # whether it will is not yet known
-            self._earlier = earlier
-        elif earlier and trainer.ckpt_path is None:
-            state.take_over(earlier)  # a second fit continues the first
-        if not pl_module.automatic_optimization:
-            state.guard_discards()
         if limit := trainer.gradient_clip_val:
             state.follow_clipping(0, limit, by_value=trainer.gradient_clip_algorithm == "value")
         self._patches.wrap(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        earlier, self._earlier = self._earlier, None
-        if self.state and earlier and trainer.ckpt_path is None:
-            self.state.take_over(earlier)
         reporting.begin_fit(trainer, self)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        self._continue_earlier_fit(trainer)
         # On every batch, because callbacks such as the learning-rate finder replace optimizers.
         if self.state is not None:
             self.state.watch(trainer.optimizers)
@@ -171,12 +176,8 @@ class GradientCompression(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        if self.state is None:
-            return
-        if pl_module.automatic_optimization:
+        if self.state is not None and pl_module.automatic_optimization:
             self.state.close_window()
-        else:  # a scaler may yet skip this step, which is no fault of the user's
-            self.state.guard_discards().stepped(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -196,6 +197,13 @@ class GradientCompression(Callback):
         # Of the latest clean step, so that a skip draws no spike.
         report_traffic(trainer, self.state.last_step, self.state)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # In the middle of a window DDP broadcasts nothing, and hooks may call the bare module.
+        if self.state is not None:
+            self.state.synchronize_buffers()
+
+    on_train_epoch_end = on_validation_start
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.state is not None and self.state.sent_bytes:
             reporting.report_text(trainer, "compression/summary", self.state.summary())
@@ -213,6 +221,8 @@ class GradientCompression(Callback):
         synchronize = run.all_ranks_are_saving(self._trainer) and (
             self._hooked or self.state.all_ranks_call()
         )
+        if synchronize:
+            self._continue_earlier_fit(self._trainer)
         if not (synchronize or self.state.is_shared):
             rank_zero_warn(
                 "This checkpoint is written without the other ranks, after an interruption or by "
@@ -225,7 +235,7 @@ class GradientCompression(Callback):
         check_format(OWNER, state_dict, FORMAT_VERSION)
         if self._hooked and self.state is not None:
             self.state.load_state_dict(state_dict)
-            self._saved = {}
+            self._saved, self._earlier = {}, None
         else:  # Lightning loads callbacks before it builds the DDP model
             self._saved = state_dict
 
@@ -246,9 +256,16 @@ class GradientCompression(Callback):
     def _figures(self, trainer: Trainer) -> dict[str, float]:
         return traffic_figures(self.state)
 
+    def _continue_earlier_fit(self, trainer: Trainer) -> None:
+        """As late as possible, because any hook before may reset the weights."""
+        earlier, self._earlier = self._earlier, None
+        if self.state and earlier and trainer.ckpt_path is None:
+            self.state.take_over(earlier)
+
     def _unhook(self) -> None:
-        if self.state is not None:
-            self.state.detach()
+        if self.state is not None and self._hooked:
+            self.state.end_run()
+            self.state = self._earlier or self.state  # after a fit without a batch
         self._patches.restore()
         self._hooked, self._earlier = False, None
 
@@ -301,6 +318,16 @@ def traffic_figures(source: CompressionState | UpdateHandle | None) -> dict[str,
 
 def _known_times(timing: Timing) -> dict[str, float]:
     return {name: ms for name, ms in asdict(timing).items() if ms is not None}
+
+
+def _may_discard(trainer: Trainer) -> bool:
+    """Whether code of the user's runs between a backward pass and its step."""
+    module = trainer.lightning_module
+    owners = module, trainer.precision_plugin, *trainer.callbacks  # type: ignore[attr-defined]
+    hooks = (getattr(owner, name, None) for owner in owners for name in _AFTER_BACKWARD)
+    sources = (getattr(inspect.unwrap(hook), "__module__", "") for hook in hooks if hook)
+    packages = {str(source).partition(".")[0] for source in sources}
+    return not (module.automatic_optimization and packages <= _ALWAYS_STEP)
 
 
 def _clear_unoptimized_gradients(trainer: Trainer) -> None:

@@ -1,6 +1,7 @@
 """``GradientCompression`` in a real Trainer."""
 
 import copy
+import gc
 import logging
 import os
 import pickle
@@ -24,6 +25,7 @@ from lightning_efficient import (
 )
 from tests.compression.probe import Probe, assert_replicated, mean
 from tests.ranks import Ranks
+from tests.simulated_device import make_simulated_trainer
 from tests.trainers import MemoryLogger, loader, make_trainer
 
 
@@ -250,6 +252,81 @@ def test_the_optimizer_decides_between_relative_and_absolute(ranks):
     assert ranks(2).run(chosen_relative, torch.optim.SGD) == [False, False]
 
 
+class Resets(Descent):
+    resets = False
+
+    def on_train_start(self):
+        for weight in self.probe.weights if self.resets else ():
+            weight.data.zero_()
+
+
+def fit_after_a_reset():
+    model, compression = Resets(), GradientCompression()
+    fit(model, range(5), compression)
+    first, model.resets = model.probe.tied.detach().clone(), True
+    fit(model, range(5), compression)
+    assert torch.equal(model.probe.tied, first)
+
+
+def test_a_second_fit_after_a_reset_repeats_the_first(ranks):
+    ranks(2).run(fit_after_a_reset)
+
+
+def on_the_device():
+    """Without parameters and gradients: leaving this device makes new ones, unlike leaving CUDA."""
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    weights = {id(t) for each in tensors if type(each) is nn.Parameter for t in (each, each.grad)}
+    return sum(each.nbytes for each in tensors if not each.is_cpu and id(each) not in weights)
+
+
+def leave_the_device():
+    model, compression, before = Descent(torch.optim.AdamW), GradientCompression(), on_the_device()
+    model.register_buffer("table", torch.ones(1000))
+    del model.probe.tied  # moving to this device unties it
+    trainer = make_simulated_trainer(callbacks=[compression])
+    trainer.fit(model, loader([0, 1, 2]))
+    trainer.optimizers[0].state.clear()
+    assert on_the_device() == before
+    own = compression.state.residuals()["probe.weights.0"].clone()
+    torch.testing.assert_close(compression.state_dict()["residual"]["probe.weights.0"], mean(own))
+    assert own.any()
+
+
+def test_nothing_stays_on_the_device_after_fit(simulated):
+    simulated(2).run(leave_the_device)
+
+
+class DropsAGradient(L.Callback):
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        if trainer.global_step == 2:
+            optimizer.zero_grad()
+
+
+def drop_in_a_hook():
+    model, expected = Descent(torch.optim.AdamW), Descent(torch.optim.AdamW)
+    fit(model, range(6), DropsAGradient(), GradientCompression())
+    fit(expected, [0, 1, 3, 4, 5], GradientCompression())
+    assert all(map(torch.equal, model.parameters(), expected.parameters()))
+
+
+def test_a_gradient_that_a_hook_clears_leaves_no_trace(ranks):
+    ranks(2).run(drop_in_a_hook)
+
+
+def resume_with_a_frozen_layer(path, earlier):
+    model, compression = Descent(), GradientCompression()
+    model.teacher, model.strict_loading = nn.Linear(2, 2).requires_grad_(False), False
+    fit(model, range(6), compression, ckpt_path=path, max_epochs=2)
+    assert_conserved(model, compression, earlier + mean(model.given(range(6))))
+
+
+@pytest.mark.filterwarnings("ignore:Found keys that are in the model")
+def test_resume_after_a_frozen_layer_was_added(ranks, tmp_path):
+    earlier = ranks(2).run(first_epoch, tmp_path / "first.ckpt", True)[0]
+    ranks(2).run(resume_with_a_frozen_layer, tmp_path / "first.ckpt", earlier)
+
+
 class Adversaries(Descent):
     def __init__(self, toggle):
         super().__init__()
@@ -274,20 +351,19 @@ class Adversaries(Descent):
         rivals.step()
 
 
-def two_optimizers():
-    model, compression = Adversaries(toggle=True), GradientCompression()
+def two_optimizers(toggle):
+    model, compression = Adversaries(toggle), GradientCompression()
     ddp = {"find_unused_parameters": True, "bucket_cap_mb": 0.002}
     fit(model, range(8), compression, ddp=ddp, plugins=LossScalingPrecision(init_scale=4))
     expected = mean(model.given(range(8)))
     assert_conserved(model, compression, expected)
     residual = compression.state_dict()["residual"]["rival.tied"]
     torch.testing.assert_close(residual - model.rival.tied.detach(), expected)
-    with pytest.raises(RuntimeError, match=r"optimizer 1 were cleared.*toggle_optimizer"):
-        fit(Adversaries(toggle=False), range(8), GradientCompression(), ddp=ddp)
 
 
-def test_several_optimizers(ranks):
-    ranks(2).run(two_optimizers)
+@pytest.mark.parametrize("toggle", [True, False])
+def test_several_optimizers(ranks, toggle):
+    ranks(2).run(two_optimizers, toggle)
 
 
 class FreezesAtFirst(L.Callback):

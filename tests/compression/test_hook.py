@@ -215,34 +215,6 @@ def test_the_group_need_not_be_the_world(ranks):
     ranks(5).run(on_two_subgroups)
 
 
-def misuse_of_the_function():
-    model = Probe()
-    optimizers = [torch.optim.SGD(part, lr=1) for part in (model.weights[:1], model.weights[1:])]
-    with pytest.raises(ValueError, match="needs the model that DDP wraps"):
-        compress_gradients(model, optimizers)
-    compress_gradients(ddp := DistributedDataParallel(model), optimizers)
-    ddp(model.draw(0, 0)).backward()
-    optimizers[0].step()
-    model.zero_grad()
-    with pytest.raises(RuntimeError, match=r"optimizer 1 were cleared.*requires_grad_"):
-        ddp(model.draw(0, 0)).backward()
-
-
-def test_a_plain_loop_is_told_of_a_bare_module_and_of_dropped_gradients(ranks):
-    ranks(2).run(misuse_of_the_function)
-
-
-def uneven_inputs():
-    experiment = Experiment(Probe([(20_000,)] * 6), threshold=TARGET)
-    with experiment.ddp.join():
-        experiment.run(range(23 + 3 * experiment.rank))
-    assert experiment.state.steps == 26
-
-
-def test_a_rank_that_has_joined_keeps_in_step(ranks):
-    ranks(2).run(uneven_inputs)
-
-
 def with_an_ignored_parameter():
     model = Probe([(5,), (1024 + dist.get_rank(),), (4000,)])
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["weights.1"])
@@ -411,8 +383,11 @@ def test_resume_is_exact_and_loses_nothing_on_other_ranks(ranks, world_size, oth
 
 
 def refusals():
-    state = Experiment().state
-    saved = state.state_dict()
+    experiment = Experiment()
+    experiment.run([0])
+    state, saved = experiment.state, experiment.state.state_dict()
+    with pytest.raises(ValueError, match="needs the model that DDP wraps"):
+        compress_gradients(Probe())
     with pytest.raises(ValueError, match=r"another model.*'tied' is \[40, 30\] there and \[3\]"):
         Experiment(Probe([(3,)])).state.load_state_dict(saved)
     with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):

@@ -146,7 +146,10 @@ def test_adam_and_sgd_each_get_their_own_threshold(ranks, world_size):
 
 
 def save_during_an_update():
-    _, (optimizer,), _, _ = train(optim.AdamW)
+    model = Probe()
+    ddp, optimizer = DistributedDataParallel(model), optim.AdamW(model.parameters())
+    compress_gradients(ddp, optimizer)
+    ddp(model.draw(0, 0)).backward()
     seen = []
 
     def as_a_signal_would(*_):

@@ -55,6 +55,8 @@ def damaged_states():
                 for key in path[:-1]:
                     parent = parent[key]
                 if isinstance(damage, str):
+                    if path == ("shapes", "frozen"):  # as if that layer were added since
+                        continue
                     del parent[path[-1]]
                 else:
                     parent[path[-1]] = damage

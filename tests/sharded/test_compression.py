@@ -300,11 +300,15 @@ def discard(shape):
     memory = weakref.ref(experiment.model.layers[0].weight.grad.to_local().untyped_storage())
     experiment.model.zero_grad()
     assert memory() is None
-    with pytest.warns(UserWarning, match="cleared without a step"):
-        experiment.backward(1)
+    experiment.apply(experiment.backward(1))
+    experiment.backward(2)
+    experiment.model.zero_grad(set_to_none=False)
+    experiment.apply(experiment.backward(3))
+    experiment.assert_conserved()
+    assert experiment.state.steps == 2
 
 
-def test_cleared_gradients_are_freed_and_reported(ranks):
+def test_cleared_gradients_are_freed_and_taken_back(ranks):
     run(ranks, HYBRID, discard)
 
 
