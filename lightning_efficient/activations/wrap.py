@@ -38,6 +38,10 @@ TURN_OFF_OWN_CHECKPOINTS = (
 )
 
 
+class _NotTraced(Exception):
+    """After a graph break, torch's checkpoint would run a block twice without rewinding it."""
+
+
 class CheckpointedForward:
     """Stands in for a module's ``forward``.
 
@@ -132,10 +136,22 @@ class CheckpointedForward:
         if not torch.compiler.is_compiling():
             return self._checkpoint(args, kwargs)
         if self._stateless and all(map(_is_immutable, (*args, *kwargs.values()))):
-            # The compiler understands torch's own function, which is exact for such a call.
-            forward = functools.partial(self._forward, **kwargs)
-            return checkpoint(forward, *args, use_reentrant=False)
+            return self._checkpoint_compiled(args, kwargs)
         return self._checkpoint_uncompiled(args, kwargs)
+
+    def _checkpoint_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The compiler understands torch's own function, which is exact for what it traces."""
+        try:
+            forward = functools.partial(self._traced_forward, **kwargs)
+            return checkpoint(forward, *args, use_reentrant=False)
+        except _NotTraced:
+            pass  # leaving the handler frees the frames that hold torch's hooks
+        return self._checkpoint_uncompiled(args, kwargs)
+
+    def _traced_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            raise _NotTraced
+        return self._forward(*args, **kwargs)
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._shadowed is not None:

@@ -7,6 +7,7 @@ import gc
 import inspect
 import pickle
 import pstats
+import random
 import weakref
 
 import pytest
@@ -160,6 +161,37 @@ def test_torch_compile(stateful, backend):
     if (backend, stateful) == ("eager", False) and torch.__version__ < "2.13":
         pytest.xfail("on torch 2.9 this debugging backend is exact, but recomputes nothing")
     assert count_products(wrapped) > count_products(model)
+
+
+class Counting(Block):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x * self.calls)
+
+
+class Breaking(Block):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x * random.random())
+
+
+@pytest.mark.parametrize("kind", [Counting, Breaking])
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_a_block_that_the_compiler_cannot_trace_is_rewound_and_the_next_is_compiled(kind):
+    torch.compiler.reset()
+    kinds, graphs = iter([kind, Block]), []
+    model = Stack(lambda: next(kinds)(), depth=2)
+    checkpoint_modules(wrapped := copy.deepcopy(model), "blocks.*")
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    wrapped.compile(backend=backend)
+    torch.testing.assert_close(outcome(wrapped, squared_output), outcome(model, squared_output))
+    assert any("checkpoint" in code for code in graphs)
 
 
 def count_products(model):
