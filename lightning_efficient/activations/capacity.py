@@ -50,6 +50,7 @@ class Capacity:
         of_step = bytes_on(device, [gradients, gathered, fsdp.held_gradients(model)])
         known = self._weights() + of_step + sum(each.existing for each in footprints.values())
         self._others: dict[str, int] = {}
+        self._out_of_reach = 0
         if device.type == "cpu":
             self.total = total or known + available_on_host() // (local_ranks or _local_ranks())
             return
@@ -66,7 +67,8 @@ class Capacity:
             **{name: each.lasting for name, each in footprints.items()},
             "The batch, and a rehearsal's two copies": 3 * bytes_on(self._device, [batch]),
             **self._others,
-            MARGIN: int(margin * self.total),
+            "The driver and other processes": self._out_of_reach,
+            MARGIN: int(margin * (self.total - self._out_of_reach)),
         }
         return {name: size for name, size in parts.items() if size}
 
@@ -90,7 +92,7 @@ class Capacity:
         usable = free + backend.memory_reserved(self._device)
         if hasattr(backend, "get_per_process_memory_fraction"):
             usable = min(usable, int(total * backend.get_per_process_memory_fraction(self._device)))
-        self._others["The driver and other processes"] = total - usable
+        self._out_of_reach = total - usable
         return int(total)
 
 

@@ -1,6 +1,8 @@
 """``memory_budget="auto"`` and ``device_memory``: everything together stays within the total."""
 
+import gc
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +13,9 @@ import lightning_efficient as le
 from benchmarks.activation_referee import peak_bytes
 from lightning_efficient.activations import capacity
 from lightning_efficient.activations.optimizers import bytes_on, optimizer_footprint
-from tests.activations.models import Block, Stack, Task, fit, random_batches
+from tests.activations.models import WIDTH, Block, Stack, Task, fit, random_batches
 from tests.activations.profiled import Heavy, heavy_batches, run_peak
+from tests.simulated_device import DEVICE
 
 MIB, GIB, CPU = 2**20, 2**30, torch.device("cpu")
 WEIGHTS = sum(parameter.nbytes for parameter in Heavy().parameters())
@@ -169,15 +172,37 @@ def test_bad_totals(settings, message):
         le.ActivationCheckpointing(**settings)
 
 
-@pytest.mark.gpu
-def test_auto_keeps_within_what_cuda_allows_the_process():
-    task = Task(Stack(lambda: Block(nn.GELU(), width=1024), depth=12))
-    callback = le.ActivationCheckpointing(memory_budget="auto")
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(4 * GIB / torch.cuda.mem_get_info()[1])
+def plan_on_a_twentieth_of_a_card():
+    card = {
+        "mem_get_info": lambda device: (79 * GIB, 80 * GIB),
+        "memory_reserved": lambda device: 0,
+        "get_per_process_memory_fraction": lambda device: 0.05,
+    }
+    model, x = Stack().to(DEVICE), torch.randn(8, WIDTH).to(DEVICE)
+    with mock.patch.multiple(torch.get_device_module(DEVICE), create=True, **card):
+        return le.checkpoint_modules(model, memory_budget="auto", step=lambda: model(x).sum()).plan
+
+
+def test_the_margin_is_a_share_of_what_the_process_may_use(simulated):
+    (plan,) = simulated(1).run(plan_on_a_twentieth_of_a_card)
+    assert plan.budget == pytest.approx(0.9 * 4 * GIB, abs=MIB)
+    assert plan.budget + sum(plan.outside_step.values()) == plan.device_memory
+
+
+def test_auto_keeps_within_what_the_process_may_use(device):
+    """A CPU has no such limit, so it is told one, for a model of 1/256 the size."""
+    width, total, named = (1024, 4 * GIB, None) if device == "cuda" else (64, 16 * MIB, 16 * MIB)
+    task = Task(Stack(lambda: Block(nn.GELU(), width=width), depth=12))
+    callback = le.ActivationCheckpointing(memory_budget="auto", device_memory=named)
+    if device == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(total / torch.cuda.mem_get_info()[1])
     try:
-        fit(task, random_batches(*[8192] * 3, width=1024), callback, accelerator="cuda")
+        fit(task, random_batches(*[8 * width] * 2, width=width), callback, accelerator=device)
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+        if device == "cuda":
+            torch.cuda.set_per_process_memory_fraction(1.0)
     assert callback.plan.checkpointed_modules
-    assert callback.plan.budget < 4 * GIB
+    assert total / 2 < callback.plan.budget < total
+    assert callback.plan.measured_peak <= callback.plan.budget

@@ -1,4 +1,4 @@
-"""What only CUDA can show: its allocator, its fused attention and cuDNN. A CPU runs what it can."""
+"""CUDA's allocator, fused attention, cuDNN and Inductor. A CPU runs what it can."""
 
 import copy
 import warnings
@@ -8,14 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor import config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.activation_models import ResNet, Transformer
 from benchmarks.activation_referee import peak_bytes
-from lightning_efficient import checkpoint_modules
+from lightning_efficient import ActivationCheckpointing, GradientAccumulator, checkpoint_modules
 from lightning_efficient.activations.allocator import allocated_size
-from tests.activations.models import Stack
+from tests.activations.models import WIDTH, Block, Stack, Task, fit, random_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights are not")
 
@@ -66,20 +67,47 @@ def test_the_predicted_peaks_are_the_allocators(device, workload, bf16):
     assert plan.predicted_peak == pytest.approx(peak, rel=0.05), figures
 
 
+class Hungry(Block):
+    """For more than 20 samples, its backward pass asks the allocator for a petabyte."""
+
+    def forward(self, x):
+        def allocate(gradient):
+            torch.empty(2**50 if len(gradient) > 20 else 1, dtype=torch.uint8, device=x.device)
+
+        hidden = self.layers[0](x)
+        hidden.register_hook(allocate)  # it runs after the block has been recomputed
+        return x + self.layers[1:](hidden)
+
+
+@pytest.mark.parametrize("budget", [None, "1GB"])
+def test_a_backward_pass_that_really_runs_out_of_memory(budget, device):
+    kinds = iter([Block, Hungry, Block])
+    task, plain, batches = Task(Stack(lambda: next(kinds)())), Task(), random_batches(64, 64)
+    plain.load_state_dict(task.state_dict())
+    callback = ActivationCheckpointing("net.blocks.*", memory_budget=budget)
+    fit(task, batches, callback, GradientAccumulator(micro_batch_size="auto"), accelerator=device)
+    fit(plain, batches, accelerator=device)
+    torch.testing.assert_close(task.state_dict(), plain.state_dict())
+
+
 def gradients(model, x, steps=4):
-    """Summed over enough steps for verification to have ended."""
+    """Summed over enough steps for each block to be past its first calls."""
     torch.manual_seed(0)
     for _ in range(steps):
         model(x).float().square().mean().backward()
     return torch.cat([parameter.grad.flatten().float() for parameter in model.parameters()])
 
 
-def assert_same_gradients(model, x, tolerance, choice=frozenset(), **settings):
-    wrapped = copy.deepcopy(model)
-    for forward in checkpoint_modules(wrapped, "blocks.*", **settings).forwards.values():
+def assert_same_gradients(model, x, tolerance, choice=frozenset()):
+    """Beyond how much the unwrapped model differs from itself."""
+    wrapped, again = copy.deepcopy(model), copy.deepcopy(model)
+    handle = checkpoint_modules(wrapped, "blocks.*")
+    for forward in handle.forwards.values():
         forward.choose(choice)
     actual, expected = gradients(wrapped, x), gradients(model, x)
-    assert (actual - expected).norm() <= tolerance * expected.norm()
+    handle.remove()  # which waits for the last verifications
+    noise = (gradients(again, x) - expected).norm()
+    assert (actual - expected).norm() <= tolerance * expected.norm() + 3 * noise
 
 
 class Attention(nn.Module):
@@ -123,8 +151,9 @@ class MessagePassing(nn.Module):
         return x + self.update(F.layer_norm(received, [64]).relu())
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-2), (torch.bfloat16, 0.1)])
 def test_nondeterministic_kernels_raise_no_false_alarm(device, dtype, tolerance):
+    """One ReLU that tips moves the gradient by far more than the rounding that tipped it."""
     model = Stack(MessagePassing).to(device, dtype)
     x = torch.randn(512, 64, device=device, dtype=dtype)
     assert_same_gradients(model, x, tolerance)
@@ -180,3 +209,22 @@ def test_flex_attention_under_a_budget(device):
         actual, expected = gradients(wrapped, x), gradients(model, x)
     assert handle.plan.checkpointed_modules
     assert (actual - expected).norm() <= 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("budget", [None, "70%"])
+def test_inductor(budget, device):
+    """Every other block has buffers, and so runs between two compiled graphs."""
+    torch.compiler.reset()
+    middles = iter([nn.Dropout(), nn.BatchNorm1d(4 * WIDTH)] * 3)
+    model = Stack(lambda: Block(nn.GELU(), next(middles)), depth=6).to(device)
+    wrapped, x = copy.deepcopy(model), torch.randn(2048, WIDTH, device=device)
+    settings = {"memory_budget": budget, "step": lambda: wrapped(x).sum()}
+    with warnings.catch_warnings(action="ignore"), config.patch(fallback_random=True):
+        # On a CPU, Inductor would spend a minute compiling C++.
+        wrapped.compile(backend="inductor" if device == "cuda" else "aot_eager")
+        handle = checkpoint_modules(wrapped, **settings)
+        actual, expected = gradients(wrapped, x), gradients(model, x)
+    handle.remove()
+    assert handle.plan.checkpointed_modules
+    assert (actual - expected).norm() <= 1e-4 * expected.norm()
+    torch.testing.assert_close(wrapped.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
