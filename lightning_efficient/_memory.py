@@ -4,12 +4,18 @@ import gc
 
 import torch
 
+_SIGNS = (
+    *("can't allocate memory", "not enough memory", "out of memory"),
+    *("_ALLOC_FAILED", "_ALLOCATION_FAILED"),  # cuBLAS and cuDNN 8, and cuDNN 9
+    # torch catches the failed allocation of each algorithm's workspace, and ends with these.
+    *("unable to find an engine to execute", "Unable to find a valid cuDNN algorithm"),
+)
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     """The CPU's and Apple's allocators, cuBLAS and cuDNN raise a plain ``RuntimeError``."""
-    signs = "can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED"
     return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
     )
 
 

@@ -34,6 +34,7 @@ REASONS: dict[str, str] = {
     "forward": "Hooks cannot replace a block's call, nor keep a rehearsal from DDP's reducer.",
     "on_train_batch_start": "Only the strategy's hook follows all those that prepare a step.",
     "grad": "No hook shows that a rehearsed step reads the gradients of the step before it.",
+    "unraisablehook": "Python shows nowhere else that it has dropped a finalizer's interrupt.",
     "unshard": "No hook tells a rehearsal's activations from the weights that FSDP2 gathers.",
     "wait_for_unshard": "The same, for the second half of a gather.",
     "post_forward": "The same, for the shards that FSDP2 keeps on a smaller mesh.",

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from lightning_efficient import _private
 from lightning_efficient._generators import generator_of
 from lightning_efficient.activations.budget import MIB
+from lightning_efficient.activations.failures import unless_it_always_fails
 from lightning_efficient.activations.operators import name_of
 from lightning_efficient.activations.tensors import is_plain, tensors_in
 
@@ -44,10 +44,12 @@ class Scratch:
         """The bytes of this call. The first of its kind is run, and its result thrown away."""
         key = _signature((func, args, *kwargs.items()))
         if key not in self._sizes:
-            self._sizes[key] = 0
             # An operator that fails here fails again in the step itself, where that is clearer.
-            with suppress(Exception), _private.without_dispatch_modes():
-                self._sizes[key] = _measure(func, args, kwargs, self._device_type)
+            with _private.without_dispatch_modes():
+                size = unless_it_always_fails(
+                    lambda: _measure(func, args, kwargs, self._device_type)
+                )
+            self._sizes[key] = size or 0
         return self._sizes[key]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from lightning_efficient import _private
 from lightning_efficient._private_fsdp import is_dtensor
+from lightning_efficient.activations.failures import run_to_the_end
 from lightning_efficient.activations.operators import name_of
 from lightning_efficient.activations.tensors import is_plain, tensors_in
 
@@ -41,9 +42,12 @@ class Guard(_private.DispatchMode):
             with self:
                 yield
         finally:
-            for storage, backup in self._backups:
-                if storage.nbytes() == backup.nbytes():
-                    storage.copy_(backup)
+            run_to_the_end(self._undo)
+
+    def _undo(self) -> None:
+        for storage, backup in self._backups:
+            if storage.nbytes() == backup.nbytes():
+                storage.copy_(backup)
 
     @contextmanager
     def without_backups(self) -> Iterator[None]:
@@ -77,8 +81,8 @@ class Guard(_private.DispatchMode):
     def _back_up(self, written: Any) -> None:
         for address, storage in _storages(written).items():
             if self._backs_up and address not in self._covered:
-                self._covered.add(address)
                 self._backups.append((storage, UntypedStorage(storage.nbytes()).copy_(storage)))
+                self._covered.add(address)
 
 
 def _storages(value: Any) -> dict[int, UntypedStorage]:

@@ -21,6 +21,8 @@ from lightning_efficient._sharding import named_parameters
 from lightning_efficient._structures import leaves
 from lightning_efficient.activations.blocks import check_modules, choose_blocks
 from lightning_efficient.activations.budget import AutoBudget, Budget, check_budget
+from lightning_efficient.activations.failures import keeping_interrupts
+from lightning_efficient.activations.iterators import NeedsIterator
 from lightning_efficient.activations.ledger import Ledger
 from lightning_efficient.activations.observer import Observer
 from lightning_efficient.activations.parts import Batch
@@ -91,9 +93,9 @@ class CheckpointHandle:
     @property
     def can_spare_gradients(self) -> bool:
         """Whether rehearsals have shown that the step does not look at the last step's."""
-        planning = self._planning
-        return planning is not None and planning.times_planned > 0 and not planning.reads_gradients
+        return self._planning is not None and self._planning.reads_gradients is False
 
+    @keeping_interrupts()
     def plan_for(self, step: Callable[..., Any], *batch: Any, loop: Loop | None = None) -> bool:
         """Follow a plan that fits ``step(*batch)``, and return whether it had to be rehearsed.
 
@@ -253,4 +255,11 @@ def _held(step: Any) -> list[Any]:
     except ValueError:  # a variable that has no value yet
         return []
     values = *names.nonlocals.values(), *names.globals.values(), *(step.__defaults__ or ())
-    return [value for value in values if any(isinstance(leaf, Tensor) for leaf in leaves(value))]
+    batches = [
+        each for each in values if any(isinstance(leaf, Tensor | Iterator) for leaf in leaves(each))
+    ]
+    # No stand-in can take an iterator's place in a tuple that the function itself refers to.
+    for leaf in leaves([each for each in batches if isinstance(each, tuple)]):
+        if isinstance(leaf, Iterator):
+            raise NeedsIterator(type(leaf).__name__)
+    return batches

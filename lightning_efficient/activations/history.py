@@ -55,12 +55,11 @@ def _is_of_module(container: Any) -> bool:
     return type(container) is dict and _private.SUBMODULES in container
 
 
-def refill(structure: Any, wanted: Contents) -> Contents:
-    """Give a structure these contents, unless it has them, and return what it had."""
+def refill(structure: Any, wanted: Contents) -> None:
+    """Give a structure these contents, unless it has them."""
     found = contents_of(structure) or {}
     if not (all(map(is_, found.values(), wanted.values())) and found.keys() == wanted.keys()):
         set_contents(structure, wanted)
-    return found
 
 
 class Walk(NamedTuple):

@@ -1,6 +1,5 @@
 """The memory that an optimizer will need, from trying its class on a few small tensors."""
 
-import contextlib
 import functools
 import inspect
 import warnings
@@ -15,6 +14,7 @@ from lightning_efficient._context import Footprint
 from lightning_efficient._generators import global_generators
 from lightning_efficient._private_fsdp import local
 from lightning_efficient._structures import leaves
+from lightning_efficient.activations.failures import unless_it_always_fails
 from lightning_efficient.activations.guard import without_other_ranks
 from lightning_efficient.activations.measure import measure_call
 
@@ -85,15 +85,18 @@ def _rates(
 ) -> _Rates | None:
     if torch.optim.LBFGS in kinds:  # its history takes many steps to fill
         return _Rates(2 * dict(settings)["history_size"] + 2, (4, 0, 0))
+
+    def rates_of(kind: type[Optimizer]) -> _Rates:
+        (state, one), (_, two), (_, three) = (
+            _try(kind, dict(settings), count, dtype, device) for count in (1, 2, 3)
+        )
+        each = max(three - two, 0)
+        return _Rates(state, (each, max(one - each, 0), max(two - one - each, 0)))
+
     # A subclass whose constructor differs may well step like its base.
-    for kind in kinds:
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            (state, one), (_, two), (_, three) = (
-                _try(kind, dict(settings), count, dtype, device) for count in (1, 2, 3)
-            )
-            each = max(three - two, 0)
-            return _Rates(state, (each, max(one - each, 0), max(two - one - each, 0)))
-    return None
+    with warnings.catch_warnings(action="ignore"):
+        tried = (unless_it_always_fails(functools.partial(rates_of, kind)) for kind in kinds)
+        return next(filter(None, tried), None)
 
 
 def _try(

@@ -4,17 +4,18 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
 
-from lightning_efficient._memory import free_memory, is_out_of_memory
 from lightning_efficient.activations.absences import note_absences
 from lightning_efficient.activations.extent import Extent
+from lightning_efficient.activations.failures import unless_it_always_fails, unless_out_of_memory
 from lightning_efficient.activations.growth import Growth, grown, growth_between
+from lightning_efficient.activations.iterators import NeedsIterator
 from lightning_efficient.activations.ledger import Ledger
 from lightning_efficient.activations.measure import Probe, measure_peak, trace_step
 from lightning_efficient.activations.observer import Observer
@@ -25,8 +26,6 @@ from lightning_efficient.activations.surroundings import GATHERED, GRADIENTS
 from lightning_efficient.activations.trace import Trace
 from lightning_efficient.activations.wrap import RECOMPUTE, CheckpointedForward
 
-T = TypeVar("T")
-
 Rehearse: TypeAlias = Callable[[Observer, tuple[Any, ...]], None]
 """Like a ``Probe``, for any arguments of the step."""
 
@@ -35,6 +34,16 @@ _TRACED_SIZES = 3
 _AFTER_OUT_OF_MEMORY = 0.85
 _FREE_REHEARSALS = 8  # and then as many as the square root of the number of batches
 _KEPT_TRACES, _KEPT_PLANS = 8, 256
+# A rehearsal needs a little more than the step itself, which may therefore still fit.
+_OUT_OF_MEMORY = (
+    "A rehearsal ran out of memory even with the leanest plan, so every block is recomputed. If "
+    "the step itself does not fit, use a smaller batch, or "
+    "`GradientAccumulator(micro_batch_size='auto')`."
+)
+_NEEDS_ITERATOR = (
+    "The step draws from an iterator (of type `{}`), which a rehearsal would use up, so every "
+    "block is recomputed. To have the step planned, put its items in the batch, as a list."
+)
 
 
 @dataclass
@@ -62,7 +71,8 @@ class Planning:
 
     Attributes:
         times_planned: How often the step has been rehearsed for a new plan.
-        reads_gradients: Whether its forward pass was ever seen to look at a ``.grad``.
+        reads_gradients: Whether its forward pass was ever seen to look at a ``.grad``. None
+            until one has been traced.
     """
 
     def __init__(
@@ -82,7 +92,8 @@ class Planning:
         self.times_planned = self._batches = self._rehearsals = 0
         self._ceiling = self._largest_part = math.inf  # what running out of memory has shown
         self._smallest_part = 1
-        self._has_warned = self.reads_gradients = False
+        self._has_warned = False
+        self.reads_gradients: bool | None = None
 
     def note_conditions(self, trained: Hashable, needs: Hashable) -> None:
         """Forget what no longer holds once other parameters train, or others need more memory."""
@@ -104,6 +115,8 @@ class Planning:
         plan = None if may_rehearse else self._estimate(batch)
         try:
             plan = plan or self._rehearse(rehearse, batch)
+        except NeedsIterator as kind:
+            plan = self._give_up(_NEEDS_ITERATOR.format(kind), batch.sizes()[0])
         except Exception as error:
             # The other ranks are already waiting for this one's weights.
             if not self._is_sharded or self._batches == 1 or isinstance(error, Warning):
@@ -144,12 +157,15 @@ class Planning:
             # The first part is the smallest, so that planning needs no more memory than the plan.
             size = drafted[1].size if drafted else sizes[-1]
             if drafted is None or size not in traced:
-                outcome = self._trace(probe_of(size), batch, size, may_fail=size == 1 < len(sizes))
-                if outcome == "skipped":
-                    return None
-                if outcome == "too small":
+                trace = partial(self._trace, probe_of(size), batch, size)
+                may_fail = size == 1 < len(sizes)  # not every step can take a single sample
+                outcome = unless_it_always_fails(trace) if may_fail else trace()
+                if may_fail and outcome in (None, "skipped"):
+                    self._smallest_part = 2
                     sizes.pop()
                     continue
+                if outcome == "skipped":
+                    return None
                 if outcome == "traced":
                     traced.append(size)
                     continue
@@ -161,27 +177,20 @@ class Planning:
                 sizes = sizes[sizes.index(size) + 1 :]
                 continue
             if size is None or size == sizes[-1]:
-                return self._give_up(size)
+                return self._give_up(_OUT_OF_MEMORY, size)
             self._largest_part = max(size // 2, 1)
             sizes = self._sizes(batch)
 
     def _trace(
-        self, probe: Probe, batch: Batch, size: int | None, *, may_fail: bool
-    ) -> Literal["traced", "skipped", "out of memory", "too small"]:
-        """``may_fail`` is for a single sample, which not every step can take."""
-        with suppress(Exception) if may_fail else nullcontext():
-            trace = _unless_out_of_memory(trace_step, probe, self._forwards, self._device)
-            if trace is None:
-                return "out of memory"
-            if trace.gradients:
-                note_absences(trace, self._blocks)
-                self.reads_gradients |= trace.reads_gradients
-                self._traces.append(_Rehearsed(batch.in_parts(size).extent, trace))
-                return "traced"
-        if not may_fail:
-            return "skipped"
-        self._smallest_part = 2
-        return "too small"
+        self, probe: Probe, batch: Batch, size: int | None
+    ) -> Literal["traced", "skipped", "out of memory"]:
+        trace = unless_out_of_memory(trace_step, probe, self._forwards, self._device)
+        if trace is None or not trace.gradients:
+            return "out of memory" if trace is None else "skipped"
+        note_absences(trace, self._blocks)
+        self.reads_gradients = self.reads_gradients or trace.reads_gradients
+        self._traces.append(_Rehearsed(batch.in_parts(size).extent, trace))
+        return "traced"
 
     def _sizes(self, batch: Batch) -> list[int | None]:
         sizes = batch.sizes()
@@ -252,7 +261,7 @@ class Planning:
         while True:
             Plan({name: o.choice for name, o in draft.chosen.items()}).apply(self._forwards)
             where = self._forwards, self._device, predictor.trace.scratch, predictor.surroundings
-            peak = _unless_out_of_memory(measure_peak, probe, *where)
+            peak = unless_out_of_memory(measure_peak, probe, *where)
             if peak is None:
                 self._ceiling = min(self._ceiling, int(_AFTER_OUT_OF_MEMORY * draft.peak))
             else:
@@ -305,13 +314,8 @@ class Planning:
                 raise ValueError(message)
         self._warn_once(f"{message} Training goes on with the leanest plan.")
 
-    def _give_up(self, size: int | None) -> Plan:
-        """A rehearsal needs a little more than the step itself, which may therefore still fit."""
-        self._warn_once(
-            "A rehearsal ran out of memory even with the leanest plan, so every block is "
-            "recomputed. If the step itself does not fit, use a smaller batch, or "
-            "`GradientAccumulator(micro_batch_size='auto')`."
-        )
+    def _give_up(self, cause: str, size: int | None) -> Plan:
+        self._warn_once(cause)
         self.times_planned += 1
         return Plan(dict.fromkeys(self._forwards, RECOMPUTE), micro_batch_size=size)
 
@@ -327,13 +331,3 @@ class Planning:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(message, stacklevel=1)
-
-
-def _unless_out_of_memory(function: Callable[..., T], *args: Any) -> T | None:
-    try:
-        return function(*args)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-    free_memory()
-    return None

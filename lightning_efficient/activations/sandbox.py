@@ -15,6 +15,7 @@ from lightning_efficient._patches import Patches
 from lightning_efficient._private_fsdp import is_dtensor
 from lightning_efficient._sharding import named_parameters
 from lightning_efficient._structures import leaves
+from lightning_efficient.activations.failures import run_to_the_end
 from lightning_efficient.activations.guard import Guard
 from lightning_efficient.activations.observer import Observer
 from lightning_efficient.activations.rehearsed_shards import RehearsedShards
@@ -97,16 +98,20 @@ def _drop_gradient(mode: Observer, parameter: Tensor, gradient: Tensor | None) -
 def _weights_restored(model: nn.Module) -> Iterator[None]:
     """Undo assignments to ``.data`` and ``.grad``, which no operator shows."""
     before = [(parameter, parameter.data, parameter.grad) for parameter in model.parameters()]
-    torch.clear_autocast_cache()
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         torch.clear_autocast_cache()
         for parameter, data, gradient in before:
             if is_plain(data) and not parameter.is_set_to(data):
                 parameter.data = data
             if parameter.grad is not gradient:
                 parameter.grad = gradient
+
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        run_to_the_end(restore)
 
 
 @contextmanager

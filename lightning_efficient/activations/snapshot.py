@@ -1,6 +1,5 @@
 """Recording what a forward pass reads, so that it can run again as if for the first time."""
 
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -25,7 +24,10 @@ from lightning_efficient._structures import (
     is_shared_by_threads,
     rebuilt,
 )
+from lightning_efficient.activations.failures import run_to_the_end
 from lightning_efficient.activations.history import Containers, History, Place, Walk, refill
+from lightning_efficient.activations.iterators import withheld
+from lightning_efficient.activations.key_value_cache import drop_other_layers, is_key_value_cache
 from lightning_efficient.activations.tensors import HeldTensor, checksum, is_freed, is_plain
 
 # Up to this many elements, a copy is cheaper than finding out whether one is needed.
@@ -63,7 +65,7 @@ class Snapshot:
         owners: The module that is called, and any other objects to rewind in place.
         arguments: What it is called with.
         history: Tells which tensors to copy. None copies the arguments and small tensors, for
-            callers who guard the rest in another way.
+            callers who guard the rest in another way, and withholds iterators.
         leave_alone: Containers that are neither looked into nor rewound.
     """
 
@@ -130,7 +132,8 @@ class Snapshot:
         if self._history is not None:
             self._history.note_call(written, self.weights)
         for layers, record in self._caches:
-            _drop_other_layers(layers, record)
+            if all(type(each) is _Record for each in record.contents.values()):
+                drop_other_layers(layers, [each.contents for each in record.contents.values()])
         self._states = [
             (accessor, state)
             for accessor, state in self._states
@@ -147,6 +150,14 @@ class Snapshot:
         present: list[tuple[Any, Contents]] = []
         flags = list(map(_requires_grad, self.weights))
         states = [(accessor, accessor.get()) for accessor, _ in self._states]
+
+        def come_back() -> None:
+            for found in containers:
+                found.restore()
+            for structure, contents in present:
+                refill(structure, contents)
+            self._set(flags, states)
+
         try:
             for recorded, found in zip(self._containers, containers, strict=True):
                 if found is not recorded:
@@ -158,11 +169,7 @@ class Snapshot:
             self._set(self._flags, self._states)
             yield arguments
         finally:
-            for found in containers:
-                found.restore()
-            for structure, contents in present:
-                refill(structure, contents)
-            self._set(flags, states)
+            run_to_the_end(come_back)
 
     def _set(self, flags: list[bool], states: list[tuple[Accessor, Any]]) -> None:
         if flags != list(map(_requires_grad, self.weights)):
@@ -196,7 +203,7 @@ class Snapshot:
             is_large = is_array(value) and value.nbytes > _LARGEST_ARRAY
             if (is_argument or not is_large) and (accessor := accessor_of(value)):
                 self._accessors.append(accessor)
-            return value
+            return self._opaque(value, is_argument)
         if isinstance(value, nn.Module):
             # A reference back to the model would make each block rewind all the others.
             is_child = key is None and not is_argument
@@ -204,7 +211,7 @@ class Snapshot:
                 return value
             is_argument = False
         elif is_shared_by_threads(contents):
-            return value
+            return self._opaque(value, is_argument)
         record = _Record(value, contents, is_argument)
         if is_argument:
             self._seen[id(value)] = record
@@ -217,8 +224,13 @@ class Snapshot:
                 self._plain.append(container)
         if isinstance(value, tuple):
             self._seen[id(value)] = record if record.nested else value
-        elif is_argument and _is_key_value_cache(value):
+        elif is_argument and is_key_value_cache(value):
             self._caches.append((value.layers, contents["layers"]))
+        return self._seen[id(value)]
+
+    def _opaque(self, value: Any, is_argument: bool) -> Any:
+        if self._history is None:
+            self._seen[id(value)] = withheld(value, is_argument)
         return self._seen[id(value)]
 
     def _record_parts(
@@ -298,37 +310,6 @@ def _restore(item: Any, restored: dict[Any, Any], present: list[Any], block: str
     if target is None:
         restored[item] = rebuilt(item.kind, contents)
     else:
-        present.append((target, refill(target, contents)))
+        present.append((target, contents_of(target) or {}))
+        refill(target, contents)
     return restored[item]
-
-
-def _is_key_value_cache(value: Any) -> bool:
-    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-    return isinstance(value, cache) and type(vars(value).get("layers")) is list
-
-
-def _drop_other_layers(layers: list[Any], recorded: _Record) -> None:
-    """A block that writes its own layer of a Hugging Face cache needs only the others' shapes.
-
-    Their contents would outweigh the block's input. A block that did read them would get meta
-    tensors, and fail loudly.
-    """
-    others = []
-    for layer, record in zip(layers, recorded.contents.values(), strict=False):
-        if type(record) is not _Record:
-            return
-        parts = {name: part for name, part in vars(layer).items() if isinstance(part, Tensor)}
-        held: Contents = {name: record.contents.get(name) for name in parts}
-        if all(_is_unchanged(held[name], part) for name, part in parts.items()):
-            others.append(held.values())
-    if len(others) < len(layers):
-        for tensor in (tensor for layer in others for tensor in layer if tensor.value.ndim > 1):
-            tensor.share(tensor.value.to("meta"))
-
-
-def _is_unchanged(held: Any, tensor: Tensor) -> bool:
-    if type(held) is not HeldTensor or not is_plain(tensor):
-        return False
-    if held.copied or not tensor.numel():
-        return held.value.shape == tensor.shape and held.value.equal(tensor)
-    return held.value.is_set_to(tensor) and held.version == _private.version(tensor)

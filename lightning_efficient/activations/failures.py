@@ -1,0 +1,70 @@
+"""Telling a trial's own errors from those that interrupt it, which must never be lost."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from lightning_efficient._memory import free_memory, is_out_of_memory
+from lightning_efficient._patches import Patches
+
+T = TypeVar("T")
+
+
+def unless_out_of_memory(function: Callable[..., T], *args: Any) -> T | None:
+    """None if memory runs out."""
+    try:
+        return function(*args)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    free_memory()
+    return None
+
+
+def unless_it_always_fails(function: Callable[[], T]) -> T | None:
+    """None if a second try fails alike. An error that does not repeat came from elsewhere."""
+    try:
+        return function()
+    except torch.AcceleratorError:  # all that follows would fail too, and hide the cause
+        raise
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the first try's tensors
+        try:
+            function()
+        except type(error):
+            return None
+        raise
+
+
+def run_to_the_end(undo: Callable[[], None]) -> None:
+    """An interrupt must not leave a model half restored. ``undo`` must bear being repeated."""
+    try:
+        undo()
+    except BaseException:
+        undo()
+        raise
+
+
+@contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """Python drops what a finalizer raises, and a rehearsal runs one for each tensor."""
+    dropped: list[BaseException] = []
+
+    def keep(report: Callable[[Any], None], unraisable: Any) -> None:
+        if isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
+            dropped.append(unraisable.exc_value)
+        else:
+            report(unraisable)
+
+    patches = Patches()
+    try:
+        patches.wrap(sys, "unraisablehook", keep)
+        yield
+    finally:
+        run_to_the_end(patches.restore)
+        if dropped:
+            raise dropped[0]
