@@ -84,6 +84,8 @@ class StepContext:
             loss was not finite. No gradient then shows what it did to the buffers.
         planned_part_size: The most samples in a part of the coming batch, if a memory budget has
             chosen that for an automatic ``splitter``. It may differ between ranks and batches.
+        set_aside: Each parameter whose gradient a window has moved out of ``.grad`` until its last
+            backward pass, with that gradient and its loss scale.
         sharding: How FSDP2 has spread the model, as ``look_for_sharding`` last found it.
     """
 
@@ -92,6 +94,7 @@ class StepContext:
     overflow_sources: Sequence[str] = ()
     dropped_batch: bool = False
     planned_part_size: int | None = None
+    set_aside: Sequence[tuple[Tensor, Tensor, float]] = ()
     sharding: Sharding | None = None
     _splitter: weakref.ref[Splitter] | None = None
     _footprints: Mapping[str, weakref.WeakMethod[Callable[[], Footprint]]] = {}

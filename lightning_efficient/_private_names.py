@@ -73,11 +73,13 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "fsdp_parameter": "_init_extensions reset_sharded_param free_unsharded_param",
     },
     "Gradient compression": {
-        "torch": f"_assert_async _foreach_mul_ {_BACKWARD}",
+        "torch": f"_assert_async _foreach_mul_ _foreach_copy_ {_BACKWARD} {_BATCH_NORM} "
+        "nn.parallel.DistributedDataParallel._active_ddp_module",
         "module": "_non_persistent_buffers_set",
-        "ddp": "_join_config _get_ddp_logging_data _delay_all_reduce_params _use_python_reducer",
+        "ddp": "_join_config _get_ddp_logging_data _delay_all_reduce_params _use_python_reducer "
+        "_default_broadcast_coalesced",
         "fsdp_state": "_root_post_backward_final_callback",
-        "fsdp_group": "reduce_grads all_reduce_grads _wait_for_post_backward",
+        "fsdp_group": "reduce_grads all_reduce_grads post_backward _wait_for_post_backward",
         "trainer": _LOGGING,
     },
     "Update compression": {

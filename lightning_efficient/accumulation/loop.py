@@ -176,6 +176,7 @@ class _Gradients:
         self._context, self._only_own = context, only_own
         self._included: dict[Tensor, None] = {}
         self._earlier: list[tuple[Tensor, Tensor, float]] = []  # each with its loss scale
+        context.set_aside = self._earlier
 
     def parameters(self) -> list[Tensor]:
         return list(self._included or self._own)

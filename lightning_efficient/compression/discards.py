@@ -32,6 +32,7 @@ class Discards:
         stepped: The names of those that an optimizer steps. Nothing shows when the others are
             updated, so their gradients count as applied.
         is_joining: Whether ``ddp.join()`` is in force.
+        is_set_aside: Whether a parameter's gradient has left ``.grad`` only for a while.
 
     Attributes:
         is_on: Whether it keeps copies: from ``start`` until ``remove``.
@@ -43,13 +44,17 @@ class Discards:
         parameters: Mapping[str, Tensor],
         stepped: Callable[[], set[str]],
         is_joining: Callable[[], bool],
+        is_set_aside: Callable[[Tensor], bool],
     ) -> None:
+        self._is_set_aside = is_set_aside
         self._compressor, self._stepped, self._is_joining = compressor, stepped, is_joining
         self._parameters = {name: each for name, each in parameters.items() if local(each).numel()}
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         self._copies: dict[str, Copy] = {}  # from before the gradients that have not been applied
         self._mark: Mark | None = None  # from before all of them, until any is applied
         self._cleared: set[str] = set()
+        # Those taken back since their last update, each with any gradient that was reduced since.
+        self._successors: dict[str, Tensor | None] = {}
         self._reached: set[str] = set()  # by a backward pass, since the last reduction
         self._handles: list[RemovableHandle] = []
         self.is_on = self._has_warned = False
@@ -81,6 +86,7 @@ class Discards:
                 "run out of inputs could not take them back out of its residual. Skip the backward "
                 "pass instead, or remove `join` and give all ranks the same number of steps."
             )
+        self._successors |= dict.fromkeys(self._cleared)
         self._take_back(self._cleared)
 
     def before_update(self, parameters: Sequence[Tensor], skips: Tensor | None) -> None:
@@ -92,6 +98,8 @@ class Discards:
             return
         self._reached -= names
         self.settle()
+        for name in names & self._successors.keys():
+            _refuse_replacement(name, self._successors.pop(name), self._parameters[name].grad)
         for name in names & self._copies.keys():
             del self._copies[name]
             self._mark = None
@@ -110,6 +118,7 @@ class Discards:
             self._warn_of_repeats(self._parameters[again.pop()])
         if not self._copies:
             self._mark = self._compressor.mark()
+        self._successors |= {n: self._parameters[n].grad for n in names & self._successors.keys()}
         groups = [each.group for each in exchanges]
         self._copies |= self._compressor.residuals.copy(groups, names - self._copies.keys())
         yield
@@ -138,7 +147,7 @@ class Discards:
     def remove(self) -> None:
         """Do that, and count all later gradients as applied."""
         self.take_back_unapplied()
-        self.is_on = False
+        self.is_on, self._successors = False, {}
         while self._handles:
             self._handles.pop().remove()
 
@@ -151,6 +160,8 @@ class Discards:
         """Note which are cleared. It waits for the device only if some still have a gradient."""
         alike: dict[tuple[object, ...], dict[str, Tensor]] = {}
         for name in (self._copies.keys() & names) - self._cleared:
+            if self._is_set_aside(self._parameters[name]):
+                continue
             if (gradient := self._parameters[name].grad) is None:
                 self._cleared.add(name)
             elif not gradient.is_sparse:
@@ -181,3 +192,14 @@ class Discards:
                 f"Use `lightning_efficient.accumulate`, or run all but the last {hold_back}.",
                 stacklevel=2,
             )
+
+
+def _refuse_replacement(name: str, reduced: Tensor | None, applied: Tensor | None) -> None:
+    """As in gradient surgery, which copies each task's gradient, clears it, and combines them."""
+    if reduced is not None and applied is not None and applied is not reduced:
+        raise ValueError(
+            f"A gradient of {name!r} was cleared without a step, so gradient compression took it "
+            "back, but `.grad` has since been replaced and may hold it after all. If you apply "
+            "copies of cleared gradients, use `compress_gradients(..., may_discard=False)`. If "
+            "not, change `.grad` in place."
+        )

@@ -68,7 +68,11 @@ class Reduction:
             parameters, settings, self._density, self._before_update, compressor.make_relative
         )
         self.discards = Discards(
-            compressor, parameters, self.optimizers.stepped_names, self._is_joining
+            compressor,
+            parameters,
+            self.optimizers.stepped_names,
+            self._is_joining,
+            self._is_set_aside,
         )
         self.replicas: ReplicaHook | None = None
         if shards is not None and self._used is not None:
@@ -184,6 +188,9 @@ class Reduction:
         """The latest density, or 1 where nothing is held back."""
         last_step = self.meter.last_step
         return last_step.density if last_step and last_step.threshold else 1.0
+
+    def _is_set_aside(self, parameter: Tensor) -> bool:
+        return any(each is parameter for each, _, _ in self.context.set_aside)
 
     def _is_joining(self) -> bool:
         ddp = None if self._ddp is None else self._ddp()

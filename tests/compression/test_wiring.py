@@ -10,7 +10,13 @@ import torch.distributed as dist
 from torch import optim
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_efficient import CompressionState, LossScaler, compress_gradients, threshold_hook
+from lightning_efficient import (
+    CompressionState,
+    LossScaler,
+    accumulate,
+    compress_gradients,
+    threshold_hook,
+)
 from tests.compression.probe import Probe, assert_replicated, mean
 
 
@@ -116,6 +122,41 @@ def test_a_gradient_that_is_cleared_without_a_step_leaves_no_trace(
     ranks, world_size, set_to_none, ddp
 ):
     ranks(world_size).run(drop_gradients, set_to_none, ddp)
+
+
+def apply_what_left_grad():
+    def assert_conserved(loop, state, given):
+        torch.testing.assert_close(state.state_dict()["residual"]["tied"] - loop.model.tied, given)
+
+    def surgery(loop):
+        copies = []
+        for step in range(2):
+            loop.loss(step).backward()
+            copies.append(loop.model.tied.grad.clone())
+            loop.optimizer.zero_grad()
+        loop.model.tied.grad = sum(copies)
+        loop.optimizer.step()
+
+    refused, copied, windows = (Loop(optim.SGD) for _ in range(3))
+    given = [mean(refused.model.draw(step, dist.get_rank())[0]) for step in range(4)]
+    compress_gradients(refused.ddp, refused.optimizer)
+    with pytest.raises(ValueError, match="may_discard=False"):
+        surgery(refused)
+    assert not refused.model.tied.any()
+    state = compress_gradients(copied.ddp, copied.optimizer, may_discard=False)
+    surgery(copied)
+    assert_conserved(copied, state, sum(given[:2]))
+
+    state = compress_gradients(windows.ddp, windows.optimizer)
+    accumulate(windows.ddp, [0, 1], windows.loss, weight=None)
+    with pytest.warns(UserWarning, match="Several backward passes"):
+        accumulate(windows.ddp, [2, 3], windows.loss, weight=None)
+    windows.optimizer.step()
+    assert_conserved(windows, state, sum(given) / 2)
+
+
+def test_a_gradient_that_leaves_grad_and_returns_is_conserved_or_refused(ranks):
+    ranks(2).run(apply_what_left_grad)
 
 
 def uneven_inputs():
