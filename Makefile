@@ -30,7 +30,7 @@ test-versions:
 # Each goes on after a failure, stops within 8 minutes, and writes its output to $(RESULTS) as it goes.
 RESULTS = benchmarks/results
 # Only files that take the fixture `device` or `on_devices`, because others import optional packages.
-GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.gpu|\b(device|on_devices)\b' tests)
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.gpu|\b(device|on_devices)[,)]' tests)
 WITHIN = timeout --foreground --signal=INT --kill-after=5
 gpu-tests gpu-benchmarks: SHELL = bash
 gpu-tests gpu-benchmarks: .SHELLFLAGS = -o pipefail -c

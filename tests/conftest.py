@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.freeze()  # the test modules and what they import
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would list their objects as leaks on exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
