@@ -81,7 +81,18 @@ def test_an_iterator_in_a_batch_reaches_the_real_step_whole(kind):
     assert len(callback.plan.checkpointed_modules) == 3
 
 
-def test_so_does_one_that_the_model_holds():
+def test_such_a_batch_is_not_split_for_the_budget():
+    make_batch, unpack = BATCHES["in a dict"]
+    callbacks = (
+        le.ActivationCheckpointing(memory_budget="50%"),
+        le.GradientAccumulator(micro_batch_size="auto"),
+    )
+    with pytest.warns(UserWarning, match="draws from an iterator"):
+        actual = trained(lambda: Summing(unpack), make_batch, *callbacks)
+    torch.testing.assert_close(actual, trained(lambda: Summing(unpack), make_batch))
+
+
+def test_an_iterator_that_the_model_holds_is_not_drawn_from():
     class Drawing(Task):
         def __init__(self):
             super().__init__()
