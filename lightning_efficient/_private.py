@@ -166,9 +166,12 @@ def finished_work() -> object:
     return c10d._create_work_from_future(future).boxed()
 
 
-def multiply_all(tensors: Sequence[Tensor], factor: float) -> None:
+def multiply_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
     """Multiply in place with a few kernel launches rather than one for each tensor."""
-    if tensors and factor != 1:
+    if isinstance(factor, Tensor):
+        for device, some in itertools.groupby(tensors, attrgetter("device")):
+            torch._foreach_mul_(list(some), factor.to(device))
+    elif tensors and factor != 1:
         torch._foreach_mul_(list(tensors), factor)
 
 
@@ -226,13 +229,25 @@ def divides_by_active_ranks(ddp: nn.Module) -> bool:
     return is_joining(ddp) and not getattr(ddp, "_divide_by_initial_world_size", True)
 
 
-def makes_scalar(node: Any) -> bool:
-    """Whether the operator behind an autograd node had an output of one element."""
-    return any(all(size == 1 for size in output.shape) for output in node._input_metadata)
+def output_shape(node: Any, index: int) -> torch.Size:
+    """That of an output of the operator behind an autograd node. A ragged one has no elements."""
+    output = node._input_metadata[index]
+    return torch.Size([0] if output.is_nested_tensor else output.shape)
 
 
-def saved_by(node: Any, name: str) -> Any:
+def saved_by(node: Any, name: str, *, may_recompute: bool = False) -> Any:
     """What an autograd node keeps for backward, or None if reading it might recompute a block."""
+    value = getattr(node, f"_saved_{name}", None) if may_recompute else _kept_by(node, name)
+    if isinstance(value, Tensor) and value.is_cpu and not value.ndim:
+        # A Python number comes back as a tensor, but one that gives way in type promotion.
+        narrow = {torch.float64: torch.half, torch.int64: torch.int8}.get(value.dtype)
+        with without_dispatch_modes():  # to which it would be a number, and no valid argument
+            if narrow and torch.result_type(value, value.new_empty((), dtype=narrow)) == narrow:
+                return value.item()
+    return value
+
+
+def _kept_by(node: Any, name: str) -> Any:
     raw = getattr(node, f"_raw_saved_{name}", None)
     if raw is None or hasattr(raw, "unpack_hook"):
         is_hooked = getattr(raw, "unpack_hook", None) is not None

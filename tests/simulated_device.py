@@ -65,6 +65,7 @@ _COLLECTIVES = [
     "scatter_",
     "send",
 ]
+reads = 0  # of the device by the host, each of which would wait for a real one
 _registrations = []  # torch drops a kernel when its library is collected
 
 
@@ -215,6 +216,8 @@ def _follow(tensor, alias):
 
 def _compute(operator, *args, **kwargs):
     """Run the CPU's kernel on aliases, and bring back what it returned or resized."""
+    global reads
+    reads += operator is aten._local_scalar_dense.default
     leaves, structure = pytree.tree_flatten((args, kwargs))
     if operator.overloadpacket.__name__ not in _ACCEPT_CPU_TENSORS and any(
         isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.ndim for leaf in leaves
@@ -266,6 +269,8 @@ def _autocast(name, *args, **kwargs):
 
 
 def _copy(source, destination, non_blocking=False):
+    global reads
+    reads += destination.is_cpu and not non_blocking
     _on_host(destination).copy_(_on_host(source))
     return destination
 

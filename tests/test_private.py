@@ -237,8 +237,9 @@ def test_buffers_and_autograd_nodes():
     assert _private.named_buffers(module) == [("kept", kept, True), ("cache", cache, False)]
     halves = torch.ones(2, requires_grad=True) / 2
     assert _private.saved_by(halves.grad_fn, "other") == 2
-    assert _private.makes_scalar(halves.sum().grad_fn)
-    assert not _private.makes_scalar(halves.grad_fn)
+    assert type(_private.saved_by(halves.grad_fn, "other")) is int
+    assert torch.is_tensor(_private.saved_by((halves / torch.tensor(2)).grad_fn, "other"))
+    assert _private.output_shape(halves.grad_fn, 0) == halves.shape
 
 
 def look_inside_wrappers():

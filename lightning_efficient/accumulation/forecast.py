@@ -1,21 +1,20 @@
 """Foreseeing what the later parts of a batch will divide their losses by."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from lightning_efficient.accumulation.divisors import Counting
 from lightning_efficient.accumulation.splitting import Part
-from lightning_efficient.accumulation.tokens import find_labels
+from lightning_efficient.accumulation.terms import LabelCounting
 
 
 class Forecast:
     """Shares a batch's weight among its parts by their divisors, from the first of those alone.
 
     Attributes:
-        weight_given: The sum of the parts' weights so far.
+        weight: That of the batch.
         has_failed: Some part's divisor was not the one foreseen.
     """
 
@@ -24,15 +23,14 @@ class Forecast:
 
     def begin(self, parts: Sequence[Part], weight: float) -> None:
         """Start a batch, before a step can change it."""
-        self._weight, self._samples = weight, [part.samples for part in parts]
-        self._labels: list[Tensor] = []
-        with suppress(ValueError):
-            self._labels = [find_labels(part.batch)[0].clone() for part in parts if len(parts) > 1]
+        self.weight, self._samples = weight, [part.samples for part in parts]
+        found = (_labels_in(part.batch) for part in parts if len(parts) > 1)
+        self._labels = [labels.clone() for labels in found if isinstance(labels, Tensor)]
         self._divisors: list[float] = []
         self._seen: dict[int, float] = {}
-        self.weight_given, self.has_failed = 0.0, False
+        self.has_failed = False
 
-    def weight_of(self, index: int, divisor: float, counting: Counting | None) -> float:
+    def weight_of(self, index: int, divisor: float, counting: LabelCounting | None) -> float:
         """A part's weight. ``counting`` is that of its loss's one cross-entropy, if it has one."""
         self._seen[index] = divisor
         if divisor and not self._divisors:
@@ -40,14 +38,14 @@ class Forecast:
         if not self._divisors:
             return 0.0
         self.has_failed |= not self._fits(self._divisors)
-        weight = self._weight * divisor / sum(self._divisors)
-        self.weight_given += weight
-        return weight
+        return self.weight * divisor / sum(self._divisors)
 
-    def _foresee(self, index: int, divisor: float, counting: Counting | None) -> list[float]:
+    def _foresee(self, index: int, divisor: float, counting: LabelCounting | None) -> list[float]:
         for shifted in self._shifts if self._labels else ():
             if counting is not None:
-                divisors = list(map(counting._replace(shifted=shifted).total, self._labels))
+                divisors = [
+                    float(counting._replace(shifted=shifted).total(x)) for x in self._labels
+                ]
                 if self._fits(divisors):
                     self._shifts = [shifted, not shifted]
                     return divisors
@@ -56,3 +54,10 @@ class Forecast:
 
     def _fits(self, divisors: Sequence[float]) -> bool:
         return all(math.isclose(divisors[at], x, rel_tol=1e-4) for at, x in self._seen.items())
+
+
+def _labels_in(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return batch.get("labels")
+    is_pair = isinstance(batch, list | tuple) and len(batch) == 2
+    return getattr(batch, "labels", batch[1] if is_pair else None)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_efficient import _private
 from lightning_efficient._context import context_of
 from lightning_efficient._gradients import accelerator_of, gradient_values
-from lightning_efficient.accumulation.divisors import leaves_of
+from lightning_efficient.accumulation.graph import leaves_of
 from lightning_efficient.accumulation.handover import (
     loss_with_gradients,
     sparse_parameters,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_efficient import _private
 from lightning_efficient._context import context_of
-from lightning_efficient.accumulation.divisors import scalar_nodes
+from lightning_efficient.accumulation.graph import scalar_nodes
 
 # With fewer, ordinary labels would too often count from 0 by chance.
 _LEAST_CONTRASTED = 4

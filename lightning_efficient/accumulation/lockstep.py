@@ -12,8 +12,9 @@ from lightning_efficient import _private_fsdp as fsdp
 from lightning_efficient import _sharding
 from lightning_efficient._context import context_of
 from lightning_efficient._structures import leaves
-from lightning_efficient.accumulation.divisors import leaves_of, loss_in
+from lightning_efficient.accumulation.graph import leaves_of, loss_in
 from lightning_efficient.accumulation.handover import loss_through
+from lightning_efficient.accumulation.weights import Count
 from lightning_efficient.accumulation.window import Window
 
 _WEIGH_IT_ZERO = "Return the loss, and give the batch a weight of 0."
@@ -48,8 +49,8 @@ class Lockstep:
         """The largest on any rank."""
         return int(max(self._context.gather([number], self._device)[0]))
 
-    def forward(self, step: Callable[[], tuple[Any, float]], length: int) -> tuple[Any, Pass]:
-        """Run a step that returns its output and its weight, as one of ``length`` in a window."""
+    def forward(self, step: Callable[[], tuple[Any, Count]], length: int) -> tuple[Any, Pass]:
+        """Run a step that returns its output and its count, as one of ``length`` in a window."""
         returned: list[Tensor] = []
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -59,7 +60,7 @@ class Lockstep:
         with ExitStack() as hooks:
             for unit in self._outermost:
                 hooks.enter_context(unit.register_forward_hook(note))
-            output, weight = step()
+            output, count = step()
         if output is None and not returned:  # at once: the others may be waiting in theirs
             raise ValueError(
                 "The step returned None without a forward pass of the sharded model, in which "
@@ -72,8 +73,12 @@ class Lockstep:
                 f"None, got {output!r}."
             )
         returned.clear()
-        weight = 0.0 if output is None else weight
-        weights, losses = self._context.gather([weight, output is not None], self._device)
+        own = [0.0 if output is None else float(count.value), count.unit, output is not None]
+        values, units, losses = self._context.gather(own, self._device)
+        # Each rank converts the counts of all, and so they stay in one unit.
+        counts = map(Count, values, map(int, units))
+        weights = [float(self._window.unit.convert(each)) for each in counts]
+        weight = weights[0 if (group := self._context.group) is None else group.rank()]
         if not any(losses):
             loss = torch.zeros((), device=self._device, requires_grad=True)
             _sharding.reshard(self._module)  # or gathered weights would miss the optimizer's step

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -16,14 +17,16 @@ from lightning_efficient._arguments import check_flag
 from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient._gradients import accelerator_of, gradient_values
 from lightning_efficient._patches import Patches
-from lightning_efficient.accumulation.divisors import leaves_of, loss_in
+from lightning_efficient.accumulation.graph import leaves_of, loss_in
 from lightning_efficient.accumulation.lockstep import Lockstep
 from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
 from lightning_efficient.accumulation.splitting import copied
-from lightning_efficient.accumulation.weights import Weigher, Weight, check_weight
+from lightning_efficient.accumulation.weights import Count, Weigher, Weight, check_weight
 from lightning_efficient.accumulation.window import Window
 
 Batch = TypeVar("Batch")
+
+_WEIGHERS: WeakKeyDictionary[nn.Module, dict[object, Weigher]] = WeakKeyDictionary()
 
 
 def accumulate(
@@ -31,7 +34,7 @@ def accumulate(
     micro_batches: Iterable[Batch],
     loss_fn: Callable[[Batch], Any],
     *,
-    weight: Weight = None,
+    weight: Weight = "auto",
     normalize: bool = True,
     backward: Callable[[Tensor], object] | None = None,
     reduce_scatter: ReduceScatter = "micro_batch",
@@ -46,8 +49,8 @@ def accumulate(
         micro_batches: The window.
         loss_fn: Returns a micro-batch's mean loss, or a mapping with it under "loss". Except under
             DDP, None leaves the micro-batch out.
-        weight: How many items each loss averages: None (all alike), "samples", "tokens" (what the
-            loss divided by), or a function of the batch.
+        weight: How much each micro-batch counts: "auto" (what its loss was divided by), None (all
+            alike), "samples", "tokens", or a function of the batch.
         normalize: True takes the weighted mean, False the weighted sum, averaged over ranks.
         backward: ``fabric.backward``, or any function of the loss. The default is
             ``loss.backward()``, or ``manual_backward`` for a LightningModule that is training.
@@ -57,18 +60,18 @@ def accumulate(
     Returns:
         The weighted mean loss over the window and all ranks, detached.
     """
-    weigher, (module, ddp) = Weigher(check_weight(weight)), unwrap(model)
+    module, ddp = unwrap(model)
     context_of(model).require("Gradient accumulation")
     batches = _check_window(micro_batches, loss_fn, backward)
     settings = check_flag("normalize", normalize), check_reduce_scatter(reduce_scatter)
+    weigher = _weigher_for(module, loss_fn, check_weight(weight, normalize))
     refuse_static_graph(ddp, len(batches), "accumulate")
+    may_be_scaled = backward is not None
     backward = backward or _default_backward(module)
     (context := context_of(model)).refuse_join("`accumulate`")
     is_sharded = context.look_for_sharding("accumulate") is not None
-    # Only weights make the ranks' divisors differ inside a window.
-    only_own = is_sharded or (weight is not None and context.world_size > 1)
-    gradients = _Gradients(module, context, only_own=only_own)
-    window = Window(model, gradients.parameters, *settings)
+    gradients = _Gradients(module, context)
+    window = Window(model, gradients.parameters, *settings, may_be_scaled=may_be_scaled)
     device = accelerator_of(gradients.parameters())
     if is_sharded:
         with closing(gradients):
@@ -81,10 +84,15 @@ def accumulate(
         for position, batch in enumerate(batches, start=1):
             is_last = position == len(batches)
             with nullcontext() if is_last or ddp is None else ddp.no_sync():
-                output, items = weigher.run(partial(loss_fn, batch), batch)
+                output, count = weigher.run(partial(loss_fn, batch), batch)
                 if (loss := _check_loss(output, ddp)) is not None:
                     gradients.include(loss, rescaled=len(batches) > 1)
-                    window.add(loss, items, None if is_last else len(batches))
+                    items = window.unit.convert(count)
+                    # Another DDP wrapper may reduce on every pass, so all ranks need one divisor.
+                    is_fixed = gradients.reach_outside and context.world_size > 1
+                    if is_fixed and not is_last:
+                        window.set_divisor(len(batches))
+                    window.add(loss, items, None if is_last or is_fixed else len(batches))
                 context.dropped_batch |= loss is None
                 if is_last:
                     window.count_ranks(device)
@@ -100,6 +108,15 @@ def accumulate(
                         backward(loss)
                 del output, loss  # the next forward pass needs the memory
     return window.mean_loss(device)
+
+
+def _weigher_for(module: nn.Module, loss_fn: Callable[..., Any], weight: Weight) -> Weigher:
+    """One that has seen this loss before knows whether it must watch its calls, which is slow."""
+    if weight not in ("auto", "tokens"):
+        return Weigher(weight)
+    function = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
+    key = weight, getattr(function, "__code__", type(function))
+    return _WEIGHERS.setdefault(module, {}).setdefault(key, Weigher(weight))
 
 
 def refuse_static_graph(ddp: DistributedDataParallel | None, length: int, piece: str) -> None:
@@ -132,9 +149,9 @@ def _run_sharded(
     length = lockstep.most(len(batches))
     pads = [copied(batches[-1]) for _ in range(length - len(batches))]
 
-    def step(index: int) -> tuple[Any, float]:
+    def step(index: int) -> tuple[Any, Count]:
         if index >= len(batches):
-            return loss_fn(pads.pop()), 0.0
+            return loss_fn(pads.pop()), Count(0.0)
         return weigher.run(partial(loss_fn, batches[index]), batches[index])
 
     try:
@@ -169,11 +186,11 @@ class _Gradients:
     a loss's own, and must spare a gradient that was there before.
     """
 
-    def __init__(self, module: nn.Module, context: StepContext, *, only_own: bool) -> None:
+    def __init__(self, module: nn.Module, context: StepContext) -> None:
         self._module, is_sharded = module, context.sharding is not None
         own = _sharding.named_parameters(module).values() if is_sharded else module.parameters()
         self._own = dict.fromkeys(own)
-        self._context, self._only_own = context, only_own
+        self._context, self.reach_outside = context, False
         self._included: dict[Tensor, None] = {}
         self._earlier: list[tuple[Tensor, Tensor, float]] = []  # each with its loss scale
         context.set_aside = self._earlier
@@ -188,12 +205,12 @@ class _Gradients:
         leaves = (sharded.get(each, each) for each in leaves_of(loss))
         new = [each for each in dict.fromkeys([*trained, *leaves]) if each not in self._included]
         outside = [each for each in new if isinstance(each, nn.Parameter) and each not in self._own]
-        if outside and self._only_own:
-            model = "sharded model" if self._context.sharding else "DDP wrapper"
+        self.reach_outside |= bool(outside)
+        if outside and self._context.sharding:
             raise ValueError(
-                f"The loss trains {len(outside)} parameters outside the {model} that "
-                f"`accumulate` was given, and a second {model} would reduce them with the wrong "
-                f"weights. Put them inside that one {model}, or freeze them for this window."
+                f"The loss trains {len(outside)} parameters outside the sharded model that "
+                "`accumulate` was given, and a second sharded model would reduce them with the "
+                "wrong weights. Put them inside that one model, or freeze them for this window."
             )
         self._included |= dict.fromkeys(new)
         values = gradient_values(new) if rescaled else []

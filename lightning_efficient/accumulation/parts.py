@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from lightning_efficient._context import context_of
 from lightning_efficient._memory import free_memory, is_out_of_memory
-from lightning_efficient.accumulation.divisors import loss_in
 from lightning_efficient.accumulation.gradient_sum import GradientSum
+from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.interactions import Interactions
 from lightning_efficient.accumulation.lockstep import Pass
 from lightning_efficient.accumulation.merging import merged, weighted_mean
 from lightning_efficient.accumulation.rollback import Rollback
 from lightning_efficient.accumulation.shares import Shares
 from lightning_efficient.accumulation.splitting import Part, Split, count_samples, split_batch
-from lightning_efficient.accumulation.weights import Weight
+from lightning_efficient.accumulation.weights import Count, Weight
 
 PartStep: TypeAlias = Callable[[int, Any], Any]
 """The step, given a part's index and the part. Index 0 comes again if the batch starts over."""
@@ -55,7 +55,7 @@ class Whole(NamedTuple):
     """
 
     output: Any
-    weight: float
+    weight: Count
     parts: list[Ran]
     last_pass: Pass | None = None
 
@@ -64,6 +64,24 @@ def detached(output: Any) -> Any:
     """A step's output, without the graph that would keep its part's memory."""
     output = dict(output) if isinstance(output, Mapping) else output
     return apply_to_collection(output, Tensor, Tensor.detach, allow_frozen=True)
+
+
+def joined(ran: list[Ran], shares: Shares) -> tuple[Whole, float]:
+    """The whole batch's result, whose loss has no graph, and that loss's divisor."""
+    if not (kept := [each for each in ran if each.output is not None]):
+        return Whole(None, Count(0.0), ran), 0.0
+    outputs, divisors, samples = zip(*kept, strict=True)
+    totals = shares.totals(divisors, sum(samples), sum(each.samples for each in ran))
+    value = weighted_mean(list(map(loss_in, outputs)), divisors)
+    value = value * (sum(divisors) / totals.divisor) if totals.divisor else value
+    if shares.are_sums:  # but what is returned or logged beside the loss is a mean over samples
+        ran, divisors = [each._replace(divisor=each.samples) for each in ran], samples
+    return Whole(with_loss(merged(outputs, divisors), value), totals.weight, ran), totals.divisor
+
+
+def with_loss(output: Any, loss: Tensor) -> Any:
+    """A step's output with another loss."""
+    return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
 
 class Splitter(ABC):
@@ -129,9 +147,8 @@ class BatchSplitter(Splitter):
         if len(parts) > 1:
             return self._run_apart(step, parts, length)
         (part,) = parts  # as without splitting, so that DDP overlaps its reduction with backward
-        output, divisor = self._shares.run(partial(step, 0, part.batch), part, 0)
-        weight = self._shares.totals([divisor], part.samples, part.samples).weight
-        return Whole(output, weight, [Ran(output, divisor, part.samples)])
+        output, count = self._shares.run(partial(step, 0, part.batch), part, 0)
+        return Whole(output, count, [Ran(output, 1.0, part.samples)])
 
     def _begin(self, batch: Any, size: int | None) -> list[Part]:
         parts = split_batch(batch, size, self.split)
@@ -147,21 +164,16 @@ class BatchSplitter(Splitter):
         total = GradientSum(self._module, self._parameters(), len(parts) * length)
         with total.apart(self._abandoned):
             ran = [self._run_part(step, index, part, total) for index, part in enumerate(parts)]
-        kept = [each for each in ran if each.output is not None]
-        self._context.dropped_batch |= len(kept) < len(ran)
-        if not kept:
-            return Whole(None, 0.0, ran)
-        outputs, divisors, samples = zip(*kept, strict=True)
-        totals = self._shares.totals(divisors, sum(samples), sum(part.samples for part in parts))
-        value = weighted_mean(list(map(loss_in, outputs)), divisors)
-        value = value * (sum(divisors) / totals.divisor) if totals.divisor else value
-        loss, output = total.as_loss(value, totals.divisor), merged(outputs, divisors)
-        output = {**output, "loss": loss} if isinstance(output, Mapping) else loss
-        return Whole(output, totals.weight, ran)
+        self._context.dropped_batch |= any(each.output is None for each in ran)
+        whole, divisor = joined(ran, self._shares)
+        if (value := loss_in(whole.output)) is None:
+            return whole
+        return whole._replace(output=with_loss(whole.output, total.as_loss(value, divisor)))
 
     def _run_part(self, step: PartStep, index: int, part: Part, to: GradientSum) -> Ran:
         with self._interactions.watching_ranks():
-            output, divisor = self._shares.run(partial(step, index, part.batch), part, index)
+            output, count = self._shares.run(partial(step, index, part.batch), part, index)
+        divisor = 1.0 if isinstance(count.value, Tensor) else count.value  # of a lone part
         if output is None:
             return Ran(None, 0.0, part.samples)
         if (loss := loss_in(output)) is None or loss.numel() != 1:

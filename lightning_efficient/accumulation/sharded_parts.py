@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,16 +11,23 @@ from torch import Tensor, nn
 
 from lightning_efficient._context import context_of
 from lightning_efficient._memory import is_out_of_memory
-from lightning_efficient.accumulation.divisors import loss_in
 from lightning_efficient.accumulation.forecast import Forecast
+from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.handover import with_value
 from lightning_efficient.accumulation.interactions import Interactions
 from lightning_efficient.accumulation.lockstep import Lockstep, Pass
-from lightning_efficient.accumulation.merging import merged, weighted_mean
-from lightning_efficient.accumulation.parts import PartStep, Ran, Splitter, Whole, detached
+from lightning_efficient.accumulation.parts import (
+    PartStep,
+    Ran,
+    Splitter,
+    Whole,
+    detached,
+    joined,
+    with_loss,
+)
 from lightning_efficient.accumulation.shares import Shares
 from lightning_efficient.accumulation.splitting import Part, Split, copied, split_batch
-from lightning_efficient.accumulation.weights import Weight
+from lightning_efficient.accumulation.weights import Count, Weight
 from lightning_efficient.accumulation.window import Window
 
 _NO_RETRY = (
@@ -58,6 +65,7 @@ class ShardedSplitter(Splitter):
         parts, count = self._begin(batch)
         pads = [copied(parts[-1].batch) for _ in range(count - len(parts))]
         ran: list[Ran] = []
+        weights: list[float] = []  # of the parts, in the window's unit
         for index in range(count):
             if index < len(parts):
                 run_part = partial(self._run_part, step, index, parts[index], ran)
@@ -65,6 +73,7 @@ class ShardedSplitter(Splitter):
                 run_part = partial(_without_weight, step, index, pads.pop())
             try:
                 output, last = self._lockstep.forward(run_part, length * count)
+                weights.append(last.weight)
                 if index < count - 1:
                     self._backward(last)
                     del output, last  # the next forward pass needs the memory
@@ -73,12 +82,10 @@ class ShardedSplitter(Splitter):
                     raise torch.OutOfMemoryError(_NO_RETRY) from error
                 raise
         if count == 1:
-            samples = parts[0].samples
-            weight = self._shares.totals([ran[0].divisor], samples, samples).weight
-            return Whole(output, weight, ran, last)
+            return Whole(output, Count(last.weight), ran, last)
         self._check_forecast()
         self._window.shelter()  # Lightning clears the gradients after the step
-        return self._join(ran, last)
+        return self._join(ran, weights, last)
 
     def _begin(self, batch: Any) -> tuple[list[Part], int]:
         """This rank's parts, and the number that each rank runs."""
@@ -103,17 +110,19 @@ class ShardedSplitter(Splitter):
 
     def _run_part(
         self, step: PartStep, index: int, part: Part, ran: list[Ran]
-    ) -> tuple[Any, float]:
-        output, divisor = self._shares.run(partial(step, index, part.batch), part, index)
+    ) -> tuple[Any, Count]:
+        output, count = self._shares.run(partial(step, index, part.batch), part, index)
         if (loss := loss_in(output)) is None:
             ran.append(Ran(None, 0.0, part.samples))
-            return output, 0.0
+            return output, count
         if self._is_split:
             self._interactions.check_loss(loss, part.samples)
-        ran.append(Ran(detached(output), divisor, part.samples))
-        if self._forecast is None:
-            return output, divisor
-        return output, self._forecast.weight_of(index, divisor, self._shares.counting)
+        ran.append(Ran(detached(output), divisor := float(count.value), part.samples))
+        if self._forecast is None or not self._is_split:
+            return output, count
+        if self._shares.are_sums:
+            return output, Count(self._forecast.weight)
+        return output, Count(self._forecast.weight_of(index, divisor, self._shares.labels))
 
     def _backward(self, agreed: Pass) -> None:
         if not agreed.has_loss:
@@ -132,26 +141,20 @@ class ShardedSplitter(Splitter):
         if self._forecast is not None and self._lockstep.most(self._forecast.has_failed):
             raise ValueError(
                 "Under FSDP2, `micro_batch_size` must know each part's share of its batch before "
-                "the later parts run, but the cross-entropy averages a number of labels that the "
-                "batch does not show. Tell GradientAccumulator what the loss is divided by: "
-                "`weight=lambda batch: ...`."
+                "the later parts run, but the loss averages a number of items that the batch does "
+                "not show. Use `weight='auto'`, which needs no such share."
             )
 
-    def _join(self, ran: list[Ran], last: Pass) -> Whole:
-        kept = [each for each in ran if each.output is not None]
-        self._context.dropped_batch |= len(kept) < len(ran)
-        if not kept:
-            return Whole(None, 0.0, ran, self._handed_on(last, torch.zeros(())))
-        outputs, divisors, samples = zip(*kept, strict=True)
-        totals = self._shares.totals(divisors, sum(samples), sum(each.samples for each in ran))
-        weight = totals.weight
-        if self._forecast is not None and len(kept) < len(ran):
-            weight = self._forecast.weight_given
-        value = weighted_mean(list(map(loss_in, outputs)), divisors)
-        value = value * (sum(divisors) / totals.divisor) if totals.divisor else value
-        last, output = self._handed_on(last, value), merged(outputs, divisors)
-        output = {**output, "loss": last.loss} if isinstance(output, Mapping) else last.loss
-        return Whole(output, weight, ran, last)
+    def _join(self, ran: list[Ran], weights: list[float], last: Pass) -> Whole:
+        self._context.dropped_batch |= any(each.output is None for each in ran)
+        whole, _ = joined(ran, self._shares)
+        if (value := loss_in(whole.output)) is None:
+            return whole._replace(last_pass=self._handed_on(last, torch.zeros(())))
+        weight = whole.weight
+        if not callable(self._weight):  # whose parts need not add up to the whole
+            weight = Count(max(weights) if self._shares.are_sums else sum(weights))
+        last = self._handed_on(last, value)
+        return Whole(with_loss(whole.output, last.loss), weight, whole.parts, last)
 
     def _handed_on(self, last: Pass, value: Tensor) -> Pass:
         """The last part's pass, from a loss that shows the value of the whole."""
@@ -160,7 +163,7 @@ class ShardedSplitter(Splitter):
         return last._replace(loss=loss)
 
     def _check_factor(self, weight: float, gradient: Tensor) -> None:
-        expected = self._context.loss_scale() * self._window.factor(weight)
+        expected = self._context.loss_scale() * float(self._window.factor(weight))
         if not math.isclose(float(gradient), expected, rel_tol=1e-3):
             raise RuntimeError(
                 "A hook or a plugin multiplies the loss before its backward pass, but under FSDP2 "
@@ -169,8 +172,8 @@ class ShardedSplitter(Splitter):
             )
 
 
-def _without_weight(step: PartStep, index: int, batch: Any) -> tuple[Any, float]:
-    return step(index, batch), 0.0
+def _without_weight(step: PartStep, index: int, batch: Any) -> tuple[Any, Count]:
+    return step(index, batch), Count(0.0)
 
 
 def _refined(parts: Sequence[Part], count: int, split: Split | None) -> list[Part]:

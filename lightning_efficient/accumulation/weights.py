@@ -1,68 +1,214 @@
-"""How many items a micro-batch's loss averages."""
+"""How much a micro-batch counts in its window."""
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import fields, is_dataclass
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from lightning_efficient.accumulation.divisors import divisions_in_graph, loss_in
-from lightning_efficient.accumulation.tokens import TokenCounter
+from lightning_efficient.accumulation.graph import loss_in
+from lightning_efficient.accumulation.scalars import Scalar, as_count, is_zero, nonzero_or, where
+from lightning_efficient.accumulation.splitting import count_samples
+from lightning_efficient.accumulation.terms import Term, terms_in_graph
+from lightning_efficient.accumulation.watcher import CallWatcher
 
-Weight: TypeAlias = Literal["samples", "tokens"] | Callable[[Any], float | Tensor] | None
+Weight: TypeAlias = Literal["auto", "samples", "tokens"] | Callable[[Any], float | Tensor] | None
+
+GIVEN, SUMS, SAMPLES = 0, 1, 2
+"""Units of a ``Count``: whatever the user's setting counts, whole losses that are sums, samples."""
 
 
-def check_weight(weight: Weight) -> Weight:
-    """Return the setting, or refuse it."""
-    if weight is None or callable(weight) or weight in ("samples", "tokens"):
+class Count(NamedTuple):
+    """A number of items, and a code for what they are that is the same in every process."""
+
+    value: Scalar
+    unit: int = GIVEN
+
+
+class CommonUnit:
+    """Brings a window's counts to the unit of its first.
+
+    When tasks take turns, pixels cannot be weighed against labels. So a count in another unit is
+    replaced by the mean so far.
+    """
+
+    def __init__(self, unit: int | None = None, total: Scalar = 0.0, number: int = 0) -> None:
+        self.unit, self._total, self._number = unit, total, number
+
+    def convert(self, count: Count) -> Scalar:
+        """The weight of the next micro-batch."""
+        if is_zero(weight := count.value):
+            return 0.0
+        if self.unit is None:
+            self.unit = count.unit
+        elif self.unit != count.unit:
+            mean = 1.0 if self.unit == GIVEN else self._total / self._number
+            weight = where(weight != 0, nonzero_or(mean, weight), 0.0)
+        self._total, self._number = self._total + weight, self._number + 1
         return weight
+
+
+def check_weight(weight: Weight, normalize: bool) -> Weight:
+    """Return the setting as it applies, or refuse it. Without ``normalize``, "auto" just adds."""
+    if weight is None or callable(weight) or weight in ("auto", "samples", "tokens"):
+        return None if weight == "auto" and not normalize else weight
     error = ValueError if isinstance(weight, str) else TypeError
     raise error(
-        f"`weight` must be None, 'samples', 'tokens' or a function of the batch, got {weight!r}."
+        "`weight` must be 'auto', None, 'samples', 'tokens' or a function of the batch, got "
+        f"{weight!r}."
     )
 
 
 class Weigher:
-    """Finds each micro-batch's weight."""
+    """Runs steps, and counts the items of each.
+
+    Attributes:
+        terms: Those of the latest loss that depend on the batch, the main one first.
+    """
 
     def __init__(self, weight: Weight) -> None:
         self._weight = weight
-        self._tokens = TokenCounter()
-        self._has_seen_loss = False
+        self._is_first = self._watches = True
+        self._proportions: list[float] | None = None
+        self._has_warned = self._has_heads = False
+        self.terms: list[Term] = []
 
     def run(
         self, step: Callable[[], Any], batch: Any, samples: int | None = None
-    ) -> tuple[Any, float]:
-        """The step's output and the batch's weight, read before the step can change the batch.
+    ) -> tuple[Any, Count]:
+        """The step's output and its count. The batch is read before the step can change it.
 
         ``samples`` is their number, if it is known.
         """
-        if self._weight is None:
-            return step(), 1.0
-        if self._weight == "tokens":
-            return self._tokens.run(step, batch)
-        if callable(self._weight):
-            weight = as_weight(self._weight(batch))
-            return step(), weight
-        samples, output = _count_samples(batch) if samples is None else samples, step()
-        if not self._has_seen_loss and (loss := loss_in(output)) is not None:
-            self._has_seen_loss = True
-            _warn_of_class_weights(loss)
-        return output, samples
+        if self._weight is None or callable(self._weight):
+            count = Count(1.0 if self._weight is None else as_weight(self._weight(batch)))
+            return step(), count
+        samples = samples_in(batch) if samples is None else samples
+        if self._weight == "samples":
+            return self._run_by_samples(step, samples)
+        watcher = CallWatcher() if self._watches else None
+        with watcher or nullcontext():
+            output = step()
+        if (loss := loss_in(output)) is None or loss.numel() != 1:
+            return output, Count(0.0)
+        self.terms = self._find_terms(loss, watcher)
+        peers = _peers(self.terms)
+        self._has_heads |= 1 < len(peers) != samples
+        if 1 < len(peers) == samples and samples in peers[0].divisors and not self._has_heads:
+            count = Count(float(len(peers)), SAMPLES)  # a loop over the samples
+        else:
+            count = _count(self.terms, peers, loss, samples)
+        if self._weight == "auto":
+            return output, count
+        if count.unit in (SUMS, SAMPLES):
+            raise ValueError(
+                "`weight='tokens'` cannot tell how many tokens the loss averages: no mean or "
+                "division shows in how it was computed. Use `weight='auto'`, or pass a function "
+                "that returns what the loss is divided by: `weight=lambda batch: ...`."
+            )
+        self.check_proportions()
+        return output, Count(float(count.value))
+
+    def check_proportions(self) -> None:
+        """Warn once if the latest loss's means do not grow alike. This waits for the device."""
+        if self._has_warned or len(self.terms) < 2:
+            return
+        main, *others = (term.divided_by() for term in self.terms)
+        if main is None or not (divisor := float(main)):
+            return
+        earlier = self._proportions
+        self._proportions = [float(each) / divisor for each in others if each is not None]
+        if earlier is not None and len(earlier) == len(self._proportions):
+            pairs = zip(earlier, self._proportions, strict=True)
+            if not all(math.isclose(*pair, rel_tol=0.01) for pair in pairs):
+                self._has_warned = True
+                warnings.warn(
+                    "The loss adds up means over different numbers of items. One weight gives the "
+                    "big batch's gradient for its main term, but only approximately for the "
+                    "others. To make those exact, average them over the same items.",
+                    stacklevel=2,
+                )
+
+    def _run_by_samples(self, step: Callable[[], Any], samples: int | None) -> tuple[Any, Count]:
+        if samples is None:
+            raise ValueError(
+                "`weight='samples'` cannot tell the batch size: the batch's tensors, arrays and "
+                "lists have no one length. Use `weight='auto'`, or pass a function that returns "
+                "the number of samples: `weight=lambda batch: ...`."
+            )
+        output = step()
+        if self._is_first and (loss := loss_in(output)) is not None:
+            self._is_first = False
+            labels = [term.labels for term in terms_in_graph(loss) if term.labels]
+            if any(each.class_weights is not None for each in labels):
+                warnings.warn(
+                    "The loss has class weights, so it divides by their sum and not by the number "
+                    "of samples. `weight='samples'` does not give the big batch's gradient then. "
+                    "Use `weight='auto'`, which takes the loss's own divisor.",
+                    stacklevel=2,
+                )
+        return output, Count(float(samples))
+
+    def _find_terms(self, loss: Tensor, watcher: CallWatcher | None) -> list[Term]:
+        """Calls are watched on the first step, and from then on if the graph hides a term."""
+        terms = _ranked(terms_in_graph(loss))
+        shows_labels = bool(terms) and _counts_labels(terms[0])
+        is_hidden = not shows_labels and any(term.reduction == "hidden" for term in terms)
+        if watcher is None:
+            self._watches = is_hidden
+            return _ranked(terms_in_graph(loss, may_recompute=True)) if is_hidden else terms
+        self._watches = is_hidden or watcher.saw_compiler
+        return (is_hidden and _ranked(watcher.terms())) or terms
 
 
-def _warn_of_class_weights(loss: Tensor) -> None:
-    countings = [each.counting for each in divisions_in_graph(loss) if each.counting]
-    if any(counting.class_weights is not None for counting in countings):
-        warnings.warn(
-            "The loss has class weights, so it divides by their sum and not by the number of "
-            "samples. `weight='samples'` does not give the big batch's gradient then. Use "
-            "`weight='tokens'`, which takes the loss's own divisor.",
-            stacklevel=2,
-        )
+def _counts_labels(term: Term) -> bool:
+    """Whether it is a cross-entropy or a masked mean, beside which other terms are auxiliary."""
+    return bool(term.coefficient and (term.labels or term.tensor_divisors))
+
+
+def _ranked(terms: list[Term]) -> list[Term]:
+    if len(terms) < 2:
+        return terms
+    terms = [term for term in terms if not term.is_penalty and term.coefficient] or terms
+    return sorted(terms, key=lambda x: (not _counts_labels(x), -x.coefficient, x.is_plain_sum))
+
+
+def _peers(terms: Sequence[Term]) -> list[Term]:
+    """The main term and those that the loss treats alike: chunks, heads or samples."""
+    forms = [(term.reduction, term.kernel, term.factors, term.divisors) for term in terms]
+    return [term for term, form in zip(terms, forms, strict=True) if form == forms[0]]
+
+
+def _count(terms: list[Term], peers: list[Term], loss: Tensor, samples: int | None) -> Count:
+    """What the main term was divided by; failing that the samples; failing that 1."""
+    if terms and not terms[0].coefficient:  # a loss times 0 stands in for an empty batch
+        return Count(0.0)
+    if not terms or (value := terms[0].divided_by()) is None:
+        return Count(1.0, SUMS) if samples is None else Count(float(samples), SAMPLES)
+    main = terms[0]
+    if main.is_plain_sum:
+        return Count(1.0, SUMS)
+    if main.reduction == "mean" and not main.tensor_divisors:
+        value = sum((_known(term.divided_by()) for term in peers[1:]), value)
+    elif len(terms) == len(peers) and (main.tensor_divisors or value == 1 != samples):
+        # An empty mask's count is often clamped to 1, and then the loss is 0.
+        value = where((value == 1) & (as_count(loss) == 0), 0.0, value)
+    if other := next((x for x in terms if not any(x is peer for peer in peers)), None):
+        # A batch without labels may still train another term.
+        ratio = other.coefficient / main.coefficient
+        value = nonzero_or(value, _known(other.divided_by()) * ratio)
+    # A whole number may be the batch's size, which would make a mean a sum again.
+    whole_factors = [each for each in main.factors if each > 1 and each == int(each)]
+    return Count(value, zlib.crc32(f"mean {main.kernel} {whole_factors}".encode()))
+
+
+def _known(count: Scalar | None) -> Scalar:
+    return 1.0 if count is None else count
 
 
 def as_weight(value: object) -> float:
@@ -76,25 +222,22 @@ def as_weight(value: object) -> float:
     return float(value)
 
 
-def _count_samples(batch: Any) -> int:
-    sizes = set(_tensor_lengths(batch))
-    if len(sizes) != 1:
-        found = f"tensors of lengths {sorted(sizes)}" if sizes else "no tensor with a length"
-        raise ValueError(
-            f"`weight='samples'` cannot tell the batch size: the batch has {found}. Pass a "
-            "function that returns the number of samples: `weight=lambda batch: ...`."
-        )
-    return sizes.pop()
+def samples_in(batch: Any) -> int | None:
+    """The length that a batch's tensors share or, failing that, all its arrays and lists."""
+    with suppress(Exception):  # a batch may be anything
+        lengths = set(_tensor_lengths(batch))
+        return lengths.pop() if len(lengths) == 1 else count_samples(batch, None)
+    return None
 
 
 def _tensor_lengths(item: Any) -> Iterator[int]:
-    """Unlike ``_structures``, this stays out of other objects, whose tensors may be anything."""
+    """Unlike ``count_samples``, this stays out of other objects, whose tensors may be anything."""
     if isinstance(item, Tensor):
-        yield from item.shape[:1]
+        yield from [item.size(0)] if item.ndim else []
+    elif isinstance(item, list | tuple):
+        for member in item:
+            yield from _tensor_lengths(member)
     elif isinstance(item, Mapping):
         yield from _tensor_lengths(list(item.values()))
     elif is_dataclass(item):
         yield from _tensor_lengths([getattr(item, field.name) for field in fields(item)])
-    elif isinstance(item, list | tuple):
-        for member in item:
-            yield from _tensor_lengths(member)

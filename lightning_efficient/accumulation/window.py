@@ -1,7 +1,7 @@
 """One window's gradients, whose divisor is known only at its end."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,10 @@ from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient._format import Each, Expected, SomeOf
 from lightning_efficient._gradients import gradient_values
 from lightning_efficient.accumulation.reduction import ReduceScatter, ShardedReduction
+from lightning_efficient.accumulation.scalars import Scalar, is_zero, nonzero_or, where
+from lightning_efficient.accumulation.weights import GIVEN, CommonUnit
+
+_NO_UNIT = -1  # of a rank that has no weight yet
 
 
 class Window:
@@ -26,6 +30,7 @@ class Window:
     Args:
         parameters: Lists those that receive the gradients.
         normalize: False leaves the sum undivided.
+        may_be_scaled: Whether a scaler that the model's context does not know may scale the loss.
     """
 
     def __init__(
@@ -34,19 +39,25 @@ class Window:
         parameters: Callable[[], Iterable[Tensor]],
         normalize: bool,
         reduce_scatter: ReduceScatter = "micro_batch",
+        *,
+        may_be_scaled: bool = False,
     ) -> None:
         self._module, self._context = unwrap(model).module, context_of(model)
         self._parameters, self._normalize = parameters, normalize
+        self._may_be_scaled = may_be_scaled
         self.reduction = ShardedReduction(self._module, reduce_scatter)
         self.clear()
 
     def clear(self) -> None:
         """Start a new window. The gradients are the caller's to free."""
         self._micro_batches, self._is_open = 0, False
-        self._weight = self._divisor = 0.0
+        self.unit = CommonUnit()
+        self._weight: Scalar = 0.0
+        self._divisor: Scalar = 0.0
+        self._total_weight: Scalar = 0.0
         self._ranks = 1  # as `count_ranks` found them
-        self._total_weight, self._is_closed = 0.0, False
-        self._losses: list[tuple[Tensor, float]] = []  # each with its weight
+        self._is_closed = False
+        self._losses: list[tuple[Scalar, Scalar]] = []  # each with its weight
         self._shared_by = 0  # this many ranks hold their mean, until the next micro-batch
         self._set_aside: dict[str, Tensor] | None = None
         self._sheltered: dict[Tensor, Tensor] | None = None
@@ -69,80 +80,86 @@ class Window:
     @property
     def total_weight(self) -> float:
         """The weight over all ranks, after ``count_ranks``."""
-        return self._total_weight
+        return float(self._total_weight)
 
     @property
     def is_shared(self) -> bool:
         """Whether every rank holds the ranks' mean."""
         return self._shared_by > 0
 
-    def add(self, loss: Tensor, weight: float, length: int | None) -> None:
+    def add(self, loss: Tensor, weight: Scalar, length: int | None) -> None:
         """Count a micro-batch, before its backward pass.
 
         ``length`` is how many are expected in all, or None if ``expect`` or ``close`` follows.
         """
         self._micro_batches += 1
-        self._weight += weight
+        self._weight = self._weight + weight
         self._is_open, self._shared_by = True, 0
         loss = loss.detach().reshape(()) if loss.ndim or loss.requires_grad else loss
-        self._losses.append((loss if weight else torch.zeros_like(loss), weight))  # 0 x NaN is NaN
+        self._losses.append((loss, weight))
         if length:
             self.expect(weight * length)
 
-    def expect(self, total: float) -> None:
+    def expect(self, total: Scalar) -> None:
         """Take a guess at the window's weight."""
         # A new guess costs a pass over the gradients, so make one only if the old is far too low.
-        if total > 2 * self._divisor:
-            self._set_divisor(total)
+        # When only the device knows that, the pass always runs, which only fp16 is worth.
+        is_scaled = self._may_be_scaled or self._context.scaler is not None
+        is_too_low = total > 2 * self._divisor
+        if is_scaled or is_zero(self._divisor) or not isinstance(is_too_low, Tensor):
+            self.set_divisor(where(is_too_low, total, self._divisor))
 
     def leave_out(self) -> None:
         """Note a micro-batch without a loss. The other ranks may have added theirs."""
         self._is_open, self._shared_by = True, 0
 
-    def count_ranks(self, device: torch.device, coming: float | None = None) -> bool:
+    def count_ranks(self, device: torch.device, coming: Scalar | None = None) -> bool:
         """Sum the ranks' weights, and return whether any rank has a micro-batch.
 
         ``coming`` is the weight of a last one that has yet to be added.
         """
-        totals = [self._weight + (coming or 0), self._micro_batches + (coming is not None)]
-        self._ranks = self._context.world_size
-        if self._ranks > 1:
-            own = torch.tensor(totals, dtype=torch.float64, device=device)
-            totals = self._context.sum_over_ranks(own).tolist()
-        self._total_weight = totals[0]
-        return totals[1] > 0
+        weight = self._weight if coming is None else self._weight + coming
+        number = self._micro_batches + (coming is not None)
+        self._ranks, self._total_weight = self._context.world_size, weight
+        if self._ranks == 1:
+            return number > 0
+        own = [weight := float(weight), number, self._unit_code()]
+        weights, numbers, units = self._context.gather(own, device)
+        self._total_weight = sum(weights)
+        if weight and len(set(units) - {_NO_UNIT}) > 1:  # then ranks count by their micro-batches
+            weighted = (each for each, its in zip(numbers, weights, strict=True) if its)
+            self._total_weight = sum(weighted) * weight / number
+        return sum(numbers) > 0
 
     def close(self) -> None:
         """Make the divisor exact: after ``count_ranks``, and before the pass that DDP reduces."""
         self._is_closed = True
-        self._set_divisor(self._total_weight / self._ranks)  # as DDP divides
+        self.set_divisor(self._total_weight / self._ranks)  # as DDP divides
 
-    def factor(self, weight: float) -> float:
+    def factor(self, weight: Scalar) -> Scalar:
         """What ``weighing`` multiplies a loss by."""
-        return weight / self._divisor if weight and self._normalize else 1
+        return weight / self._divisor if self._normalize and not is_zero(weight) else 1
 
     def weighing(
-        self, loss: Tensor, weight: float, divided_by: int = 1
+        self, loss: Tensor, weight: Scalar, divided_by: int = 1
     ) -> AbstractContextManager[object]:
         """Weigh the backward pass inside. Hooks do it, and so others see the loss as it was."""
         factor = divided_by * self.factor(weight)
-        if factor == weight == 1:
-            return nullcontext()
         with ExitStack() as hooks:
-            if weight == 0 or (weight != 1 and not self._normalize):
+            if is_zero(weight) or not (self._normalize or weight == 1):
                 # Applied to fp32 gradients: the loss may be NaN, or the weight beyond fp16's range.
                 # Backward still runs, because DDP waits for it.
                 for parameter in self._leaves():
                     if parameter.requires_grad:
                         hooks.enter_context(parameter.register_hook(partial(_times, weight)))
-            if factor != 1:
+            if isinstance(factor, Tensor) or factor != 1:
                 hooks.enter_context(loss.register_hook(partial(_times, factor)))
             return hooks.pop_all()
 
     def mean_loss(self, device: torch.device) -> Tensor:
         """The closed window's loss over all ranks, which must all ask. Zero if it has no weight."""
-        shares = [loss * (weight / (self._total_weight or 1)) for loss, weight in self._losses]
-        total = sum((share.to(device) for share in shares), torch.zeros((), device=device))
+        share = self._loss_sum() / nonzero_or(self._total_weight, 1)
+        total = torch.as_tensor(share, device=device)
         if self._context.world_size == 1:
             return total
         # In float64, because a rank without a loss cannot know the others' dtype.
@@ -189,11 +206,18 @@ class Window:
         was_aside, ranks = self._set_aside is not None, self._context.world_size
         is_sharded = self._context.sharding is not None
         self.bring_back()
-        own = [self._weight, self._divisor, self._sum(), self._micro_batches]
+        weight, loss_sum = float(self._weight), float(self._loss_sum())
+        units = set(self._context.gather([self._unit_code()], device)[0]) - {_NO_UNIT}
+        if len(units) > 1:  # as in `count_ranks`, each micro-batch then counts as 1
+            units, mean = {GIVEN}, weight / self._micro_batches if weight else 1
+            weight, loss_sum, self._divisor = weight / mean, loss_sum / mean, self._divisor / mean
+        own = [weight, float(self._divisor), loss_sum, self._micro_batches]
         weights, divisors, loss_sums, counts = self._context.gather(own, device)
         self._micro_batches = int(max(counts))
-        self._set_divisor(max(divisors))
+        self.set_divisor(max(divisors))
         self._set_totals(sum(weights) / ranks, sum(loss_sums) / ranks, ranks)
+        unit = int(units.pop()) if units else None
+        self.unit = CommonUnit(unit, self._weight, self._micro_batches)
         if not is_sharded:
             _average_gradients(list(self._module.parameters()), self._context, device)
         if was_aside or is_sharded:
@@ -207,7 +231,8 @@ class Window:
             "micro_batches": self._micro_batches,
             "weight": float(self._weight),
             "divisor": float(self._divisor),
-            "loss_sum": self._sum(),
+            "loss_sum": float(self._loss_sum()),
+            "unit": self.unit.unit,
             "gradients": {name: gradient.cpu() for name, gradient in gradients.items()},
         }
 
@@ -220,7 +245,8 @@ class Window:
         }
         counts = dict.fromkeys(["world_size", "micro_batches"], int)
         sums = dict.fromkeys(["weight", "divisor", "loss_sum"], float)
-        return {**counts, **sums, "gradients": Each(Tensor) if model is None else SomeOf(shapes)}
+        gradients = Each(Tensor) if model is None else SomeOf(shapes)
+        return {**counts, **sums, "unit": int | None, "gradients": gradients}
 
     def load_state_dict(self, state: Mapping[str, Any], world_size: int) -> None:
         """Continue a saved window, whose ranks' share is spread over however many there are now."""
@@ -228,11 +254,14 @@ class Window:
         self._micro_batches, self._divisor = state["micro_batches"], state["divisor"] * share
         self._set_totals(state["weight"] * share, state["loss_sum"] * share, world_size)
         self._set_aside, self._is_open = dict(state["gradients"]), True
+        self.unit = CommonUnit(state["unit"], state["weight"], self._micro_batches)
 
-    def _set_divisor(self, divisor: float) -> None:
-        """Zero, for no weight yet, changes nothing."""
-        previous, self._divisor = self._divisor, divisor or self._divisor
-        if self._normalize and previous not in (0, self._divisor):
+    def set_divisor(self, divisor: Scalar) -> None:
+        """Rescale the gradients so far. Zero, for no weight yet, changes nothing."""
+        previous = self._divisor
+        is_first_on_device = isinstance(divisor, Tensor) and is_zero(previous)
+        self._divisor = nonzero_or(divisor, 1.0 if is_first_on_device else previous)
+        if self._normalize and not is_zero(previous) and not is_zero(previous - self._divisor):
             gradients = gradient_values(self._parameters())
             if self._context.sharding is not None:
                 gradients += fsdp.held_gradients(self._module)
@@ -268,18 +297,27 @@ class Window:
             else:  # in the parameter's memory order, as DDP and fused optimizers expect
                 parameter.grad = torch.empty_like(parameter).copy_(gradient).mul_(scale)
 
-    def _sum(self) -> float:
-        return float(sum(float(loss) * weight for loss, weight in self._losses))
+    def _loss_sum(self) -> Scalar:
+        """A loss without weight may be NaN."""
+        return sum((where(x != 0, loss, _zero_like(loss)) * x for loss, x in self._losses), 0.0)
+
+    def _unit_code(self) -> int:
+        return _NO_UNIT if self.unit.unit is None else self.unit.unit
 
     def _set_totals(self, weight: float, loss_sum: float, ranks: int) -> None:
-        mean = torch.tensor(loss_sum / (weight or 1), dtype=torch.float64, device="cpu")
         self._weight, self._shared_by = weight, ranks
-        self._losses = [(mean, weight)] if weight else []
+        self._losses = [(loss_sum / weight, weight)] if weight else []
 
 
-def _times(factor: float, gradient: Tensor | None) -> Tensor | None:
+def _zero_like(value: Scalar) -> Scalar:
+    return torch.zeros_like(value) if isinstance(value, Tensor) else 0.0
+
+
+def _times(factor: Scalar, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
         return None
+    if isinstance(factor, Tensor):
+        return gradient * factor.to(gradient)
     return gradient * factor if factor else torch.zeros_like(gradient)
 
 

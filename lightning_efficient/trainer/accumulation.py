@@ -17,14 +17,14 @@ from lightning_efficient.accumulation.loop import refuse_static_graph
 from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
 from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
 from lightning_efficient.accumulation.splitting import Split, count_samples
-from lightning_efficient.accumulation.weights import Weight, check_weight
+from lightning_efficient.accumulation.weights import GIVEN, Weight, check_weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_instance, rank_zero_warn
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
 from lightning_efficient.trainer.windows import WindowDriver
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class GradientAccumulator(Callback):
@@ -34,8 +34,8 @@ class GradientAccumulator(Callback):
         accumulation_steps: Micro-batches in a window, or ``{first epoch: steps}``. None adopts the
             Trainer's ``accumulate_grad_batches``.
         normalize: True takes the mean over the micro-batches that really ran, False their sum.
-        weight: How many items each micro-batch's loss averages: None (all alike), "samples",
-            "tokens" (what the loss divided by), or a function of the batch.
+        weight: How much each micro-batch counts: "auto" (what its loss was divided by), None (all
+            alike), "samples", "tokens", or a function of the batch.
         micro_batch_size: Run each of the loader's batches in parts of at most this many samples,
             for the gradient of the whole in less memory. "auto" starts with whole batches, and
             halves the size whenever memory runs out.
@@ -64,7 +64,7 @@ class GradientAccumulator(Callback):
         accumulation_steps: int | dict[int, int] | None = None,
         *,
         normalize: bool = True,
-        weight: Weight = None,
+        weight: Weight = "auto",
         micro_batch_size: int | Literal["auto"] | None = None,
         split: Split | None = None,
         reduce_scatter: ReduceScatter = "micro_batch",
@@ -73,7 +73,7 @@ class GradientAccumulator(Callback):
         self._enable_summary = check_flag("enable_summary", enable_summary)
         self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
         self._normalize = check_flag("normalize", normalize)
-        self._weight = check_weight(weight)
+        self._weight = check_weight(weight, normalize)
         if isinstance(micro_batch_size, str):
             if micro_batch_size != "auto":
                 raise ValueError(
@@ -186,8 +186,7 @@ class GradientAccumulator(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue a saved window, or refuse a damaged one and change nothing."""
-        if check_format("GradientAccumulator", state_dict, FORMAT_VERSION) == 1:
-            state_dict = {**state_dict, "micro_batch_size": None}
+        state_dict = _migrated(state_dict)
         module = None if self._run is None else self._run.module_in_training()
         arithmetic: dict[str, Expected] = {"normalize": bool, "weight": str | None}
         entries = {"arithmetic": arithmetic, **Window.entries(module)}
@@ -197,7 +196,7 @@ class GradientAccumulator(Callback):
             check_integer("state['micro_batch_size']", size, 1)
         if self._run is None or module is None:
             return
-        if (saved := state_dict["window"]) and saved["arithmetic"] != self._arithmetic():
+        if (saved := state_dict["window"]) and not self._can_continue(saved["arithmetic"]):
             raise ValueError(
                 f"The checkpoint was saved inside a window with {saved['arithmetic']}, which "
                 f"{self._arithmetic()} cannot continue. Resume with the same settings, or from a "
@@ -222,6 +221,11 @@ class GradientAccumulator(Callback):
     def _arithmetic(self) -> dict[str, Any]:
         weight = "a function" if callable(self._weight) else self._weight
         return {"normalize": self._normalize, "weight": weight}
+
+    def _can_continue(self, arithmetic: dict[str, Any]) -> bool:
+        """A window of equal weights ends with those under "auto" too: its unit sees to that."""
+        is_equal = self._weight == "auto" and arithmetic == self._arithmetic() | {"weight": None}
+        return is_equal or arithmetic == self._arithmetic()
 
     def _refuse_conflicts(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refuse_duplicate(trainer, self)
@@ -251,6 +255,16 @@ class GradientAccumulator(Callback):
                 f"GradientAccumulator({ours}) conflicts with "
                 f"`Trainer(accumulate_grad_batches={theirs})`. Set the window in one place only."
             )
+
+
+def _migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """A saved state in the newest format."""
+    version = check_format("GradientAccumulator", state, FORMAT_VERSION)
+    if version < 2:
+        state = {**state, "micro_batch_size": None}
+    if version < 3 and isinstance(window := state.get("window"), dict):
+        state = {**state, "window": {**window, "unit": GIVEN}}
+    return state
 
 
 def _may_end_early(loader: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_efficient._patches import Patches
 from lightning_efficient._private import version as version_of
-from lightning_efficient.accumulation.divisors import loss_in
+from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.merging import weighted_mean
 from lightning_efficient.accumulation.parts import PartStep, Whole
 from lightning_efficient.trainer import _private

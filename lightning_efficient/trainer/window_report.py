@@ -26,6 +26,6 @@ def report_window(trainer: Trainer, window: Window, splitter: Splitter | None) -
         scalars["micro_batch_size"] = min(context.gather([splitter.last_size], device)[0])
     if norm.isfinite():  # an overflowed step is skipped, and should draw no spike
         scalars["grad_norm"] = float(norm) / context.gradient_scale()
-        if window.total_weight:
+        if scalars["weight"]:
             scalars["loss"] = loss
     reporting.report(trainer, {f"accumulation/{tag}": x for tag, x in scalars.items()})

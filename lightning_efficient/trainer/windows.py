@@ -17,11 +17,12 @@ from lightning_efficient._context import Footprint, context_of, unwrap
 from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient._patches import Patches
 from lightning_efficient._private import unscales_in_step
-from lightning_efficient.accumulation.divisors import loss_in
+from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.handover import loss_without_gradients
 from lightning_efficient.accumulation.lockstep import Lockstep, Pass
 from lightning_efficient.accumulation.parts import AutomaticSplitter, BatchSplitter, Splitter
 from lightning_efficient.accumulation.reduction import ReduceScatter
+from lightning_efficient.accumulation.scalars import Scalar
 from lightning_efficient.accumulation.sharded_parts import ShardedSplitter
 from lightning_efficient.accumulation.splitting import Split
 from lightning_efficient.accumulation.weights import Weigher, Weight
@@ -68,10 +69,11 @@ class WindowDriver:
         if self._splitter is not None:
             self._context.splitter = self._splitter
             self._context.declare_memory(_PARTS, self._footprint)
-        self._loss, self._weight = torch.zeros(()), 1.0  # of the latest micro-batch
+        self._loss = torch.zeros(())  # of the latest micro-batch
+        self._weight: Scalar = 1.0
         self._is_left_out = self._is_empty = False  # the latest batch; its window, on all ranks
         self._is_last: bool | None = None  # whether this batch ends its window, once it has run
-        self._needs_batch = weight is not None or micro_batch_size is not None
+        self._needs_batch = weight not in (None, "auto") or micro_batch_size is not None
         self._in_backward = self._has_stepped = self._is_closed = False
         self._model: nn.Module | None = None  # the strategy's, when it was last looked at
         self._ddp: DistributedDataParallel | None = None
@@ -270,16 +272,19 @@ class WindowDriver:
         self._pass, self._in_backward = None, False
         return None
 
-    def _weigh(self, step: Callable[[Any], Any], batch: Any) -> tuple[Any, float]:
+    def _weigh(self, step: Callable[[Any], Any], batch: Any) -> tuple[Any, Scalar]:
         """The step's output for the whole batch, and the batch's weight."""
         length = self._trainer.accumulate_grad_batches
         if self._splitter is not None:
             self._in_backward = self._lockstep is not None  # its parts go straight to the window
             whole = logging_once(self._module, step, partial(self._splitter.run, batch, length))
             self._pass = whole.last_pass
-            return whole.output, whole.weight
+            if self._lockstep is not None:  # which has converted it
+                return whole.output, whole.weight.value
+            return whole.output, self._window.unit.convert(whole.weight)
         if self._lockstep is None:
-            return self._weigher.run(partial(step, batch), batch)
+            output, count = self._weigher.run(partial(step, batch), batch)
+            return output, 0.0 if output is None else self._window.unit.convert(count)
         weighed = partial(self._weigher.run, partial(step, batch), batch)
         output, self._pass = self._lockstep.forward(weighed, length)
         return output, self._pass.weight

@@ -46,7 +46,7 @@ def assert_exact(actual, expected):
 def test_any_sizes_gaps_and_earlier_gradients(seed, device):
     random.seed(seed)
     settings, objective = OBJECTIVES[seed % len(OBJECTIVES)]
-    choices = [0, 1, 7, 60] if "weight" in settings else [1, 7, 60]
+    choices = [0, 1, 7, 60] if settings.get("weight") else [1, 7, 60]
     window = make_batches([3, *random.choices(choices, k=random.randint(0, 5))], seed)
     gaps = [batch for batch in window[1:] if random.random() < 0.3]
     loss, gradient = big_batch([b for b in window if all(b is not g for g in gaps)], objective)
@@ -236,13 +236,6 @@ def misuse_ddp():
         fit(Misuses(lambda module, *args: accumulate(module.net, *args)), window)
     with pytest.raises(ValueError, match=r"did not reduce.*manual_backward"):
         fit(Misuses(partial(accumulate, backward=torch.Tensor.backward)), window)
-
-    other = DistributedDataParallel(nn.Linear(3, 3).double())
-    chained = partial(mean_loss, lambda rows: ddp(other(rows)))
-    with pytest.raises(ValueError, match="2 parameters outside the DDP wrapper"):
-        accumulate(ddp, window, chained, weight="samples")
-    other.requires_grad_(False)
-    accumulate(ddp, window, chained, weight="samples")
 
     alone = network()  # a model that no wrapper runs is this rank's own
     accumulate(alone, window, partial(mean_loss, alone))

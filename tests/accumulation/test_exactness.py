@@ -31,7 +31,8 @@ from tests.trainers import MemoryLogger, loader, make_trainer
 pytestmark = pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 
 OBJECTIVES = [
-    ({}, mean_of_means),
+    ({}, "samples"),
+    ({"weight": None}, mean_of_means),
     ({"normalize": False}, lambda losses: sum(each.mean() for each in losses)),
     ({"weight": "samples"}, "samples"),
     ({"weight": lambda batch: torch.tensor(1e9 * len(batch), dtype=torch.float64)}, "samples"),
@@ -44,7 +45,7 @@ def test_any_window_lengths_sizes_and_gaps(seed):
     random.seed(seed)
     settings, objective = OBJECTIVES[seed % len(OBJECTIVES)]
     length, count = random.randint(1, 5), random.randint(2, 12)
-    choices = [0, 1, 2, 7, 60] if "weight" in settings else [1, 2, 7, 60]
+    choices = [0, 1, 2, 7, 60] if settings.get("weight") else [1, 2, 7, 60]
     data = make_batches([3] + [random.choice(choices) for _ in range(count - 1)], seed)
     gaps = {index for index in range(1, count) if random.random() < 0.3}
     windows = [[data[i] for i in w if i not in gaps] for w in windows_of(range(count), length)]

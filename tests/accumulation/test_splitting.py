@@ -173,6 +173,9 @@ WEIGHTS = [
     ("mean", "samples"),
     ("mean", "tokens"),
     ("by hand", "tokens"),
+    ("by hand", None),
+    (lambda x, y: F.mse_loss(x[:, 0][y >= 0], y[y >= 0].double()), "auto"),
+    ("sum", "samples"),
     ("by hand", count_labels),
     ("sum", lambda batch: 1),
 ]
@@ -199,14 +202,6 @@ def test_any_weight_gives_the_gradient_of_whole_batches(loss, weight, normalize)
         torch.testing.assert_close(model.gradients, whole.gradients, rtol=1e-11, atol=1e-13)
         assert set(history.pop("accumulation/micro_batch_size").values()) == {size}
         torch.testing.assert_close(history, tags)
-
-
-@pytest.mark.parametrize(
-    ("loss", "fault"), [("by hand", "other than the samples"), ("sum", "a sum")]
-)
-def test_a_loss_that_is_no_mean_over_samples_warns_without_a_weight(loss, fault):
-    with pytest.warns(UserWarning, match=f"{fault}.*`weight="):
-        fit(tagger(loss=loss), tagged([9, 9]), GradientAccumulator(micro_batch_size=4))
 
 
 def entropy(logits, labels):
@@ -244,7 +239,6 @@ class Kernel(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("loss", "fault"),
     [
-        (lambda x, y: F.mse_loss(x[:, 0][y >= 0], y[y >= 0].double()), "other than the samples"),
         (lambda x, y: entropy(x, y) + x.square().mean(), "different numbers of items"),
         (Kernel.apply, "does not show how many"),
     ],

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from functools import partial
 
 import lightning as L
@@ -154,7 +153,7 @@ def test_class_weights():
     loss = from_logits(False, partial(F.cross_entropy, weight=torch.tensor([1.0, 9.0])))
     model, batches = nn.Embedding(2, 2), of_labels([0, 0, 0, 0], [1, 1, 1, 0])
     assert_gives_the_big_batch(model, loss, batches)
-    with pytest.warns(UserWarning, match="class weights.*Use `weight='tokens'`") as caught:
+    with pytest.warns(UserWarning, match="class weights.*Use `weight='auto'`") as caught:
         fit(Text(model, loss), batches, GradientAccumulator(2, weight="samples"))
     assert sum("class weights" in str(each.message) for each in caught) == 1
 
@@ -179,10 +178,8 @@ def with_z_loss(loss, factor=1e-4):
 
 @pytest.mark.parametrize("loss", [F.cross_entropy, by_hand])
 def test_an_auxiliary_mean_is_not_taken_for_a_loss_that_masks_its_own_labels(loss):
-    masked = with_z_loss(lambda logits, y: loss(logits, y.masked_fill(y == 0, -100)))
-    batches = of_labels([5, 6, 0, 0], [1, 2, 3, 4])
-    with pytest.raises(ValueError, match="cannot tell"):
-        accumulate(model := table(), batches, partial(masked, model), weight="tokens")
+    masked = with_z_loss(lambda logits, y: loss(logits, y.masked_fill(y == 0, -100)), factor=1e-7)
+    assert_gives_the_big_batch(table(), masked, of_labels([5, 6, 0, 0], [1, 2, 3, 4]), "auto")
 
 
 def with_a_sequence_loss(logits, labels):
@@ -268,21 +265,16 @@ def test_a_compiled_loss_is_watched_on_every_step_and_compiled_once():
         (from_logits(False, lambda z, y: F.cross_entropy(z, y, reduction="none").mean()), -100),
     ],
 )
-def test_the_function_that_an_error_suggests_gives_the_big_batch(loss, pad):
+def test_a_loss_that_counts_otherwise_than_its_labels(loss, pad):
     batches = of_labels([5, 6, pad, pad], [1, 2, 3, 4], [7, 8, 9, pad])
-    with pytest.raises(ValueError, match="cannot tell") as error:
-        accumulate(model := table(), batches, partial(loss, model), weight="tokens")
-    suggestion = re.search(r"`weight=(lambda batch: .*)`", str(error.value))[1]
-    assert_gives_the_big_batch(table(), loss, batches, eval(suggestion))
+    assert_gives_the_big_batch(table(), loss, batches)
 
 
 @pytest.mark.parametrize(
     ("build", "loss"),
     [
-        (table, from_logits(False, lambda z, y: F.cross_entropy(z, y.relu(), ignore_index=0))),
-        (table, from_logits(False, lambda logits, y: F.cross_entropy(logits[:3], y[:3]))),
         (table, from_logits(False, partial(F.cross_entropy, reduction="sum"))),
-        (table, from_logits(False, lambda z, y: z.square().sum() + z.mean())),
+        (table, from_logits(False, lambda z, y: z.norm())),
     ],
 )
 def test_tokens_say_when_they_cannot_tell(build, loss):
@@ -293,8 +285,7 @@ def test_tokens_say_when_they_cannot_tell(build, loss):
 @pytest.mark.parametrize(
     ("weight", "batch", "error", "message"),
     [
-        ("tokens", {"text": torch.ones(2)}, ValueError, "no 'labels'"),
-        ("samples", (torch.ones(2), torch.ones(3)), ValueError, r"lengths \[2, 3\]"),
+        ("samples", (torch.ones(2), torch.ones(3)), ValueError, "no one length"),
         (lambda _: -1, *make_batches([1]), ValueError, "at least 0, got -1"),
         (lambda _: math.inf, *make_batches([1]), ValueError, "finite"),
         (lambda _: torch.tensor(math.nan), *make_batches([1]), ValueError, "got nan"),

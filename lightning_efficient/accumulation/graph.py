@@ -1,0 +1,41 @@
+"""A step's loss, and the autograd graph behind it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_efficient import _private
+
+
+def loss_in(output: Any) -> Tensor | None:
+    """The loss that a step returned, alone or in a mapping, in float32 or wider.
+
+    In half precision, the factors that follow would round, or overflow with the loss scale.
+    """
+    if isinstance(output, Tensor) and output.dtype is torch.float32:
+        return output
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if not isinstance(loss, Tensor):
+        return None
+    return loss.to(torch.promote_types(loss.dtype, torch.float32))
+
+
+def scalar_nodes(loss: Tensor) -> Iterator[Any]:
+    """The autograd nodes of the operators on scalars that end in the loss."""
+    return _nodes(loss, lambda node: _private.output_shape(node, 0).numel() == 1)
+
+
+def leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors whose ``.grad`` the loss's backward pass will write."""
+    return (node.variable for node in _nodes(loss, lambda _: True) if hasattr(node, "variable"))
+
+
+def _nodes(loss: Tensor, is_followed: Callable[[Any], bool]) -> Iterator[Any]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and is_followed(node):
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            yield node
