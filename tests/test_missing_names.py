@@ -35,7 +35,10 @@ def remove(patch, path):
     ("path", "refused"),
     [
         ("_amp_foreach_non_finite_check_and_unscale_", ["Loss scaling"]),
-        ("nn.parallel.DistributedDataParallel._active_ddp_module", ["Gradient accumulation"]),
+        (
+            "nn.parallel.DistributedDataParallel._active_ddp_module",
+            ["Gradient accumulation", "Gradient compression"],
+        ),
         ("autograd._enable_profiler_legacy", ["Planning for a memory budget"]),
         ("_assert_async", ["Gradient compression", "Update compression"]),
     ],

@@ -187,10 +187,7 @@ class Residuals:
         residuals, moments = (sorted(self.by_name(kind).items()) for kind in KINDS)
         return {
             "residual": {name: each.to("cpu", copy=True).div_(divisor) for name, each in residuals},
-            "second_moment": {
-                name: (_to_exponents(each) if each.is_floating_point() else each).cpu()
-                for name, each in moments
-            },
+            "second_moment": {name: self._compact(name, each).cpu() for name, each in moments},
         }
 
     def load(self, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
@@ -218,6 +215,13 @@ class Residuals:
             for groups in self._groups.values():
                 groups[:] = [group._replace(second_moment=None) for group in groups]
         self._groups.clear()
+
+    def _compact(self, name: str, moment: Tensor) -> Tensor:
+        """A parked one may be what a checkpoint held, and is handed on without rounding."""
+        exponents = _to_exponents(moment) if moment.is_floating_point() else moment
+        is_parked = name in self._parked["second_moment"] and moment.is_floating_point()
+        is_rounded = is_parked and not torch.equal(_from_exponents(exponents), moment)
+        return moment.clone() if is_rounded else exponents
 
     def _shared(self, kind: Kind, part: Tensor) -> Tensor:
         if kind == "residual":
