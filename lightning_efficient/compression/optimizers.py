@@ -21,7 +21,8 @@ _OTHER_NORMALIZERS = (optim.Adadelta, optim.Adafactor, optim.Adagrad, optim.RMSp
 # The shortest memory that Adam's second moment may have, as a share of the wait between arrivals.
 _LEAST_MEMORY = 0.25
 
-_TRIAL = {"lr": 1e-3, "weight_decay": 0.0, "eps": 1e-8}  # Adam's defaults
+TRIAL_LR = 1e-3
+_TRIAL = {"lr": TRIAL_LR, "weight_decay": 0.0, "eps": 1e-8}  # Adam's defaults
 
 
 class Treatment(NamedTuple):
@@ -106,11 +107,13 @@ def trial_travel(
     group: Mapping[str, Any],
     steps: Sequence[Mapping[str, Any]],
     gradient_size: float = 1.0,
+    start: float = 0.0,
+    between: Callable[[Optimizer, Tensor], None] = lambda *_: None,
 ) -> Tensor | None:
-    """How far a new optimizer with the group's settings moves a weight, or None if it fails.
+    """Where a new optimizer with the group's settings takes a weight, or None if it fails.
 
     Each of ``steps`` holds settings that change before that step. The gradients are random, but
-    always the same.
+    always the same. ``between`` runs between two steps.
     """
     generator = torch.Generator().manual_seed(0)
     # Large enough for 8-bit optimizers to quantize their state.
@@ -121,14 +124,16 @@ def trial_travel(
         torch.random.fork_rng([]),
         torch.enable_grad(),
     ):
-        weight = torch.nn.Parameter(torch.zeros(64, 64, device=group["params"][0].device))
+        weight = torch.nn.Parameter(torch.full((64, 64), start, device=group["params"][0].device))
         settings = {key: _TRIAL.get(key, value) for key, value in group.items()}
         accepted = inspect.signature(kind).parameters.keys() - {"params"}
         arguments: Any = {key: value for key, value in settings.items() if key in accepted}
         settings.pop("param_names", None)
         stepper = kind([settings | {"params": [weight]}], **arguments)
         getattr(stepper, "train", lambda: None)()  # as schedule-free optimizers demand
-        for changes, gradient in zip(steps, gradients, strict=True):
+        for index, (changes, gradient) in enumerate(zip(steps, gradients, strict=True)):
+            if index:
+                between(stepper, weight)
             stepper.param_groups[0].update(changes)
             weight.grad = gradient.to(weight, copy=True)
             stepper.step()

@@ -129,10 +129,8 @@ class UpdateCompression(Callback):
         self.handle, self._module, self._is_fitting = handle, weakref.ref(pl_module), True
         if self._saved:
             self.load_state_dict(self._saved)
-        elif trainer.strategy.restore_checkpoint_after_setup:  # whether it will is not yet known
+        else:  # a checkpoint or a hook may yet replace the weights
             self._earlier = earlier
-        elif earlier and trainer.ckpt_path is None:
-            handle.take_over(earlier)  # a second fit continues the first
 
         wrap = self._patches.wrap
         wrap(trainer.strategy, "optimizer_step", handle.counting_step)
@@ -151,7 +149,9 @@ class UpdateCompression(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         earlier, self._earlier = self._earlier, None
         if self.handle and earlier and trainer.ckpt_path is None:
-            self.handle.take_over(earlier)
+            self.handle.take_over(earlier)  # a second fit continues the first
+        if self.handle:
+            self.handle.begin()
         reporting.begin_fit(trainer, self)
 
     def on_train_batch_start(

@@ -163,7 +163,10 @@ def conserve(shape, seed):
     """Steps, validations and saves in a random order, at a low density."""
     draw, model = random.Random(seed), shard(Network(), shape)
     adamw([torch.zeros(1, requires_grad=True)])  # gives the base class the wrapper looked through
-    optimizer, rule = Recorded(trained(model), lr=0.01), le.TargetDensityThreshold(0.05)
+    optimizer, rule = (
+        Recorded(trained(model), lr=0.01, weight_decay=0),
+        le.TargetDensityThreshold(0.05),
+    )
     handle = le.compress_updates(model, optimizer, threshold=rule, sync_every=draw.randint(1, 3))
     first = vector_of(trained(model))
     get_optimizer_state_dict(model, optimizer)  # whose step is none of ours

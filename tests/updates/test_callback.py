@@ -33,7 +33,7 @@ from tests.updates.models import (
     sgd,
 )
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "updates_1.ckpt"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def fit_in(namespace):
@@ -340,14 +340,16 @@ def resume_fixture(path, steps, folder):
     return torch.load(folder / "again.ckpt")["callbacks"]["UpdateCompression"]["optimizers"][0]
 
 
-def test_a_checkpoint_of_format_1_opens_on_any_number_of_ranks(ranks, tmp_path):
-    (saved,) = torch.load(FIXTURE)["callbacks"]["UpdateCompression"]["optimizers"]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_opens_on_any_number_of_ranks(ranks, tmp_path, version):
+    path = FIXTURES / f"updates_{version}.ckpt"
+    (saved,) = torch.load(path)["callbacks"]["UpdateCompression"]["optimizers"]
     assert saved["steps"] == 11
-    alone = resume_fixture(FIXTURE, 11, tmp_path)
-    for state in (alone, *(ranks(n).run(resume_fixture, FIXTURE, 11, tmp_path)[0] for n in (2, 3))):
+    alone = resume_fixture(path, 11, tmp_path)
+    for state in (alone, *(ranks(n).run(resume_fixture, path, 11, tmp_path)[0] for n in (2, 3))):
         for name, residual in saved["residual"].items():
             assert_close(state["residual"][name] * state["outer_lr"], residual * saved["outer_lr"])
-    assert ranks(2).run(resume_fixture, FIXTURE, 15, tmp_path)[0]["steps"] == 15
+    assert ranks(2).run(resume_fixture, path, 15, tmp_path)[0]["steps"] == 15
 
 
 class Crash(L.Callback):

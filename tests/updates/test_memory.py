@@ -1,6 +1,8 @@
 """What update compression holds beside the model and its optimizer."""
 
 import gc
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,3 +52,28 @@ def bytes_a_trained_parameter(**settings):
 def test_it_holds_eight_bytes_a_trained_parameter(ranks, world_size, settings, expected):
     for sizes in ranks(world_size).run(bytes_a_trained_parameter, **settings):
         assert all(expected <= each < expected + 0.5 for each in sizes), sizes
+
+
+def resident(key):
+    return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_of_a_save():
+    """Each tensor is so large that the allocator takes it from the kernel, and hands it back."""
+    model = nn.Embedding(3 << 10, 3 << 10)
+    optimizer = torch.optim.AdamW(model.parameters())
+    handle = le.compress_updates(model, optimizer, measure_link=False)
+    for steps in (3, 2):  # the first save compiles the kernels
+        for _ in range(steps):
+            model.weight.grad = torch.randn_like(model.weight)
+            optimizer.step()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = resident("VmRSS")
+        handle.state_dict()
+    handle.close()
+    return (resident("VmHWM") - before) / model.weight.numel()
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's counters")
+def test_a_save_takes_four_more_bytes_a_parameter(ranks):
+    assert max(ranks(2).run(peak_of_a_save)) < 5.5

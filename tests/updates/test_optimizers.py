@@ -53,10 +53,10 @@ def recipe_for(build, ranks=2, exchanges=0, **settings):
 @pytest.mark.parametrize(
     ("build", "stretch", "changes"),
     [
-        (optim.AdamW, 1.5, {"betas": (0.0, 0.999)}),
+        (optim.AdamW, 1.5, {"betas": (0.0, 0.999), "weight_decay": 0.02}),
         (optim.RAdam, 1.5, {"betas": (0.0, 0.999)}),
         (Signs, 1.5, {"betas": (0.5, 0.9)}),
-        (optim.Muon, 1.5, {"momentum": 0.82}),
+        (optim.Muon, 1.5, {"momentum": 0.82, "weight_decay": 0.1 / 0.75}),
         (optim.Adagrad, 1.5, {}),
         (partial(optim.RMSprop, momentum=0.91), 1.5, {}),
         (optim.SGD, 1, {}),
@@ -106,7 +106,7 @@ def seen_settings():
 def test_the_users_settings_show_outside_the_update(ranks):
     seen, names = ranks(2).run(seen_settings)[0]
     assert seen == [(0.005, 0), (0.01, 0.9), (0.01, 0.9)]
-    assert names == ["betas", "lr"]
+    assert names == ["betas", "lr", "weight_decay"]
 
 
 def rates_around_a_save():
@@ -146,29 +146,35 @@ def test_an_optimizers_copy_of_the_weights_moves_with_them(ranks):
 
 
 def evaluate_schedule_free(order):
-    model = network()
+    """Without ``order``, all in one process on the mean loss, which is dense DDP."""
+    model, seen = network(), []
     optimizer = ScheduleFree(model.parameters())
-    # Each step is exchanged in full, or a last bit could decide what is sent.
-    settings, seen = PLAIN_AVERAGING | {"sync_every": 1}, []
-    handle = le.compress_updates(model, optimizer, **settings)
-    calls = {"synchronize": handle.synchronize, "eval": optimizer.eval}
+    calls = {"eval": optimizer.eval}
+    if order:  # each step is exchanged in full, and schedule-free SGD is linear
+        handle = le.compress_updates(model, optimizer, sync_every=1, **PLAIN_AVERAGING)
+        calls |= {"synchronize": handle.synchronize, "save": handle.state_dict}
     for step in range(12):
-        take_step(model, optimizer, step)
-        if step % 6 == 5:
-            for name in order:
+        optimizer.zero_grad()
+        own = [None] if order else [0, 1]
+        (sum(loss_of(model, batch(step, rank)) for rank in own) / len(own)).backward()
+        optimizer.step()
+        if step % 4 == 3:
+            for name in order or ["eval"]:
                 calls[name]()
             seen.append(flat(model))
             optimizer.train()
-    handle.synchronize()
-    return torch.stack([*seen, flat(model)])
+            seen.append(flat(model))
+    return torch.stack(seen)
 
 
-def test_schedule_free_ranks_evaluate_the_same_weights_and_train_on_undisturbed(ranks):
-    undisturbed = ranks(2).run(evaluate_schedule_free, [])[0][-1]
-    for order in (["synchronize", "eval"], ["eval", "synchronize"]):
-        seen = ranks(2).run(evaluate_schedule_free, order)
-        assert_all_equal(seen)
-        assert_close(seen[0][-1], undisturbed)
+@pytest.mark.parametrize(
+    "order", [["synchronize", "eval"], ["eval", "synchronize"], ["synchronize", "eval", "save"]]
+)
+def test_schedule_free_ranks_evaluate_the_average_of_dense_training(ranks, order):
+    seen, dense = ranks(2).run(evaluate_schedule_free, order), evaluate_schedule_free([])
+    assert_all_equal(seen)
+    assert (dense[0] - dense[1]).abs().max() > 1e-3
+    assert_close(seen[0], dense)
 
 
 def find_copies(build):

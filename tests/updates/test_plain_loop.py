@@ -101,7 +101,7 @@ def conserve(seed):
     }
     model = network()
     groups = [{"params": model[0].parameters()}, {"params": model[3].parameters(), "lr": 0.003}]
-    optimizer, first = Recorded(groups, lr=0.01), flat(model)
+    optimizer, first = Recorded(groups, lr=0.01, weight_decay=0), flat(model)
     handle = le.compress_updates(model, optimizer, **settings)
     for step in range(20):
         take_step(model, optimizer, step)

@@ -1,22 +1,23 @@
 """Making the ranks agree on what is not exchanged: buffers, and the state of optimizers."""
 
 import io
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_efficient import _private
-from lightning_efficient._private_fsdp import is_dtensor, local
+from lightning_efficient._gradients import gradient_values
+from lightning_efficient._private_fsdp import held_gradients, is_dtensor, local
 from lightning_efficient._sharding import named_parameters
 from lightning_efficient.compression.residuals import as_real
 from lightning_efficient.compression.transport import Transport
 
-_CHUNK = 1 << 22  # entries, which bounds the temporaries on the device
+_CHUNK = 1 << 20  # entries, which bounds the temporaries
+_SMALL = 256  # entries, of a tensor that is not worth a message of its own
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
@@ -65,37 +66,74 @@ def equalize(tensors: Mapping[str, Tensor], transport: Transport, *, average: bo
 
 def adopt_mean(tensors: Sequence[Tensor], transport: Transport) -> None:
     """Replace each tensor with the ranks' mean."""
+
+    def average(chunk: Tensor) -> None:
+        transport.start_reduce(chunk.div_(transport.world_size)).wait()
+
     for tensor in tensors:
-        total = (tensor / transport.world_size).to(transport.device).contiguous()
-        transport.start_reduce(total).wait()
-        tensor.copy_(total)
+        _in_chunks(tensor, transport.device, average)
 
 
-class _Shard(NamedTuple):
-    """A DTensor without its mesh, whose process groups mean nothing to another process."""
+def adopt_states(stateful: Sequence[Any], transport: Transport, mesh: Any = None) -> None:
+    """Load the first rank's ``state_dict`` into each, as a run that resumed from a file would."""
+    for each in stateful:
+        state = _first_ranks(each.state_dict(), transport, mesh)
+        if transport.rank:
+            each.load_state_dict(state)
 
-    values: Tensor
-    layout: dict[str, Any]
+
+def adopt_scaler(scaler: Any, module: nn.Module, transport: Transport) -> None:
+    """Go on with the first rank's loss scale."""
+    scale = scaler.get_scale()
+    adopt_states([scaler], transport)
+    if scale and not hasattr(scaler, "gradient_scale"):
+        # A GradScaler takes the gradients of an open window to carry its present scale.
+        gradients = gradient_values(named_parameters(module).values()) + held_gradients(module)
+        _private.multiply_all(gradients, scaler.get_scale() / scale)
 
 
-def first_ranks(value: Any, transport: Transport, mesh: Any = None) -> Any:
-    """The first rank's ``value`` on the host, as a run that resumed from a file would find it.
+class _Outline(NamedTuple):
+    """A tensor without its values. A DTensor's mesh would mean nothing to another process."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    layout: dict[str, Any] | None
+
+
+def _first_ranks(value: Any, transport: Transport, mesh: Any) -> Any:
+    """The first rank's state dict. It overwrites the tensors of this rank's ``value`` that fit.
 
     Its DTensors arrive as this rank's, on ``mesh``.
     """
-    file = io.BytesIO()
-    if transport.rank == 0:
-        torch.save(apply_to_collection(value, Tensor, _without_mesh) if mesh else value, file)
-    size = transport.broadcast(torch.tensor([file.tell()], device=transport.device))
-    data = (
-        np.frombuffer(file.getbuffer(), np.uint8) if file.tell() else np.empty(int(size), np.uint8)
-    )
-    for chunk in torch.from_numpy(data).split(4 * _CHUNK):
-        chunk.copy_(transport.broadcast(chunk.to(transport.device)))
-    if transport.rank == 0:
-        return value
-    value = torch.load(io.BytesIO(data.data), map_location="cpu", weights_only=False)
-    return apply_to_collection(value, _Shard, _on_mesh, mesh) if mesh else value
+    own: dict[tuple[Any, ...], Tensor] = {}
+
+    def outline(path: tuple[Any, ...], leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
+            return leaf
+        layout = None
+        if is_dtensor(leaf):
+            sharded: Any = leaf
+            layout = {
+                "placements": sharded.placements,
+                "shape": leaf.shape,
+                "stride": leaf.stride(),
+            }
+        elif type(leaf) is not Tensor or leaf.numel() <= _SMALL:
+            return leaf
+        own[path] = local(leaf).detach()
+        return _Outline(own[path].shape, leaf.dtype, layout)
+
+    def fill(path: tuple[Any, ...], leaf: Any) -> Any:
+        if not isinstance(leaf, _Outline):
+            return leaf
+        tensor = own.get(path)
+        if tensor is None or (tensor.shape, tensor.dtype) != leaf[:2]:
+            tensor = torch.empty(leaf.shape, dtype=leaf.dtype)
+        _in_chunks(tensor, transport.device, lambda c: transport.broadcast(c.view(torch.uint8)))
+        return tensor if leaf.layout is None else _on_mesh(tensor, mesh, leaf.layout)
+
+    filled = _map(fill, _first_ranks_object(_map(outline, value), transport))
+    return filled if transport.rank else value
 
 
 def all_ranks(value: Any, transport: Transport) -> list[Any]:
@@ -107,18 +145,43 @@ def all_ranks(value: Any, transport: Transport) -> list[Any]:
     return [torch.load(each, map_location="cpu", weights_only=False) for each in files]
 
 
-def _without_mesh(tensor: Any) -> Tensor | _Shard:
-    if not is_dtensor(tensor):
-        plain: Tensor = tensor
-        return plain
-    layout = {"placements": tensor.placements, "shape": tensor.shape, "stride": tensor.stride()}
-    return _Shard(local(tensor), layout)
+def _first_ranks_object(value: Any, transport: Transport) -> Any:
+    file = io.BytesIO()
+    if transport.rank == 0:
+        torch.save(value, file)
+    size = transport.broadcast(torch.tensor([file.tell()], device=transport.device))
+    data = (
+        np.frombuffer(file.getbuffer(), np.uint8) if file.tell() else np.empty(int(size), np.uint8)
+    )
+    _in_chunks(torch.from_numpy(data), transport.device, transport.broadcast)
+    if transport.rank == 0:
+        return value
+    return torch.load(io.BytesIO(data.data), map_location="cpu", weights_only=False)
 
 
-def _on_mesh(shard: _Shard, mesh: Any) -> Tensor:
+def _map(change: Callable[..., Any], value: Any, path: tuple[Any, ...] = ()) -> Any:
+    """Call ``change(path, leaf)`` for all that plain containers hold."""
+    if type(value) is dict:
+        return {key: _map(change, each, (*path, key)) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map(change, each, (*path, i)) for i, each in enumerate(value))
+    return change(path, value)
+
+
+def _in_chunks(tensor: Tensor, device: torch.device, change: Callable[[Tensor], object]) -> None:
+    """Have a collective change a tensor in place, wherever and however that is stored."""
+    flat = as_real(tensor).contiguous().view(-1)
+    for chunk in flat.split(_CHUNK) if len(flat) else ():
+        change(moved := chunk.to(device))
+        chunk.copy_(moved)
+    if not tensor.is_contiguous():
+        as_real(tensor).copy_(flat.view(as_real(tensor).shape))
+
+
+def _on_mesh(shard: Tensor, mesh: Any, layout: dict[str, Any]) -> Tensor:
     from torch.distributed.tensor import DTensor  # slow to import, unless a model is sharded
 
-    return DTensor.from_local(shard.values, mesh, **shard.layout)
+    return DTensor.from_local(shard, mesh, **layout)
 
 
 def _checksum(tensor: Tensor) -> Tensor:

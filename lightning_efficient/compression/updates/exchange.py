@@ -77,6 +77,17 @@ class UpdateExchange:
         """The most steps that any rank has taken since the exchange before."""
         return int(max(header.steps for header in self.headers))
 
+    def agree_on_decay(self) -> None:
+        """Ranks differ in it if one has skipped a step, or has left a parameter unused."""
+        retained = [array.retained for array in self.arrays]
+        if len({header.decay for header in self.headers}) > 1:
+            before = self._link.transport.sent_bytes
+            mean = self._link.transport.table(np.concatenate(retained)).mean(axis=0)
+            self.sent_bytes += self._link.transport.sent_bytes - before
+            retained = np.split(mean, np.cumsum(list(map(len, retained)))[:-1])
+        for array, factors in zip(self.arrays, retained, strict=True):
+            array.begin_exchange(factors)
+
     def start(self) -> None:
         """Send this round's messages, without waiting for them."""
         before = self._link.transport.sent_bytes
@@ -87,16 +98,22 @@ class UpdateExchange:
         """With more than two ranks: add what arrived to the own shard, and send on from there."""
         if self._link.transport.world_size <= 2 or self._results is not None:
             return
-        self._results = []
+        self._results, earlier = [], []
         for array, part, (positions, values) in self._arrivals():
             layout = array.group.layout
             positions = positions % layout.shard_length + layout.own_shard * layout.shard_length
             received = array.by_offset(Entries(positions, values))
             array.measure()
-            add_entries(array.group.residual, received, 1)
+            residual = array.group.residual
+            earlier.append((residual, received.positions, residual[received.positions]))
+            add_entries(residual, received, 1)
             returned = Entries(received.positions, -received.values)
             self._results.append(Result([array.by_offset(part.sent), returned], []))
-        self._round, _, _ = self._announce(self.steps, as_owner=True)
+        try:
+            self._round, _, _ = self._announce(self.steps, as_owner=True)
+        finally:  # the receipts count when the exchange lands
+            for residual, positions, values in earlier:
+                residual[positions] = values
         self.start()
 
     def finish(self) -> list[Result]:

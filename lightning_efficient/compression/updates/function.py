@@ -42,7 +42,8 @@ def compress_updates(
 
     Args:
         model: A DDP, Fabric or plain module, or one that FSDP2 has sharded and replicated. DDP
-            stops communicating, and FSDP2 does so between the replicas.
+            stops communicating, even if you pass the module inside it, and FSDP2 does so between
+            the replicas.
         optimizer: All that train the model.
         scaler: A ``GradScaler`` of your own, so that the steps that it skips are counted. A
             ``LossScaler``, Fabric's scaler and a Trainer's are found without it.

@@ -1,10 +1,9 @@
 """The handle that joins outer loops to a model and its optimizers."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Final
 
 import torch
 import torch.distributed as dist
@@ -13,26 +12,23 @@ from torch.optim import Optimizer
 
 from lightning_efficient import _private, _sharding
 from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
-from lightning_efficient._gradients import accelerator_of, gradient_values
+from lightning_efficient._gradients import accelerator_of
 from lightning_efficient._hooks import WeakHook
 from lightning_efficient._patches import Patches
-from lightning_efficient._private_fsdp import held_gradients
 from lightning_efficient.compression.optimizers import as_optimizers
 from lightning_efficient.compression.override import innermost
 from lightning_efficient.compression.parameters import reducible
 from lightning_efficient.compression.timing import Timekeeper
 from lightning_efficient.compression.traffic import Traffic, summarize
 from lightning_efficient.compression.transport import Transport
-from lightning_efficient.compression.updates import agreement, isolation
+from lightning_efficient.compression.updates import agreement, aside, isolation
 from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.replica import Replica
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
-from lightning_efficient.compression.updates.settings import (
-    UpdateSettings,
-)
+from lightning_efficient.compression.updates.settings import UpdateSettings
 from lightning_efficient.compression.updates.stepping import OuterLoops
 
-_NAME = "Update compression"
+_NAME: Final = "Update compression"
 
 
 class UpdateHandle:
@@ -52,9 +48,12 @@ class UpdateHandle:
             raise TypeError("`optimizer` must be an optimizer or a list of them, got none.")
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
-        context_of(model).require("Update compression")
-        self._module, ddp = unwrap(model)
+        context_of(model).require(_NAME)
+        self._module = unwrap(model).module
         self._context, self._scaler = context_of(model), scaler or _private.stock_scaler(model)
+        sharding = self._context.look_for_sharding(_NAME)
+        wrappers = isolation.find_wrappers(model)
+        ddp = next((each for each in wrappers if unwrap(each).module is self._module), None)
         self._ignored = list(getattr(ddp, "parameters_to_ignore", ()))
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
         named: Any = _sharding.named_parameters(self._module).items()
@@ -63,18 +62,15 @@ class UpdateHandle:
         self._earlier_sent = self._earlier_dense = 0  # the bytes of the run that this one resumes
         self.checkpoint_bytes = 0
         """The part of ``sent_bytes`` that this handle's saves have sent."""
-        self._is_shared, self._is_paused, self._is_open = True, False, False
+        self._is_shared, self._is_open = True, False
         self._loaded: dict[str, Any] = {"version": FORMAT_VERSION}
 
-        sharding = self._context.look_for_sharding(_NAME)
-        self._group = isolation.find_group(model, process_group)
+        group = isolation.find_group(model, wrappers, process_group)
         device = accelerator_of(self._parameters.values())
-        side_group = None
-        if self._group is not None:
-            isolation.refuse_conflicts(model, optimizers)
-            side_group = isolation.take_side_group(self._group)
-        self._side_group, self._transport = side_group, Transport(side_group, device)
-        self._replica = Replica(sharding, self._transport) if sharding and side_group else None
+        if group is not None:
+            isolation.refuse_conflicts(model, wrappers, optimizers)
+        self._transport = Transport(group and isolation.side_group(group, device), device)
+        self._replica = Replica(sharding, self._transport) if sharding and group else None
         kinds = [type(inner).__name__ for each in optimizers for inner in innermost(each)]
         shard_group = self._replica.transport if self._replica else None
         self._link = Link(settings, self._transport, self._parameters.values(), kinds, shard_group)
@@ -83,11 +79,13 @@ class UpdateHandle:
         if self.is_idle:
             return
         self._equalize(self._module, self._ignored, average=False)
+        self._link.buffer_bytes = sum(isolation.buffer_bytes(w, self._transport) for w in wrappers)
         self._loops.watch(optimizers)
         self._is_open = True
         self.timing.watch_backward(self._module, self._parameters.values())
-        if ddp is not None:
-            isolation.silence(ddp, self._patches)
+        for each in wrappers:
+            isolation.silence(each, self._patches)
+        self._may_be_wrapped_later = not wrappers
         if self._replica:
             self._separation.enter_context(_sharding.separate_replicas(self._module))
         if self._scaler is not None:
@@ -173,7 +171,6 @@ class UpdateHandle:
                 self._equalize(self._module, self._ignored, average=True)
                 for each in copies:
                     self._equalize(each, (), average=True)
-            self._is_paused = True
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
@@ -232,7 +229,7 @@ class UpdateHandle:
 
         Load the model and the optimizers as usual, at any time before the next step.
         """
-        if state_dict == {"version": FORMAT_VERSION}:  # of a single process
+        if state_dict.keys() == {"version"}:  # of a single process
             return
         loops = len(state_dict.get("optimizers", ())) if self.is_idle else len(self._loops)
         check_state(state_dict, self._parameters, loops)
@@ -252,11 +249,19 @@ class UpdateHandle:
 
     def take_over(self, earlier: "UpdateHandle") -> None:
         """Continue from a closed handle, for the weights that are still trained and unchanged."""
-        for old, new in itertools.product(earlier._loops, self._loops):
-            for theirs, ours in itertools.product(old.arrays, new.arrays):
-                ours.inherit(theirs, old.recipe.outer_lr / new.recipe.outer_lr)
-        self._earlier_sent, self._earlier_dense = earlier.sent_bytes, earlier.dense_bytes
-        self._is_shared = earlier._is_shared
+        theirs, ours = (
+            {array: loop.recipe.outer_lr for loop in each._loops for array in loop.arrays}
+            for each in (earlier, self)
+        )
+        if aside.inherit(theirs, ours):
+            self._earlier_sent, self._earlier_dense = earlier.sent_bytes, earlier.dense_bytes
+            self._is_shared = earlier._is_shared
+
+    def begin(self) -> None:
+        """Say that the first weights are in place. Without this, the first step takes them."""
+        with torch.no_grad():
+            for loop in self._loops:
+                loop.adopt()
 
     def all_ranks_call(self) -> bool:
         """Whether every rank calls this within a few seconds. It never hangs on the others."""
@@ -270,8 +275,6 @@ class UpdateHandle:
         if not self._is_open:
             return
         self._is_open = False
-        if self._group and self._side_group and self._is_paused:
-            isolation.return_side_group(self._group, self._side_group)
         self._loops.unwatch()
         self.timing.remove()
         for hook in self._load_hooks:
@@ -305,7 +308,9 @@ class UpdateHandle:
         self._link.fail(reason)
 
     def _on_step(self) -> None:
-        self._is_shared = self._is_paused = False
+        if self._may_be_wrapped_later:
+            isolation.refuse_late_wrapper(self._module)
+        self._is_shared = self._may_be_wrapped_later = False
         self._free_gathered()
 
     def _free_gathered(self) -> None:
@@ -316,7 +321,7 @@ class UpdateHandle:
     def _on_load(self) -> None:
         for loop in self._loops:
             for array in loop.arrays:
-                array.expect_loading()
+                array.writes.is_loading = True
 
     def _equalize(self, module: nn.Module, ignored: Sequence[str], *, average: bool) -> None:
         if self._replica:
@@ -326,21 +331,13 @@ class UpdateHandle:
         agreement.equalize(tensors, self._transport, average=average)
 
     def _share(self, adopted: Sequence[Any]) -> None:
-        transport = self._transport
         scaler: Any = self._scaler or self._context.scaler
         if not self._is_shared:  # averaging a second time would round
             own = [tensor for loop in self._loops for tensor in loop.own_tensors()]
-            agreement.adopt_mean(own, transport)
-        scale = None if scaler is None else scaler.get_scale()
-        stateful: list[Any] = [] if self._is_shared else [*self._loops.optimizers, *adopted]
-        for each in stateful if scaler is None else [*stateful, scaler]:
-            state = agreement.first_ranks(each.state_dict(), transport, self._mesh)
-            if transport.rank:
-                each.load_state_dict(state)
-        if scaler is not None and scale and not hasattr(scaler, "gradient_scale"):
-            # A GradScaler takes the gradients of an open window to carry its present scale.
-            gradients = gradient_values(self._parameters.values()) + held_gradients(self._module)
-            _private.multiply_all(gradients, scaler.get_scale() / scale)
+            agreement.adopt_mean(own, self._transport)
+            agreement.adopt_states([*self._loops.optimizers, *adopted], self._transport, self._mesh)
+        if scaler is not None:
+            agreement.adopt_scaler(scaler, self._module, self._transport)
         self._is_shared = True
 
     def _footprint(self) -> Footprint:

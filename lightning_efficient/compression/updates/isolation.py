@@ -1,21 +1,27 @@
 """Keeping ranks from communicating between exchanges, and refusing what cannot do without."""
 
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_efficient import _private
 from lightning_efficient._context import context_of, unwrap
+from lightning_efficient._gradients import optimized_parameters
 from lightning_efficient._patches import Patches
 from lightning_efficient._private_fsdp import has_separate_replicas
 from lightning_efficient._sharding import refuse_part
+from lightning_efficient.compression.optimizers import trial_travel
+from lightning_efficient.compression.override import innermost
+from lightning_efficient.compression.transport import Transport
 
-# Kept for the next run, which spares NCCL a communicator for each `fit`.
+# One for all runs, since each would hold threads and sockets, or a communicator of NCCL's.
 _SIDE_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
 _SIDE_GROUPS = weakref.WeakKeyDictionary()
 
@@ -23,19 +29,70 @@ _SIDE_GROUPS = weakref.WeakKeyDictionary()
 class _IdleReducer:
     """Takes the calls meant for DDP's reducer, which is then never armed for a backward pass."""
 
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._context = context_of(ddp)
+
+    def prepare_for_forward(self) -> None:
+        """Too early to refuse: a rank without inputs still waits to hear of this pass."""
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("__"):
             raise AttributeError(name)
-        return lambda *_, **__: None
+        # Each forward pass makes such a call, and so does a rank that has run out of inputs.
+        return lambda *_, **__: self._context.refuse_join("Update compression")
 
 
 def silence(ddp: DistributedDataParallel, patches: Patches) -> None:
     """Stop DDP from reducing gradients and broadcasting buffers, whoever sets its flags."""
-    patches.replace(ddp, "reducer", _IdleReducer())
+    patches.replace(ddp, "reducer", _IdleReducer(ddp))
     patches.replace(ddp, "will_sync_module_buffers", lambda: False)
 
 
-def find_group(model: nn.Module, given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+def buffer_bytes(ddp: DistributedDataParallel, transport: Transport) -> int:
+    """A rank's share of the broadcast that ``silence`` spares on each step."""
+    named = ddp.module.named_buffers() if ddp.will_sync_module_buffers() else ()
+    sent = (each for name, each in named if name not in ddp.parameters_to_ignore)
+    return sum(map(transport.dense_bytes, sent)) // 2
+
+
+def find_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
+    """All DDP wrappers that reduce the model's gradients, whether around it or inside it."""
+    module, ddp = unwrap(model)
+    is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+    if ddp is not None or is_alone or context_of(model).sharding:
+        return [] if ddp is None else [ddp]
+    own = set(module.parameters())
+
+    def search() -> list[DistributedDataParallel]:  # a module has no reference to its wrapper
+        found = (
+            each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
+        )
+        built = (each for each in found if "reducer" in vars(each))
+        return [each for each in built if not own.isdisjoint(each.parameters())]
+
+    if search():
+        gc.collect()  # or the ranks might find different dead ones
+    wrappers = search()
+    if any(p.requires_grad and p not in own for each in wrappers for p in each.parameters()):
+        raise ValueError(
+            "`model` is only a part of a DistributedDataParallel model, which would go on reducing "
+            "every gradient. Pass the DDP wrapper as `model`, with all its optimizers."
+        )
+    return wrappers
+
+
+def refuse_late_wrapper(model: nn.Module) -> None:
+    """Before the first step: one that was built after the handle has reduced every gradient."""
+    if find_wrappers(model):
+        raise ValueError(
+            "The model was wrapped in DistributedDataParallel after `compress_updates`, so every "
+            "gradient is still sent. Wrap it first, and pass the wrapper as `model`."
+        )
+
+
+def find_group(
+    model: nn.Module, wrappers: Sequence[DistributedDataParallel], given: dist.ProcessGroup | None
+) -> dist.ProcessGroup | None:
     """The ranks that hold the same weights as this one, or None if it is the only one."""
     if sharding := context_of(model).sharding:
         if given is not None:
@@ -44,39 +101,42 @@ def find_group(model: nn.Module, given: dist.ProcessGroup | None) -> dist.Proces
                 "`process_group` out."
             )
         return sharding.replicate_group
-    group = given or getattr(unwrap(model).ddp, "process_group", None)
+    group = given or next((each.process_group for each in wrappers), None)
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     return group if group is not None and group.size() > 1 else None
 
 
-def take_side_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """The same ranks over connections of their own, so that no other collective waits for ours."""
-    side = _SIDE_GROUPS.pop(group, None)
-    if side is None:
-        ranks, is_part = dist.get_process_group_ranks(group), group.size() < dist.get_world_size()
-        backend = dist.get_backend(group) if is_part else None
-        side = dist.new_group(
-            ranks, _private.timeout_of(group), backend, use_local_synchronization=is_part
-        )
-    return side
+def side_group(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """The same ranks over connections of their own, so that no other collective waits for ours.
+
+    A part of the world keeps its group, on which DDP or FSDP2 is now silent. NCCL may make a new
+    one by splitting the world's communicator, and would then wait for ranks that never call this.
+    """
+    if group.size() < dist.get_world_size():
+        return group
+    side = _SIDE_GROUPS.get(group)
+    if side is not None:
+        counts = Transport(group, device).table([_private.collectives_so_far(side) or 0])
+        if counts.min() == counts.max():
+            return side
+        dist.destroy_process_group(side)  # a failure has left the ranks at different collectives
+    _SIDE_GROUPS[group] = dist.new_group(timeout=_private.timeout_of(group))
+    return _SIDE_GROUPS[group]
 
 
-def return_side_group(group: dist.ProcessGroup, side: dist.ProcessGroup) -> None:
-    """Offer a group that has no collective under way to the next run."""
-    _SIDE_GROUPS[group] = side
-
-
-def refuse_conflicts(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """Refuse all that needs the other ranks on every step."""
-    module, ddp = unwrap(model)
+def refuse_conflicts(
+    model: nn.Module, wrappers: Sequence[DistributedDataParallel], optimizers: Sequence[Optimizer]
+) -> None:
+    """Refuse all that needs the other ranks on every step, or would undo an exchange."""
+    module = unwrap(model).module
     refuse_part(module, "Update compression")
     if context_of(model).local_steps is not None:
         raise ValueError(
             "This model's updates are compressed already. Give all its optimizers to one call of "
             "`compress_updates`, or `close()` the earlier handle."
         )
-    hook = None if ddp is None else _private.communication_hook(ddp)
+    hook = next(filter(None, map(_private.communication_hook, wrappers)), None)
     if hook or has_separate_replicas(module):
         is_ours = not hook or "threshold_hook" in hook
         theirs = "GradientCompression" if is_ours else f"the hook {hook}"
@@ -84,7 +144,7 @@ def refuse_conflicts(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
             f"Update compression sends no gradients, so {theirs} would do nothing beside it. Keep "
             "one of the two."
         )
-    if ddp is not None and (option := _private.option_past_reducer(ddp)):
+    if option := next(filter(None, map(_private.option_past_reducer, wrappers)), None):
         raise ValueError(
             f"Update compression cannot keep DDP from reducing gradients with {option}. Remove it."
         )
@@ -103,3 +163,33 @@ def refuse_conflicts(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
                 "compression each rank steps all its own weights. Use the optimizer inside it "
                 "directly, or use GradientCompression."
             )
+    own: set[Tensor] = set(module.parameters())
+    for optimizer in optimizers:
+        _refuse_hidden_weights(optimizer, own)
+
+
+def _refuse_hidden_weights(optimizer: Optimizer, own: set[Tensor]) -> None:
+    """A copy in an optimizer's ``state`` moves with an exchange. Any other would undo it."""
+    for inner in innermost(optimizer):
+        stepped = list(optimized_parameters(inner))
+        is_elsewhere = inner is not optimizer and bool(stepped) and own.isdisjoint(stepped)
+        if is_elsewhere or _restores_weights(inner):
+            raise ValueError(
+                f"{type(optimizer).__name__} steps a copy of the weights that is not in its "
+                "`state`, and so would undo every exchange. Use an optimizer that steps the "
+                "model's own parameters, or use GradientCompression."
+            )
+
+
+def _restores_weights(optimizer: Optimizer) -> bool:
+    """Whether a step takes back a shift of a weight, and of all in its state that equals it."""
+
+    def shift(stepper: Optimizer, weight: Tensor) -> None:
+        state = (each for each in stepper.state[weight].values() if isinstance(each, Tensor))
+        copies = [e for e in state if e.shape == weight.shape and (e - weight).abs().max() < 1]
+        for each in {tensor.data_ptr(): tensor for tensor in (weight, *copies)}.values():
+            each.detach().add_(8)
+
+    groups = (group for group in optimizer.param_groups if group["params"])
+    ends = (trial_travel(type(optimizer), g, [{}, {}], start=8.0, between=shift) for g in groups)
+    return (end := next(ends, None)) is not None and bool((end - 8).abs().max() < 1)

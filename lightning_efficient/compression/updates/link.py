@@ -14,7 +14,7 @@ from lightning_efficient.compression.timing import Timekeeper
 from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates.rounds import Header
 from lightning_efficient.compression.updates.settings import UpdateSettings
-from lightning_efficient.compression.updates.weights import own_values
+from lightning_efficient.compression.updates.values import own_values
 
 
 class Link:
@@ -23,6 +23,9 @@ class Link:
     Args:
         outline: Anything else that must be equal on all ranks.
         shard_group: The ranks that hold the rest of a sharded model. They must fail together.
+
+    Attributes:
+        buffer_bytes: This rank's share of what dense DDP would broadcast before each step.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Link:
         self.timing = Timekeeper("Update compression", transport, everyone, parameters)
         if settings.measure_link:
             self.timing.measure_link()
+        self.buffer_bytes = 0
         self._failure: str | None = None
 
     @property

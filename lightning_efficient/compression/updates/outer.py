@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ from lightning_efficient._private_fsdp import local
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.rules import TargetDensityThreshold
 from lightning_efficient.compression.traffic import Traffic
+from lightning_efficient.compression.updates import aside
 from lightning_efficient.compression.updates.exchange import UpdateExchange, add_entries
 from lightning_efficient.compression.updates.followers import Followers
 from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.recipe import Recipe, default_update_rule
 from lightning_efficient.compression.updates.rounds import Header
-from lightning_efficient.compression.updates.weights import SharedWeights, own_values
+from lightning_efficient.compression.updates.values import own_values
+from lightning_efficient.compression.updates.weights import SharedWeights
 
 _LARGEST_ARRAY = 1 << 26  # entries, which bounds the kernels' temporaries
 _LOWEST_RATE = 1e-3  # of a parameter group beside the fastest, so that a rate of 0 divides nothing
@@ -29,8 +31,8 @@ class OuterLoop:
     """Owns the shared weights of one optimizer's parameters.
 
     They change only around that optimizer's steps, when no graph can hold them. Apart from outer
-    momentum, ``shared - outer_lr x mean residual`` always equals the first weights plus
-    ``outer_lr`` times the mean of all that the ranks' optimizers have done.
+    momentum, weight decay and writes, ``shared - outer_lr x mean residual`` always equals the first
+    weights plus ``outer_lr`` times the mean of all that the ranks' optimizers have done.
 
     Args:
         unclaimed: The names of the parameters that no loop has yet. All loops share it.
@@ -74,12 +76,15 @@ class OuterLoop:
         """How many there have been. That is the same on all ranks, unlike ``steps``."""
         return self._exchanges
 
-    def has_aside(self, optimizer: Optimizer) -> bool:
-        """Whether another optimizer is about to step weights that this loop has put aside."""
-        aside = {
-            each for array in self.arrays if array.is_aside for each in array.parameters.values()
-        }
-        return bool(aside) and not aside.isdisjoint(optimized_parameters(optimizer))
+    @property
+    def may_return_early(self) -> bool:
+        """Whether own weights wait that suit a forward pass. Those may have left a constraint."""
+        is_free = not any(array.writes.constrained for array in self.arrays)
+        return is_free and any(array.is_aside for array in self.arrays)
+
+    def shares_with(self, optimizer: Optimizer) -> bool:
+        """Whether another optimizer steps any of its weights too."""
+        return not set(self._parameters.values()).isdisjoint(optimized_parameters(optimizer))
 
     def follow(self, *optimizers: Optimizer) -> None:
         """Go on with optimizers that have replaced the earlier ones."""
@@ -89,16 +94,37 @@ class OuterLoop:
         for array in self.arrays:
             array.followers = self._followers
 
-    def before_step(self) -> None:
-        """Return to the rank's own weights, and take on parameters that have been thawed."""
-        self._claim_parameters()
-        self.take_up()
+    def adopt(self) -> None:
+        """Take the parameters as they are for the first shared weights."""
+        for array in () if self._followers.is_schedule_free else self.arrays:  # `train()` may come
+            array.adopt()
 
-    def take_up(self) -> None:
-        """Return to the rank's own weights."""
+    def begin_update(self, *, is_own: bool) -> None:
+        """Return to the rank's own weights, and take on parameters that have been thawed."""
+        if is_own:
+            self._claim_parameters()
         for array in self.arrays:
-            array.take_up()
+            array.begin_update()
         self._followers.restore_leads(self._parameters)
+
+    def end_update(self) -> None:
+        """What changes the weights from now on is no update."""
+        for array in self.arrays:
+            array.end_update()
+
+    def note_decay(self, stepped: "OuterLoop", groups: list[dict[str, Any]]) -> None:
+        """Hear that a loop's optimizer has taken a step, with copies of its groups from before."""
+        optimizer, recipe, followers = stepped.optimizer, stepped.recipe, self._followers
+        factors: dict[Tensor, tuple[float, float]] = {}
+        for before, after in zip(groups, optimizer.param_groups, strict=False):
+            decay, past = recipe.decay(optimizer, before).retained(before), 1.0
+            if stepped is self and followers.is_schedule_free:
+                past = followers.average_retained(before, after, self.steps + 1)
+            if (decay, past) != (1, 1):
+                factors |= {p: (1 if p.grad is None else decay, past) for p in before["params"]}
+        for array in self.arrays if factors else ():
+            pairs = [factors.get(each, (1, 1)) for each in array.parameters.values()]
+            array.retained *= [*(decay for decay, _ in pairs), pairs[0][1]]
 
     def after_step(self) -> None:
         """Count a step, taken or skipped, and do the part of an exchange that is due."""
@@ -114,7 +140,7 @@ class OuterLoop:
         if self._unsent_steps >= settings.sync_every:
             self._begin(is_pausing=False)
             if not settings.overlap:
-                self._land(is_measured=True)
+                self._land()
 
     def pause(self) -> None:
         """Exchange what is due so far, and make the parameters the shared weights.
@@ -128,14 +154,13 @@ class OuterLoop:
                 self._land()
                 if all(header.is_pausing for header in headers):
                     break
-            self.put_aside()
+            self.put_aside(together=True)
 
-    def put_aside(self) -> None:
-        """Make the parameters the shared weights, without a word to the other ranks."""
-        self._exchange = None
-        for array in self.arrays:
-            array.put_aside()
-        self._followers.level(self._parameters)
+    def put_aside(self, *, together: bool = False) -> None:
+        """Make the parameters the shared weights. Unless ``together``, this sends nothing."""
+        self._exchange, transport = None, self._link.transport if together else None
+        arrays = [array for array in self.arrays if not array.is_aside]
+        aside.put_aside(arrays, self._followers, self.recipe.outer_lr, transport)
 
     def own_tensors(self) -> list[Tensor]:
         """All of its state that differs between ranks, after ``pause``."""
@@ -144,12 +169,7 @@ class OuterLoop:
 
     def state_dict(self, share: float) -> dict[str, Any]:
         """Its state, with this ``share`` of the residual standing for the ranks' mean."""
-        for array in self.arrays:
-            if not array.is_aside:
-                array.measure()
-        residuals = (
-            array.by_name(array.group.residual.nan_to_num(0, 0, 0)) for array in self.arrays
-        )
+        residuals = (each for array in self.arrays for each in array.waiting(self.recipe.outer_lr))
         velocities = (array.by_name(flat) for array, flat in self._velocities.items())
         return {
             "steps": self.steps,
@@ -157,10 +177,19 @@ class OuterLoop:
             "outer_lr": self.recipe.outer_lr,
             "arrays": list(map(list, self._claimed)),
             "thresholds": self._thresholds.state_dict(),
-            "residual": _on_host(residuals, share),
-            "velocity": _on_host(velocities, 1.0),
+            "residual": {name: each.mul_(share) for name, each in residuals},
+            "velocity": {
+                name: each.to("cpu", copy=True)
+                for part in velocities
+                for name, each in part.items()
+            },
             "followers": list(self._followers.keys),
-            "lead": _on_host([self._followers.leads], share),
+            "lead": {name: each.cpu() * share for name, each in self._followers.leads.items()},
+            "constrained": [
+                name
+                for array, index, name in aside.members(self.arrays)
+                if index in array.writes.constrained
+            ],
         }
 
     def release(self) -> None:
@@ -183,6 +212,9 @@ class OuterLoop:
         factor = state["outer_lr"] / self.recipe.outer_lr
         for names in state["arrays"]:
             self._claim({name: parameters[name] for name in names})
+        for array, index, name in aside.members(self.arrays):
+            if name in state.get("constrained", ()):  # which version 1 lacks
+                array.writes.constrained.add(index)
         for array in self.arrays:
             flats = {"residual": array.group.residual, "velocity": self._velocities.get(array)}
             for kind, flat in flats.items():
@@ -217,12 +249,15 @@ class OuterLoop:
         self._parameters |= held
         shards = map(local, self._parameters.values())
         self._dense_bytes_a_step = sum(map(transport.dense_bytes, shards))
+        self._dense_bytes_a_step += 0 if self._index else self._link.buffer_bytes
 
     def _begin(self, *, is_pausing: bool) -> list[Header]:
         if self._unsent_steps:
             self._followers.recognise(self._parameters)
         outline = self._index, [(len(each.parameters), each.nbytes) for each in self.arrays]
-        header = Header(2 * zlib.crc32(repr(outline).encode()), self._unsent_steps, is_pausing)
+        place = 2 * zlib.crc32(repr(outline).encode())
+        decay = zlib.crc32(b"".join(each.retained.tobytes() for each in self.arrays))
+        header = Header(place, self._unsent_steps, is_pausing, decay=decay)
         # Exchanges are too far apart for a rule to follow a learning rate that warms up or decays.
         rule = self._rule
         calibrates = type(rule) is TargetDensityThreshold and rule.initial_threshold is None
@@ -236,23 +271,20 @@ class OuterLoop:
             calibrates=calibrates,
         )
         if exchange.steps:
-            for array in self.arrays:
-                array.forget_replaced()
+            exchange.agree_on_decay()
             exchange.start()
             self._exchange, self._exchanges, self._unsent_steps = exchange, self._exchanges + 1, 0
         return exchange.headers
 
-    def _land(self, *, is_measured: bool = False) -> None:
-        """Apply the exchange under way, if any. ``is_measured``: no step came since it began."""
+    def _land(self) -> None:
+        """Apply the exchange under way, if any."""
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return
         ranks, momentum = self._link.transport.world_size, self._link.settings.outer_momentum
         outer_lr = self.recipe.outer_lr
         for array, result in zip(exchange.arrays, exchange.finish(), strict=True):
-            if not is_measured or ranks > 2:  # where an owner has added its receipts
-                array.measure()
-            with array.editing() as (shared, residual):
+            with array.landing() as (shared, residual):
                 total = list(map(array.without_replaced, result.total))
                 for entries in map(array.without_replaced, result.removed):
                     add_entries(residual, entries, -1)
@@ -279,7 +311,3 @@ class OuterLoop:
         return [
             max(rates.get(each, 0) / highest, _LOWEST_RATE) if highest else 1 for each in firsts
         ]
-
-
-def _on_host(parts: Iterable[Mapping[str, Tensor]], factor: float) -> dict[str, Tensor]:
-    return {name: tensor.cpu() * factor for part in parts for name, tensor in part.items()}

@@ -20,6 +20,7 @@ from lightning_efficient.compression.rules import (
     TargetDensityThreshold,
     ThresholdRule,
 )
+from lightning_efficient.compression.updates.decay import Decay, decay_of
 from lightning_efficient.compression.updates.settings import UpdateSettings
 
 # With more than two ranks an entry waits twice, at its sender and at its owner, so more are sent.
@@ -61,6 +62,7 @@ class Recipe:
         self, settings: UpdateSettings, rule: ThresholdRule, optimizer: Optimizer, world_size: int
     ) -> None:
         is_dense = isinstance(rule, FixedThreshold) and rule.threshold == 0
+        self._is_dense, self._decays = is_dense, dict[tuple[Optimizer, int], Decay]()
         self._adjusts = settings.momentum == "auto" and not is_dense
         self._ranks, self._sync_every = min(world_size, _MOST_TUNED_RANKS), settings.sync_every
         groups = [group for group in optimizer.param_groups if group["params"]]
@@ -76,7 +78,7 @@ class Recipe:
     def changes(
         self, optimizer: Optimizer, group: dict[str, Any], exchanges: Callable[[], int]
     ) -> Changes:
-        """For a ``StepOverride``: the learning rate and the momentum of a rank's own steps.
+        """For a ``StepOverride``: the learning rate, decay and momentum of a rank's own steps.
 
         Args:
             exchanges: How many there have been. Unlike steps, all ranks save the same number.
@@ -93,7 +95,27 @@ class Recipe:
             bounds["betas"] = _LION_BETAS
         elif _smooths_direction(optimizer, group):
             bounds["momentum"] = _MUON_MOMENTUM
-        return lambda now: _bounded(now, self._own_rate(stretch, exchanges()), bounds)
+
+        def changed(now: Mapping[str, Any]) -> dict[str, Any]:
+            rate = self._own_rate(stretch, exchanges())
+            changes, decay = _bounded(now, rate, bounds), self.decay(optimizer, now)
+            # A decay that the other ranks cannot know is sent, and so meets the outer rate.
+            factor = rate if decay.rate else rate * self._gain
+            if decay.is_proportional and factor != 1:
+                changes["weight_decay"] = now["weight_decay"] / factor
+            return changes
+
+        return changed
+
+    def decay(self, optimizer: Optimizer, group: Mapping[str, Any]) -> Decay:
+        """How the group decays. In local SGD and DiLoCo, that is a part of the update."""
+        if self._is_dense or not (group.get("weight_decay") and group["params"]):
+            return Decay()
+        if (key := (optimizer, id(group["params"][0]))) not in self._decays:
+            # A schedule-free step decays the weights through a copy, and so with a delay.
+            is_delayed = is_schedule_free(optimizer)
+            self._decays[key] = Decay(True) if is_delayed else decay_of(optimizer, group)
+        return self._decays[key]
 
     def _own_rate(self, stretch: float, exchanges: int) -> float:
         to_come = 1 - exchanges * self._sync_every / _RAMP_STEPS if self._ranks > 2 else 0

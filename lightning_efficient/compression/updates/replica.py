@@ -5,6 +5,7 @@ other only to fail together, and to save a state that opens on any mesh.
 """
 
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from lightning_efficient._private_fsdp import is_dtensor
 from lightning_efficient._sharding import Sharding, named_parameters
 from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates import agreement
-from lightning_efficient.compression.updates.weights import own_values
+from lightning_efficient.compression.updates.values import own_values
 
 _BY_PARAMETER = "residual", "velocity", "lead"
 
@@ -41,6 +42,8 @@ class Replica:
     def join(self, state: dict[str, Any], parameters: Mapping[str, Tensor]) -> dict[str, Any]:
         """An outer loop's state for whole parameters, from each rank's state for its shards."""
         joined = {"shard_thresholds": agreement.all_ranks(state["thresholds"], self.transport)}
+        flags = self.transport.any([name in state["constrained"] for name in parameters]).tolist()
+        joined["constrained"] = list(compress(parameters, flags))
         tensors: dict[str, dict[str, Tensor]] = {kind: {} for kind in _BY_PARAMETER}
         for kind, wholes in tensors.items():
             is_held = self.transport.any([name in state[kind] for name in parameters]).tolist()

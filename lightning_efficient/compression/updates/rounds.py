@@ -22,12 +22,14 @@ class Header(NamedTuple):
         steps: Optimizer steps since the last exchange.
         is_pausing: The rank is in ``synchronize``, and takes no more steps until all others are.
         has_failed: The rank has an error for all ranks to raise.
+        decay: A checksum of the weight decay in those steps. Only if ranks differ is it sent.
     """
 
     place: float
     steps: float
     is_pausing: float
     has_failed: float = 0.0
+    decay: float = 0.0
     threshold: float = 0.0
     is_finite: float = 1.0
     entries: float = 0.0

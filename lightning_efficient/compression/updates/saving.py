@@ -9,13 +9,13 @@ from lightning_efficient._format import Each, Expected, SomeOf, check_entries, c
 from lightning_efficient.compression.control import SAVED_THRESHOLDS
 from lightning_efficient.compression.residuals import as_real
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OWNER = "UpdateCompression"
 
 
 def check_state(state: Mapping[str, Any], parameters: Mapping[str, Tensor], loops: int) -> None:
     """Refuse a state that is damaged, or is not for these parameters and so many optimizers."""
-    check_format(OWNER, state, FORMAT_VERSION)
+    version = check_format(OWNER, state, FORMAT_VERSION)
     shapes = SomeOf({name: as_real(parameter).shape for name, parameter in parameters.items()})
     loop: dict[str, Expected] = {
         "steps": int,
@@ -28,6 +28,8 @@ def check_state(state: Mapping[str, Any], parameters: Mapping[str, Tensor], loop
         "followers": Each(str, list),
         "lead": shapes,
     }
+    if version > 1:
+        loop["constrained"] = Each(str, list)
     totals = dict.fromkeys(("sent_bytes", "dense_bytes"), int)
     check_entries(OWNER, state, {**totals, "optimizers": Each(loop, list)})
     if len(state["optimizers"]) != loops:

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient import _private
+from lightning_efficient._patches import Patches
 from lightning_efficient._private_fsdp import is_creating_optimizer_state
-from lightning_efficient.compression.override import Changes, StepOverride, innermost
+from lightning_efficient.compression.override import Changes, StepOverride, innermost, wrap_closures
 from lightning_efficient.compression.updates.confinement import Confinement
 from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.outer import OuterLoop
@@ -41,7 +43,11 @@ class OuterLoops:
         self._loops_of: dict[Optimizer, list[OuterLoop]] = {}
         self._hooks: list[RemovableHandle] = []
         self._override = StepOverride(self._changes)
-        self._stepping: OuterLoop | None = None
+        self._patches = Patches()
+        self._updating: dict[OuterLoop, None] = {}
+        # The loops whose optimizer is in a step, each with its groups from before, unless it skips.
+        self._stepping: dict[OuterLoop, list[dict[str, Any]]] = {}
+        self._is_in_wrapper = False
         self._lap_steps, self._lap_dense_bytes = Counter[OuterLoop](), 0
 
     def __iter__(self) -> Iterator[OuterLoop]:
@@ -75,20 +81,27 @@ class OuterLoops:
             loop = self._loops[index]
             for each in {inner, outer}:
                 self._loops_of.setdefault(each, []).append(loop)
+            begin = partial(self._begin, [loop], True)
+            # torch's own optimizers call their closure before they touch a weight.
+            if not type(inner).step.__module__.startswith("torch.optim."):
+                self._hooks.append(inner.register_step_pre_hook(begin))
+            self._hooks.append(wrap_closures(inner, partial(self._outside, begin), begin))
             self._override.watch(inner)
-            before, after = (
-                partial(torch.compiler.disable(hook), loop)
-                for hook in (self._before_step, self._after_step)
-            )
             self._hooks += [
-                inner.register_step_pre_hook(before),
                 *(self._confinement.watch(inner) if self._confinement else ()),
-                inner.register_step_post_hook(after),  # last, since an exchange may raise
+                inner.register_step_post_hook(
+                    partial(self._after_step, loop)
+                ),  # last, since an exchange may raise
             ]
+        for outer in optimizers:
+            if innermost(outer) != [outer]:
+                self._watch_wrapper(outer)
 
     def unwatch(self) -> None:
         """Leave the optimizers as they were."""
         self._override.remove()
+        self._patches.restore()
+        self._updating, self._stepping = {}, {}
         for loop in self._loops:
             if self._confinement:
                 self._confinement.release(loop.optimizer)
@@ -105,29 +118,90 @@ class OuterLoops:
         result = step(optimizer, *args, **kwargs)
         for loop, count in zip(loops, counts, strict=True):
             if loop.steps == count:
-                self._before_step(loop)
-                self._after_step(loop)
+                self._begin([loop], False)
+                self._stepping[loop] = []
+                self._end()
         return result
 
+    def _after_step(self, loop: OuterLoop, *_: object) -> None:
+        # A subclass may have gone on after its base class's step, which ran this hook too.
+        self._updating[loop] = None
+        self._end()
+
+    def _watch_wrapper(self, wrapper: Optimizer) -> None:
+        """What it does around the inner step, as Lookahead does, is a part of the update."""
+        original, begin = wrapper.step, partial(self._begin, self._loops_of[wrapper], False)
+
+        @wraps(original)
+        def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if args and callable(args[0]):
+                args = self._outside(begin, wrapper, args[0]), *args[1:]
+            elif callable(closure := kwargs.get("closure")):
+                kwargs["closure"] = self._outside(begin, wrapper, closure)
+            begin()
+            self._is_in_wrapper = True
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                self._is_in_wrapper = False
+            self._end()
+            return result
+
+        self._patches.replace(wrapper, "step", MethodType(step, wrapper))  # as schedulers expect
+
+    def _outside(
+        self, begin: Callable[[Optimizer], None], optimizer: Optimizer, closure: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """A closure is no part of the update: Lightning runs the whole training step in it."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if any(loop.may_return_early for loop in self._loops_of.get(optimizer, ())):
+                begin(optimizer)
+            self._end_update()
+            result = closure(*args, **kwargs)
+            begin(optimizer)
+            return result
+
+        return run
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    def _before_step(self, loop: OuterLoop, *_: object) -> None:
+    def _begin(self, loops: list[OuterLoop], steps: bool, *_: object) -> None:
         if self._confinement and is_creating_optimizer_state():
             return
-        self._stepping = loop
         self._on_step()
         with self._link.transport.stopwatch.working():
-            for other in self._loops:
-                if other is not loop and other.has_aside(loop.optimizer):
-                    other.take_up()
-            loop.before_step()
+            for loop in loops:
+                for each in self._loops:
+                    if each is loop or each.shares_with(loop.optimizer):
+                        each.begin_update(is_own=each is loop)
+                        self._updating[each] = None
+                if steps:
+                    self._stepping[loop] = list(map(dict, loop.optimizer.param_groups))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    def _after_step(self, loop: OuterLoop, *_: object) -> None:
-        if self._stepping is loop:  # once, though a subclass's step may run its base class's hooks
-            self._stepping, before = None, loop.dense_bytes
+    def _end(self, *_: object) -> None:
+        if self._is_in_wrapper:
+            return
+        # Each once, though a subclass's step may run its base class's hooks.
+        while self._stepping:
+            groups = self._stepping.pop(loop := next(iter(self._stepping)))
+            before = loop.dense_bytes
             with self._link.transport.stopwatch.working():
+                if not getattr(loop.optimizer, "found_inf", 0):  # by which a fused step skips
+                    for each in self._updating:
+                        each.note_decay(loop, groups)
                 loop.after_step()
             self._time_step(loop, loop.dense_bytes - before)
+        self._end_update()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _end_update(self) -> None:
+        with self._link.transport.stopwatch.working():
+            while self._updating:
+                self._updating.popitem()[0].end_update()
 
     def _time_step(self, loop: OuterLoop, dense_bytes: int) -> None:
         """A lap is ``sync_every`` steps of the busiest optimizer, and so holds one exchange."""

@@ -1,53 +1,59 @@
 """The copy of some parameters on which all ranks agree, and this rank's distance from it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_efficient._private_fsdp import is_dtensor, local
+from lightning_efficient import _private
 from lightning_efficient.compression.codec import Entries
-from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Member
-from lightning_efficient.compression.residuals import as_real
-
-Followers = Callable[[Tensor], Sequence[Tensor]]
-"""The copies that an optimizer keeps of a parameter, which must move when the parameter does."""
-
-
-def own_values(parameter: Tensor) -> Tensor:
-    """A real view of the parameter, or of this rank's shard of it."""
-    return as_real(local(parameter))
+from lightning_efficient.compression.layout import TILE, Array, BucketGroup, Layout, Member
+from lightning_efficient.compression.updates.followers import Followers
+from lightning_efficient.compression.updates.values import holding, own_values
+from lightning_efficient.compression.updates.writes import Write, Writes, differing
 
 
 class SharedWeights:
     """Parameters of one device and dtype, with two flat arrays: the shared weights, and a residual.
 
-    The residual is ``shared - parameter``, so it has the sign of a gradient. While the rank trains,
-    it lives in the parameters, and the array only holds its latest measurement. Between
-    ``put_aside`` and ``take_up`` the array holds it, and the parameters are the shared weights.
+    The residual is ``shared - parameter``, so it has the sign of a gradient. It must hold only the
+    optimizer's steps, which the outer rate multiplies. So weight decay and writes from outside the
+    optimizer move the shared weights too. What the second array holds depends on the state:
+
+    - "training": a copy of the parameters as the optimizer left them, which shows such writes.
+    - "updating": nothing. The optimizer is at work.
+    - "measured": the residual.
+    - "edited": the residual, which the parameters have yet to follow.
+    - "shown": the residual, while the parameters are the shared weights, for the user to use.
+    - "new": the residual, for shared weights that will be whatever the parameters are.
 
     Attributes:
         group: The residual, as the kernels select from it.
         followers: Finds what must move with a parameter.
+        retained: What decay has left of each shared tensor since the last exchange began and, in
+            the last entry, of the average's past. Applying it with each step would cost a pass.
+        averages: For a schedule-free optimizer, the running average of each shared tensor.
     """
 
     def __init__(
         self, parameters: Mapping[str, Tensor], followers: Followers, rank: int, world_size: int
     ) -> None:
-        self.parameters, self.followers = dict(parameters), followers
+        self.parameters, self.followers, self.writes = dict(parameters), followers, Writes()
         weights = list(map(own_values, parameters.values()))
         lengths = [each.numel() for each in weights]
         dtype = torch.promote_types(weights[0].dtype, torch.float32)
+        self._shapes, self._lengths = [each.shape for each in weights], lengths
         with torch.inference_mode(False):  # which a validation pass would hand down
             self._shared = weights[0].new_zeros(sum(lengths), dtype=dtype)
             self._residual = torch.zeros_like(self._shared)
-            self._shared_views, self._residual_views = (
-                list(map(Tensor.view_as, flat.split(lengths), weights))
-                for flat in (self._shared, self._residual)
+            self._shared_views, self._residual_views = map(
+                self._views, (self._shared, self._residual)
             )
+            self.averages = self._views(self._shared.clone()) if followers.is_schedule_free else []
         starts = accumulate(lengths, initial=0)
         first_tiles = accumulate((-(-length // TILE) for length in lengths), initial=0)
         places = zip(self.parameters, starts, lengths, first_tiles, strict=False)
@@ -57,141 +63,228 @@ class SharedWeights:
         # Tiles start at multiples of 32 positions, so a table spares a search for each entry.
         words = torch.arange(0, layout.shards * layout.shard_length, 32, device=layout.device)
         self._shifts = layout.offsets_of(words) - words
-        self._aside: Literal["for use", "for loading"] | None = "for use"
-        self._replaced: set[int] = set()
+        self._state: Literal["training", "updating", "measured", "edited", "shown", "new"] = "new"
+        self.retained, self._travelling = np.ones((2, len(lengths) + 1))
+        self._is_travelling = False
+        self._replaced: Tensor | None = None  # since the exchange under way began
+        self._versions: list[int] = []
+        self._first_sums: Tensor | None = None
         self._hidden: list[Tensor] | None = None  # the rank's own weights, while others are shown
 
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
-        return 2 * self._shared.nbytes + self._shifts.nbytes
+        return (3 if self.averages else 2) * self._shared.nbytes + self._shifts.nbytes
 
     @property
     def is_aside(self) -> bool:
-        """Whether the array holds the residual, and not merely a measurement of it."""
-        return self._aside is not None
+        """Whether the parameters stand for the shared weights, and not for the rank's own."""
+        return self._state in ("shown", "new")
+
+    def adopt(self) -> None:
+        """Take the parameters for the first shared weights. Later changes are writes."""
+        if self._state == "new":
+            self._show()
+            self._first_sums = self._sums()
+
+    def begin_update(self) -> None:
+        """Return to the rank's own weights. What changes them from now on is an update."""
+        self.measure() if self.is_aside else self._note_writes()
+        self._write_parameters()
+        self._state = "updating"
+
+    def end_update(self) -> None:
+        """What changes the parameters from now on is a write from outside."""
+        if not self.is_aside:
+            self._write_parameters()
+            _private.copy_all(self._residual_views, weights := self.own())
+            self._state, self._versions = "training", _private.versions(weights)
 
     def measure(self) -> None:
-        """Bring the array of the residual up to date."""
-        self.take_up()
-        for shared, weight, residual in self._each():
-            torch.sub(shared, weight, out=residual)
+        """Have the second array hold the residual."""
+        self.adopt()
+        self._note_writes()
+        if self._state == "shown":
+            for parameter, average in zip(self.parameters.values(), self.averages, strict=False):
+                self.followers.read_average(parameter, average)
+            self._state = "edited"
+        elif self._state in ("training", "updating"):
+            for index, weight in enumerate(self.own()):
+                self._subtract(index, weight, out=self._residual_views[index])
+            self._state = "measured"
+
+    def begin_exchange(self, retained: Array) -> None:
+        """Note that entries have been selected, and the decay on which the ranks have agreed."""
+        if (retained != self.retained).any():
+            self.measure()
+            self._state = "edited"
+        self._travelling, self.retained = retained, np.ones_like(retained)
+        self._is_travelling = True
 
     @contextmanager
-    def editing(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Change the flat shared weights and the last measured residual. The parameters follow."""
+    def landing(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Apply an exchange to the flat shared weights and residual."""
+        self.measure()
+        *decays, past = self._travelling.tolist()
+        for shared, decay in zip(self._shared_views, decays, strict=True):
+            if decay != 1:
+                shared.mul_(decay)
         yield self._shared, self._residual
-        self._write_parameters()
+        for average, shared in zip(self.averages, self._shared_views, strict=False):
+            average.lerp_(shared, 1 - past)
+        self._end_exchange()
+        self._state = "edited"
 
     def by_offset(self, entries: Entries) -> Entries:
         """Entries as the flat arrays index them."""
         offsets = self._shifts.index_select(0, entries.positions >> 5).add_(entries.positions)
         return Entries(offsets, entries.values.to(self._shared.dtype))
 
-    def put_aside(self) -> None:
-        """Make the parameters the shared weights, which the user may then change on all ranks."""
-        if self._aside != "for use":
-            self.measure()
-            with self._moving_followers():
-                for shared, weight, _ in self._each():
-                    weight.copy_(shared)
-            self._aside = "for use"
-
-    def expect_loading(self) -> None:
-        """Loaded weights are no update. ``take_up`` will tell them from those that stayed."""
-        if self._aside is None:
-            self.measure()
-            self._aside = "for loading"
-
-    def take_up(self) -> None:
-        """Go on training, from shared weights that are whatever the parameters were set to."""
-        if self._aside is None:
-            return
-        for index, (shared, weight, residual) in enumerate(self._each()):
-            if self._aside == "for use":
-                shared.copy_(weight)
-            elif not torch.equal(shared - weight, residual):
-                shared.copy_(weight)
-                residual.zero_()
-                self._replaced.add(index)
-        self._aside = None
-        self._write_parameters()
-
     def without_replaced(self, entries: Entries) -> Entries:
-        """Zero the entries, by offset, of parameters that were loaded while those travelled."""
-        if not self._replaced:
+        """Zero the entries, by offset, of weights that were replaced while those travelled."""
+        if self._replaced is None:
             return entries
-        lengths = self.group.layout.device_lengths
-        is_kept = lengths.new_tensor([index not in self._replaced for index in range(len(lengths))])
-        owners = torch.bucketize(entries.positions, lengths.cumsum(0), right=True)
-        return Entries(entries.positions, entries.values * is_kept[owners])
+        is_replaced = self._replaced[entries.positions]
+        return Entries(entries.positions, entries.values.masked_fill(is_replaced, 0))
 
-    def forget_replaced(self) -> None:
-        """Note that a new exchange has been selected from the parameters as they are."""
-        self._replaced.clear()
+    def drop_average(self, index: int) -> None:
+        """Start one tensor's average again from what ``write_shared`` will write."""
+        self.averages[index].copy_(self._shown(index, self.own()[index]))
 
-    def inherit(self, earlier: "SharedWeights", factor: float) -> None:
-        """Take ``factor`` times a finished run's residual, where weights are as it left them."""
-        theirs = zip(earlier._shared_views, earlier._residual_views, strict=True)
-        left = dict(zip(earlier.parameters.values(), theirs, strict=True))
-        for parameter, (_, weight, own) in zip(self.parameters.values(), self._each(), strict=True):
-            if parameter in left and torch.equal(left[parameter][0].to(weight), weight):
-                own.copy_(left[parameter][1]).mul_(factor)
+    def write_shared(self) -> None:
+        """Put the shared weights into the parameters. Between ``measure`` and ``put_aside``."""
+        for index, weight in enumerate(self.own()):
+            weight.copy_(self._shown(index, weight))
+
+    def put_aside(self, gain: float) -> None:
+        """Take the parameters for the shared weights. ``gain`` is the outer rate: none is lost."""
+        for index, weight in enumerate(self.own()):
+            excess = self._subtract(index, weight, out=self._shared_views[index])
+            self._residual_views[index].sub_(excess, alpha=1 / gain)
+        self.retained.fill(1)
+        self._end_exchange()
+        self.writes.forget()
+        self._show()
+
+    def waiting(self, gain: float) -> Iterator[tuple[str, Tensor]]:
+        """On the host, each parameter's residual as it belongs with ``showing_shared``."""
+        self._note_writes(unless_aside=True)
+        for index, (name, weight) in enumerate(zip(self.parameters, self.own(), strict=True)):
+            residual = self._residual_views[index]
+            if self._state in ("training", "updating"):
+                residual = self._subtract(index, weight)
+            if not self.is_aside:
+                residual = residual - self._subtract(index, self._shown(index, weight)) / gain
+            yield name, residual.to("cpu", copy=True).nan_to_num_(0, 0, 0)
+
+    def left_behind(self) -> Iterator[tuple[Tensor, Tensor, bool, bool]]:
+        """Of a finished run: each parameter, its residual, whether the run moved it, and whether
+        anything has since.
+        """
+        if self._first_sums is not None:
+            pairs = zip(self._shared_views, self.own(), strict=True)
+            changed = [not torch.equal(shared.to(weight), weight) for shared, weight in pairs]
+            moved = self._sums().ne(self._first_sums).tolist()
+            columns = self.parameters.values(), self._residual_views, moved, changed
+            yield from zip(*columns, strict=True)
 
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
         """Have the parameters show the shared weights, to be read. Nothing is rounded."""
-        if self._aside is not None or self._hidden is not None:
+        if self.is_aside or self._hidden is not None:
             yield
             return
-        own = self._hidden = []
-        try:
-            for parameter, shared in zip(self.parameters.values(), self._shared_views, strict=True):
-                shown = torch.view_as_complex(shared) if parameter.is_complex() else shared
-                own.append(_swap(parameter, shown.to(parameter.dtype)))
-            yield
-        finally:
-            self._hidden = None
-            for parameter, data in zip(self.parameters.values(), own, strict=False):
-                _swap(parameter, data)
+        self._note_writes()
+        shown = [self._shown(index, weight) for index, weight in enumerate(self.own())]
+        with holding(self.parameters.values(), shown) as self._hidden:
+            try:
+                yield
+            finally:
+                self._hidden = None
+        self._versions = _private.versions(self.own())
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's view of an array that is laid out like the residual."""
-        views = map(Tensor.view_as, flat.split(self.group.layout.lengths), self._weights())
-        return dict(zip(self.parameters, views, strict=True))
+        return dict(zip(self.parameters, self._views(flat), strict=True))
 
-    def _write_parameters(self) -> None:
-        with self._moving_followers():
-            for shared, weight, residual in self._each():
-                torch.sub(shared, residual, out=weight)
-
-    @contextmanager
-    def _moving_followers(self) -> Iterator[None]:
-        """Or an optimizer would rebuild the parameters from its copies, and undo the change."""
-        pairs = [
-            (follower, local(parameter).detach())
-            for parameter in self.parameters.values()
-            for follower in self.followers(parameter)
-        ]
-        for follower, weight in pairs:
-            follower.sub_(weight)
-        yield
-        for follower, weight in pairs:
-            follower.add_(weight)
-
-    def _weights(self) -> list[Tensor]:
+    def own(self) -> list[Tensor]:
+        """The values of the parameters."""
         return list(map(own_values, self._hidden or self.parameters.values()))
 
-    def _each(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        return zip(self._shared_views, self._weights(), self._residual_views, strict=True)
+    def _show(self) -> None:
+        _private.copy_all(self._shared_views, self.own())
+        self._state, self.writes.is_loading = "shown", False
 
+    def _shown(self, index: int, weight: Tensor) -> Tensor:
+        """Only a rank's own values have been through the writer, which may keep them in bounds."""
+        shared = self._shared_views[index]
+        return weight.where(weight.isfinite(), shared) if index in self.writes else shared
 
-def _swap(parameter: Tensor, values: Tensor) -> Tensor:
-    """Have a parameter hold other values, and return those that it held."""
-    if not is_dtensor(parameter):
-        earlier, parameter.data = parameter.data, values
-        return earlier
-    shard = local(parameter).data  # FSDP2 gathers from this memory, so it cannot be exchanged
-    earlier = shard.clone()
-    shard.copy_(values)
-    return earlier
+    def _sums(self) -> Tensor:
+        return torch.stack([each.sum() for each in self._shared_views])
+
+    def _factor(self, index: int) -> float:
+        return max(float(self.retained[index] * self._travelling[index]), 1e-12)
+
+    def _subtract(self, index: int, other: Tensor, out: Tensor | None = None) -> Tensor:
+        """The decayed shared weights, less ``other``."""
+        shared, factor = self._shared_views[index], self._factor(index)
+        if factor == 1:
+            return torch.sub(shared, other, out=out)
+        return torch.mul(shared, factor, out=out).sub_(other)
+
+    def _end_exchange(self) -> None:
+        self._travelling.fill(1)
+        self._is_travelling, self._replaced = False, None
+
+    @torch.no_grad()
+    def _note_writes(self, *, unless_aside: bool = False) -> None:
+        """Do to the shared weights what anything but the optimizer has done to the parameters."""
+        is_shown = self._state == "shown" and not unless_aside
+        if not (is_shown or self._state == "training") or self.followers.is_evaluating:
+            return
+        weights, written = self.own(), set()
+        # A schedule-free optimizer rounds in `eval()` and `train()`, which is no write.
+        rounding = 4 * torch.finfo(weights[0].dtype).eps if self.averages else 0
+        if not (is_shown or rounding or self.writes.is_loading or self._hidden):
+            earlier, self._versions = self._versions, _private.versions(weights)
+            written = {index for index, each in enumerate(earlier) if each != self._versions[index]}
+        copies = self._shared_views if is_shown else self._residual_views
+        for index in differing(weights, copies):
+            weight, before = weights[index], copies[index]
+            residual = self._residual_views[index] if is_shown else self._subtract(index, before)
+            if write := self.writes.examine(index, weight, before, residual, rounding):
+                written.add(index)
+                self.followers.overwrite([*self.parameters.values()][index], before)
+                if is_shown:
+                    residual.masked_fill_(write.is_replaced, 0)
+                else:
+                    self._follow(index, write)
+            before.copy_(weight)
+        for index in written:
+            self.writes.count(index)
+        self.writes.is_loading = False
+
+    def _follow(self, index: int, write: Write) -> None:
+        shared, factor = self._shared_views[index], self._factor(index)
+        torch.where(
+            write.change != 0, write.applied_to(shared * factor) / factor, shared, out=shared
+        )
+        for average in self.averages[index : index + 1]:
+            average.copy_(write.applied_to(average))
+        if self._is_travelling:
+            with torch.inference_mode(False):
+                if self._replaced is None:
+                    self._replaced = torch.zeros_like(self._shared, dtype=torch.bool)
+            start = sum(self._lengths[:index])
+            self._replaced[start : start + shared.numel()] |= write.is_replaced.flatten()
+
+    def _write_parameters(self) -> None:
+        if self._state == "edited":
+            with self.followers.moving_with(self.parameters.values()):
+                for index, weight in enumerate(self.own()):
+                    self._subtract(index, self._residual_views[index], out=weight)
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        parts = zip(flat.split(self._lengths), self._shapes, strict=True)
+        return [part.view(shape) for part, shape in parts]
