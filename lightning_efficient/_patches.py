@@ -13,6 +13,14 @@ REASONS: dict[str, str] = {
     "filters": "Each namespace puts a filter for its deprecations first when it is imported.",
     "exec_module": "Python has no hook for the end of an import, such as Lightning's.",
     #
+    # Signals
+    "_sigterm_notifier_fn": "Lightning's handler communicates, wherever the signal finds a rank.",
+    "_slurm_sigusr_handler_fn": "Lightning's handler saves, wherever the signal finds a rank.",
+    "_broadcast_sigterm_tensor": "It would send a second flag for each batch.",
+    "on_advance_end": "No hook runs once the loop's counters show a batch or an epoch as done.",
+    "validation_step": "A precision plugin has no hook in validation.",
+    "teardown": "A precision plugin alone is not told which piece is the last to end.",
+    #
     # Precision
     "frequency": "No hook of a plugin can keep a step scheduler from stepping after a skip.",
     "found_inf": "A fused optimizer takes the flag that skips its step only as an attribute.",

@@ -26,7 +26,8 @@ Feature = Literal[
 ]
 
 _LOOP = "fit_loop._should_accumulate fit_loop.epoch_loop._num_ready_batches_reached"
-_LOGGING = f"{_LOOP} fit_loop.epoch_loop._batches_that_stepped"
+_SIGNALS = "_signal_connector._sigterm_notifier_fn _signal_connector._slurm_sigusr_handler_fn"
+_LOGGING = f"{_LOOP} fit_loop.epoch_loop._batches_that_stepped {_SIGNALS}"
 _BACKWARD = "_C._current_graph_task_id autograd.Variable._execution_engine"
 _HOOKS = "Tensor._backward_hooks Tensor._post_accumulate_grad_hooks"
 _BATCH_NORM = "nn.modules.batchnorm._BatchNorm"

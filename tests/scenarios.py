@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ MOST_ROWS = 30  # that fit when memory is short
 # Lossy compression resumes a window that uses a parameter only before that.
 RARE_SEEDS = {247, 273}
 LOSSLESS = {"threshold": FixedThreshold(0), "encoding": "float32"}
+SIGNALS, PLACES = ("SIGTERM", "SIGUSR1"), ("forward", "backward", "end")
 COUNTS = "total_steps", "skipped_steps", "loss_scale"
 
 
@@ -52,6 +53,8 @@ class Scenario:
     saves: set[int]  # the run saves after these batches, and goes on
     legs: list[tuple[int, int]]  # (last batch, ranks): each leg resumes from the one before
     micro_batch_size: int | str | None = None
+    # How legs end, by their last batch: a signal, and where it finds the ranks. Others just save.
+    signals: dict[int, tuple[str, str]] = field(default_factory=dict)
 
     most_ranks = MOST_RANKS
 
@@ -73,7 +76,7 @@ class Scenario:
 
     def is_defined(self, name):
         """Whether this entry of the model's final state can be predicted."""
-        return True
+        return not ("updates" in self.pieces and "running_" in name)
 
     def micro_batch(self, batch, rank):
         events = self.events.get((batch, rank), set())
@@ -168,7 +171,23 @@ def draw_scenario(seed, splits=True):
         legs=[(last, draw.choice([1, 2, 2, 3])) for last in lasts],
     )
     has_parts = splits and accumulates and seed not in RARE_SEEDS
-    return with_parts_and_gaps(scenario, draw) if has_parts else scenario
+    scenario = with_parts_and_gaps(scenario, draw) if has_parts else scenario
+    endings = [None, *itertools.product(SIGNALS, PLACES)] if pieces else [None]
+    signals = {last: ending for last in lasts[:-1] if (ending := draw.choice(endings))}
+    return replace(scenario, signals=signals)
+
+
+def draw_with_updates(seed):
+    """Local steps that are exchanged at once and whole equal dense ones, if all is linear."""
+    base = draw_scenario(seed, splits=False)
+    return replace(
+        base,
+        pieces=(*(name for name in base.pieces if name != "compression"), "updates"),
+        events={place: events & {"unused parameter"} for place, events in base.events.items()},
+        weighted=False,
+        clip=None,
+        lossless=True,
+    )
 
 
 def with_parts_and_gaps(scenario, draw):
@@ -226,7 +245,7 @@ class Network(nn.Module):
 def make_optimizer(parameters, scenario):
     """A sum over items is about a hundred times their mean."""
     rate = 0.0005 if scenario.weighted and not scenario.normalize and not scenario.clip else 0.05
-    optimizer = torch.optim.SGD(parameters, rate, momentum=0.5)
+    optimizer = torch.optim.SGD(parameters, rate, momentum=0.5 * ("updates" not in scenario.pieces))
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
 
@@ -299,7 +318,7 @@ def assert_true_result(scenario, applied, model_state, compression_state, counts
     gradients, true_state, scale = true_run(scenario, applied)
     steps = [step for step, gradient in enumerate(gradients) if gradient is not None]
     if scenario.lossless:
-        for step in steps:
+        for step in () if "updates" in scenario.pieces else steps:  # where each rank has its own
             assert_near(applied[step], gradients[step], f"gradient of step {step}")
     elif any(gradients):
         unsent = _without_prefix(compression_state.get("residual", {}))

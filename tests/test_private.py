@@ -1,6 +1,5 @@
 """Each private name still exists, and still means what the package takes it to mean."""
 
-import signal
 from datetime import timedelta
 
 import lightning as L
@@ -299,22 +298,6 @@ def test_distrust_length_finds_the_true_end():
     model = Distrustful()
     make_trainer().fit(model, Overstated())
     assert [ends_epoch for *_, ends_epoch in model.seen] == [False, False, True]
-
-
-def test_requeue_handler_is_recognised(tmp_path):
-    class RequeueError(Exception):
-        pass
-
-    class Requeued(Observed):
-        def on_train_end(self):
-            assert not trainer_private.in_requeue_handler()
-            self.trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
-
-        def on_save_checkpoint(self, checkpoint):
-            raise RequeueError(trainer_private.in_requeue_handler())  # before SLURM is called
-
-    with pytest.raises(RequeueError, match="True"):
-        make_trainer(default_root_dir=tmp_path).fit(Requeued(), loader([torch.ones(1)]))
 
 
 def test_gradient_hooks_of_both_kinds_are_muted_for_a_while():

@@ -4,6 +4,7 @@
 """
 
 import importlib
+import signal
 from functools import partial
 
 import pytest
@@ -17,15 +18,19 @@ from tests.scenarios import (
     LOSSLESS,
     OUT_OF_MEMORY,
     OVERFLOWS,
+    PLACES,
     RARE_SEEDS,
+    SIGNALS,
     SUBSETS,
     Block,
     Network,
     assert_true_result,
     draw_scenario,
+    draw_with_updates,
     make_optimizer,
     runs_out_of_memory,
 )
+from tests.signals import interruptible
 from tests.trainers import NAMESPACES, loader, make_trainer
 
 DEFAULT_SEEDS = 30
@@ -38,7 +43,9 @@ pytestmark = pytest.mark.filterwarnings(
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         count = metafunc.config.getoption("seeds") or DEFAULT_SEEDS
-        metafunc.parametrize("seed", sorted({*range(count), *RARE_SEEDS}))
+        seeds = sorted({*range(count), *RARE_SEEDS})
+        with_updates = [(draw_with_updates, seed) for seed in range(0, count, 3)]
+        metafunc.parametrize(("draw", "seed"), [(draw_scenario, x) for x in seeds] + with_updates)
 
 
 def use_memory(batch, module, inputs, output):
@@ -56,7 +63,7 @@ class Leg:
 
     def __init__(self, scenario, last, folder):
         super().__init__()
-        self.network = Network()
+        self.network, self.has_signalled = Network(), False
         self.scenario, self.last, self.folder, self.applied = scenario, last, folder, []
 
     def number(self, batch_idx):
@@ -71,18 +78,29 @@ class Leg:
             hook = self.network.blocks[1].register_forward_hook(partial(use_memory, batch))
             with hook:
                 loss = F.cross_entropy(self.network(batch), batch["labels"])
+        self.signal_in("forward", batch_idx)
+        if loss.requires_grad:
+            loss.register_hook(lambda _: self.signal_in("backward", batch_idx))
         return loss if batch["has_loss"] else None
 
     validation_step = training_step
+
+    def signal_in(self, place, batch_idx):
+        """A batch without a backward pass has its signal at the end."""
+        name, planned = self.scenario.signals.get(self.number(batch_idx), (None, None))
+        if name and place in (planned, "end") and self.trainer.training and not self.has_signalled:
+            self.has_signalled = True
+            signal.raise_signal(signal.Signals[name])
 
     def on_before_optimizer_step(self, optimizer):
         self.applied.append(self.network.gradients())
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         number = self.number(batch_idx)
-        if number == self.last or number in self.scenario.saves:
+        self.signal_in("end", batch_idx)
+        if number in {self.last, *self.scenario.saves} - self.scenario.signals.keys():
             self.trainer.save_checkpoint(self.folder / f"{number}.ckpt")
-        self.trainer.should_stop = number == self.last
+        self.trainer.should_stop = number == self.last and not self.has_signalled
 
     def configure_optimizers(self):
         optimizer, scheduler = make_optimizer(self.parameters(), self.scenario)
@@ -100,6 +118,9 @@ def chosen_pieces(scenario, **accumulation):
         ),
         "activations": le.ActivationCheckpointing(Block, **scenario.activations),
         "compression": le.GradientCompression(**LOSSLESS if scenario.lossless else {}),
+        "updates": le.UpdateCompression(
+            **LOSSLESS, sync_every=1, outer_lr=1, overlap=False, momentum="keep"
+        ),
     }
     plugin = le.LossScalingPrecision(**scenario.scaling())
     return {
@@ -124,7 +145,11 @@ def run_leg(scenario, last, folder, ckpt_path):
         val_check_interval=scenario.validate_every,
         **chosen_pieces(scenario),
     )
-    trainer.fit(model, loader([0] * scenario.batches_per_epoch), loader([0]), ckpt_path=ckpt_path)
+    name, _ = scenario.signals.get(last, (None, None))
+    with interruptible(trainer, name, folder / f"{last}.ckpt"):
+        trainer.fit(
+            model, loader([0] * scenario.batches_per_epoch), loader([0]), ckpt_path=ckpt_path
+        )
     counts = [getattr(trainer.precision_plugin, name, None) for name in COUNTS]
     return model.applied, dict(model.network.named_parameters()), counts
 
@@ -144,8 +169,8 @@ def run_scenario(scenario, ranks, folder):
 
 # Parts of 20 rows can be too small for recomputation to save anything.
 @pytest.mark.filterwarnings("ignore:`memory_budget` allows")
-def test_a_scenario(seed, ranks, tmp_path):
-    scenario = draw_scenario(seed)
+def test_a_scenario(draw, seed, ranks, tmp_path):
+    scenario = draw(seed)
     applied, checkpoint, counts = run_scenario(scenario, ranks, tmp_path)
     compression = checkpoint["callbacks"].get("GradientCompression", {})
     assert_true_result(scenario, applied, checkpoint["state_dict"], compression, counts)
@@ -158,6 +183,8 @@ def test_the_default_seeds_draw_every_kind_of_event():
     events = set().union(*(each for scenario in scenarios for each in scenario.events.values()))
     assert events == OVERFLOWS | OUT_OF_MEMORY | {"zero weight", "unused parameter", "no loss"}
     assert {scenario.micro_batch_size for scenario in scenarios} == {None, 20, 64, "auto"}
+    endings = {ending for scenario in scenarios for ending in scenario.signals.values()}
+    assert endings == {(name, place) for name in SIGNALS for place in PLACES}
     inside_windows = {
         (scenario.ranks_at(last), scenario.ranks_at(last + 1))
         for scenario in scenarios

@@ -4,7 +4,6 @@
 ``Precision._clip_gradients``.
 """
 
-import traceback
 from collections import OrderedDict
 from typing import Any
 
@@ -63,10 +62,16 @@ def has_strategy_comm_hook(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_ddp_comm_hook", None) is not None
 
 
-def in_requeue_handler() -> bool:
-    """SLURM's requeue saves from a signal handler, wherever each rank is, and sets no flag."""
-    frames = traceback.walk_stack(None)
-    return any(frame.f_code.co_name == "_slurm_sigusr_handler_fn" for frame, _ in frames)
+ON_SIGTERM, ON_REQUEUE = "_sigterm_notifier_fn", "_slurm_sigusr_handler_fn"
+"""The methods of ``signal_connector`` that Lightning registers as handlers."""
+
+BROADCAST_SIGTERM = "_broadcast_sigterm_tensor"
+"""The method by which the epoch's loop tells all ranks of a SIGTERM, since Lightning 2.5.2."""
+
+
+def signal_connector(trainer: Trainer) -> Any:
+    """What handles a Trainer's signals. ``trainer.received_sigterm`` has no setter."""
+    return trainer._signal_connector
 
 
 def run_step_hooks(plugin: Precision, module: LightningModule, optimizer: Any) -> None:

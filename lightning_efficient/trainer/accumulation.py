@@ -22,6 +22,7 @@ from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_instance, rank_zero_warn
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
+from lightning_efficient.trainer.signals import defer_signals
 from lightning_efficient.trainer.windows import WindowDriver
 
 FORMAT_VERSION = 3
@@ -208,6 +209,10 @@ class GradientAccumulator(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_run": None}
 
+    def _share_state(self, trainer: Trainer) -> None:
+        if self._run is not None:
+            self._run.finish()
+
     def _figures(self, trainer: Trainer) -> dict[str, float]:
         if self._samples is None:
             return {}
@@ -231,6 +236,7 @@ class GradientAccumulator(Callback):
         refuse_duplicate(trainer, self)
         refuse_strategy(trainer, "GradientAccumulator")
         require("Gradient accumulation", trainer=trainer)
+        defer_signals(trainer)
         if not pl_module.automatic_optimization:
             raise ValueError(
                 "GradientAccumulator needs automatic optimization, but the module sets "

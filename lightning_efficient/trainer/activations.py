@@ -21,6 +21,7 @@ from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
+from lightning_efficient.trainer.signals import defer_signals
 
 
 class ActivationCheckpointing(Callback):
@@ -84,6 +85,7 @@ class ActivationCheckpointing(Callback):
             return
         refuse_strategy(trainer, type(self).__name__)
         require("Activation checkpointing", trainer=trainer)
+        defer_signals(trainer)
         refuse_duplicate(trainer, self)
         if self._rehearses:
             _check_step_can_be_rehearsed(pl_module)

@@ -30,6 +30,7 @@ from lightning_efficient.compression.traffic import Traffic
 from lightning_efficient.compression.updates.handle import UpdateHandle
 from lightning_efficient.trainer import _private, reporting, run
 from lightning_efficient.trainer.namespaces import Callback, Charts, rank_zero_info, rank_zero_warn
+from lightning_efficient.trainer.signals import defer_signals
 
 _MIB = 2**20
 _AFTER_BACKWARD = (
@@ -122,6 +123,7 @@ class GradientCompression(Callback):
             run.refuse_duplicate(trainer, self)
             run.refuse_strategy(trainer, "GradientCompression")
             require("Gradient compression", trainer=trainer)
+            defer_signals(trainer)
             self._trainer, self._saved = trainer, {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, TypeAlias, TypeGuard, TypeVar
 
 import lightning.pytorch as pl
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_utilities.core import overrides
 from lightning_utilities.core.rank_zero import rank_zero_info as rank_zero_info
 from lightning_utilities.core.rank_zero import rank_zero_warn as rank_zero_warn
@@ -44,7 +45,12 @@ class Callback(Piece, pl.Callback, _StandaloneCallback):  # type: ignore[misc]
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
         """Tear down, which Lightning does not do after an exception."""
+        if trainer.received_sigterm:
+            self._share_state(trainer)
         self.teardown(trainer, pl_module, "fit")
+
+    def _share_state(self, trainer: pl.Trainer) -> None:
+        """All ranks have stopped between batches. Make ready for a save after ``teardown``."""
 
     def on_after_setup(self, **_: Any) -> NoReturn:
         """Refuse Fabric, which alone calls this hook, from ``Fabric.setup``."""
@@ -80,6 +86,12 @@ def is_overridden(hook: str, instance: object) -> bool:
     parents = (*_with_copy(pl.LightningModule), *_with_copy(pl.Callback))
     parent = next((each for each in parents if isinstance(instance, each)), pl.Callback)
     return overrides.is_overridden(hook, instance, parent)
+
+
+def sigterm_exception(trainer: pl.Trainer) -> BaseException:
+    """The one that this Trainer's own loops raise."""
+    exception: BaseException = _with_copy(SIGTERMException)[not isinstance(trainer, pl.Trainer)]()
+    return exception
 
 
 def _with_copy(original: type) -> tuple[type, ...]:

@@ -24,6 +24,7 @@ from lightning_efficient.precision.scaler import DTYPES, LossScaler
 from lightning_efficient.trainer import _private, reporting
 from lightning_efficient.trainer.namespaces import Charts, Precision, is_instance, is_overridden
 from lightning_efficient.trainer.run import refuse_strategy, step_context
+from lightning_efficient.trainer.signals import defer_signals
 
 
 class LossScalingPrecision(Precision, Counted):
@@ -123,6 +124,7 @@ class LossScalingPrecision(Precision, Counted):
                 lambda: trainer.optimizers, watched=watched or not module.automatic_optimization
             )
             reporting.begin_fit(trainer, self)
+            defer_signals(trainer)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:

@@ -11,7 +11,6 @@ from lightning_efficient._context import StepContext, context_of, unwrap
 from lightning_efficient._private import stock_scaler
 from lightning_efficient._private_fsdp import is_dtensor
 from lightning_efficient._sharding import USE_FSDP2, named_parameters, refuse_tensor_parallelism
-from lightning_efficient.trainer import _private
 from lightning_efficient.trainer.namespaces import is_instance
 from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
@@ -36,8 +35,8 @@ def step_context(trainer: Trainer) -> StepContext:
 
 
 def all_ranks_are_saving(trainer: Trainer) -> bool:
-    """Whether ``state_dict`` may communicate. After a failure or a signal, it would stall."""
-    return not (trainer.interrupted or _private.in_requeue_handler())
+    """Whether ``state_dict`` may communicate. After a failure on one rank, it would stall."""
+    return not trainer.interrupted or trainer.received_sigterm
 
 
 def refuse_strategy(trainer: Trainer, piece: str) -> None:

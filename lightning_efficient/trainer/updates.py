@@ -32,6 +32,7 @@ from lightning_efficient.trainer.namespaces import (
     rank_zero_info,
     rank_zero_warn,
 )
+from lightning_efficient.trainer.signals import defer_signals
 
 
 class UpdateCompression(Callback):
@@ -101,6 +102,7 @@ class UpdateCompression(Callback):
         run.refuse_duplicate(trainer, self)
         run.refuse_strategy(trainer, OWNER)
         require("Update compression", trainer=trainer)
+        defer_signals(trainer)
         is_hooked = _private.has_strategy_comm_hook(trainer)
         if is_hooked or any(isinstance(each, GradientCompression) for each in _callbacks(trainer)):
             other = "`DDPStrategy(ddp_comm_hook=...)`" if is_hooked else "GradientCompression"
@@ -223,6 +225,10 @@ class UpdateCompression(Callback):
         """A process group cannot be pickled, so a copy starts without the last run."""
         dropped = dict.fromkeys(("handle", "_earlier", "_trainer", "_module"))
         return self.__dict__ | dropped | {"_is_fitting": False, "_patches": Patches()}
+
+    def _share_state(self, trainer: Trainer) -> None:
+        if self.handle is not None:
+            self._synchronized(lambda: None)
 
     def _figures(self, trainer: Trainer) -> dict[str, float]:
         return traffic_figures(self.handle)

@@ -132,8 +132,9 @@ class WindowDriver:
         """Make the open window ready for any later save, and return its micro-batches."""
         self._held_schedulers.restore()
         self.set_aside()
-        self._saver.share_window()
-        self._saver.share_size(self._splitter)
+        with self._context.together():
+            self._saver.share_window()
+            self._saver.share_size(self._splitter)
         return self._window.micro_batches
 
     def close(self) -> None:

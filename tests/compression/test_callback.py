@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import pickle
-import signal
 
 import lightning as L
 import pytest
@@ -13,7 +12,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -153,10 +151,7 @@ def test_a_checkpoint_without_compression_starts_clean(ranks, tmp_path):
 class Interrupted(Descent):
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if batch_idx == 3 and self.global_rank == 0:
-            if self.by_signal:
-                os.kill(os.getpid(), signal.SIGTERM)
-            else:
-                raise KeyError("failure")
+            raise KeyError("failure")
 
 
 class ExitAfterSaving(OnExceptionCheckpoint):
@@ -169,22 +164,20 @@ class ExitAfterSaving(OnExceptionCheckpoint):
         os._exit(0)
 
 
-def interrupt_one_rank(folder, by_signal):
+def interrupt_one_rank(folder):
     model = Interrupted()
-    model.by_signal = by_signal
     saver = ExitAfterSaving(folder, "interrupted")
     if dist.get_rank() == 1:
         saver.on_exception = lambda *_: None
-    with pytest.raises((RuntimeError, SIGTERMException)):
+    with pytest.raises(RuntimeError):
         fit(model, range(9), GradientCompression(), saver, enable_checkpointing=True)
 
 
-@pytest.mark.parametrize("by_signal", [False, True])
 @pytest.mark.filterwarnings("ignore:.*was called without a model", "ignore:.*no last checkpoint")
-def test_a_save_after_one_rank_fails_writes_its_file(tmp_path, by_signal):
+def test_a_save_after_one_rank_fails_writes_its_file(tmp_path):
     group = Ranks(2)
     try:
-        group.run(interrupt_one_rank, tmp_path, by_signal, may_die=[0], timeout=60)
+        group.run(interrupt_one_rank, tmp_path, may_die=[0], timeout=60)
     finally:
         group.close()
     saved = torch.load(tmp_path / "interrupted.ckpt", weights_only=True)

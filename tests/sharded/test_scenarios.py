@@ -22,6 +22,7 @@ from tests.scenarios import (
     draw_scenario,
 )
 from tests.sharded.models import HYBRID, SHARDS, gradients_of, mesh_of, run, sharded_trainer, wholes
+from tests.signals import interruptible
 from tests.test_scenarios import Leg, chosen_pieces
 from tests.test_scenarios import pytestmark as pytestmark
 from tests.trainers import loader
@@ -98,7 +99,11 @@ def run_leg(shape, scenario, last, folder, ckpt_path):
         val_check_interval=scenario.validate_every,
         **chosen_pieces(scenario, reduce_scatter=scenario.reduce_scatter),
     )
-    trainer.fit(model, loader([0] * scenario.batches_per_epoch), loader([0]), ckpt_path=ckpt_path)
+    name, _ = scenario.signals.get(last, (None, None))
+    with interruptible(trainer, name, folder / f"{last}.ckpt"):
+        trainer.fit(
+            model, loader([0] * scenario.batches_per_epoch), loader([0]), ckpt_path=ckpt_path
+        )
     counts = [getattr(trainer.precision_plugin, name, None) for name in COUNTS]
     state = wholes(model.state_dict())
     return model.applied, state, counts
