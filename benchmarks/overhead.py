@@ -140,7 +140,7 @@ def cases(device: str) -> Iterator[Case]:
     micro_batch, half_batch = (4, 1) if device == "cpu" else (64, 128)
     window = {"accumulate_grad_batches": WINDOW}
     yield Case("Control: stock accumulation twice", window, window, micro_batch)
-    for weight, shown in (None, ""), ("tokens", ", weight='tokens'"):
+    for weight, shown in ("auto", ""), (None, ", weight=None"):
         ours = {"callbacks": [GradientAccumulator(WINDOW, weight=weight)]}
         yield Case(f"GradientAccumulator({WINDOW}{shown})", window, ours, micro_batch)
 

@@ -68,7 +68,7 @@ def main() -> None:
         strategy="ddp",
         plugins=[LossScalingPrecision(growth_interval=8)],  # short, so that it meets overflows
         callbacks=[
-            GradientAccumulator(WINDOW, weight="tokens"),
+            GradientAccumulator(WINDOW),
             ActivationCheckpointing(memory_budget="70%"),
             GradientCompression(),
             history,

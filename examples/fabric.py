@@ -37,7 +37,7 @@ def main() -> None:
     for batch in islice(loader, steps):
         optimizer.zero_grad()
         window, loss_fn = micro_batches(batch, 4), partial(line_loss, model)
-        loss = le.accumulate(model, window, loss_fn, weight="tokens", backward=fabric.backward)
+        loss = le.accumulate(model, window, loss_fn, backward=fabric.backward)
         optimizer.step()
     fabric.print(f"Loss {loss:.2f}; {compression.summary()}")
     fabric.barrier()

@@ -44,7 +44,7 @@ def main() -> None:
     paragraphs = [text for topic in topics.values() for text in topic.split("\n\n") if text.strip()]
     activations = ActivationCheckpointing(memory_budget=arguments.memory_budget)
     trainer = L.Trainer(
-        callbacks=[GradientAccumulator(4, weight="tokens"), activations],
+        callbacks=[GradientAccumulator(4), activations],
         max_steps=arguments.steps,
         log_every_n_steps=1,
         enable_checkpointing=False,

@@ -30,7 +30,7 @@ class MuonModel(L.LightningModule):
         self.zero_grad()
         window = micro_batches(batch, self.micro_batch_size)
         loss_fn = partial(line_loss, self.network)
-        loss = le.accumulate(self, window, loss_fn, weight="tokens", backward=self.manual_backward)
+        loss = le.accumulate(self, window, loss_fn, backward=self.manual_backward)
         for optimizer in self.optimizers():
             optimizer.step()
         self.log("loss", loss, prog_bar=True)

@@ -42,7 +42,7 @@ def train(device: torch.device, steps: int) -> None:
     for batch in islice(loader, steps):
         optimizer.zero_grad()
         window = micro_batches(batch, 8)
-        loss = le.accumulate(model, window, loss_fn, weight="tokens", backward=backward)
+        loss = le.accumulate(model, window, loss_fn, backward=backward)
         scaler.step(optimizer)
         scaler.update()
     if dist.get_rank() == 0:

@@ -45,7 +45,7 @@ def main() -> None:
         gradient_clip_val=1.0,
         plugins=[le.LossScalingPrecision(init_scale=2**12)],
         callbacks=[
-            le.GradientAccumulator(2, weight="tokens"),
+            le.GradientAccumulator(2),
             le.ActivationCheckpointing(),
             compression,
         ],

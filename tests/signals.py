@@ -19,9 +19,8 @@ def interruptible(trainer, name, path):
         yield
     elif name == "SIGTERM":
         trainer.callbacks.append(pl.callbacks.OnExceptionCheckpoint(path.parent, path.stem))
-        with warnings.catch_warnings(), pytest.raises(pl.utilities.exceptions.SIGTERMException):
-            for remark in "was called without a model", "no last checkpoint":  # on that callback
-                warnings.filterwarnings("ignore", f".*{remark}")
+        warnings.filterwarnings("ignore", ".*(called without a model|no last checkpoint)")
+        with pytest.raises(pl.utilities.exceptions.SIGTERMException):
             yield
     else:
         with _under_slurm(pl, trainer, path), pytest.raises(_RequeuedError):

@@ -101,7 +101,7 @@ def test_the_learning_rate_finder_sees_the_accumulators_gradient(tmp_path):
 
     norms = []
     for normalize in (True, False):
-        accumulator = GradientAccumulator(3, normalize=normalize)
+        accumulator = GradientAccumulator(3, normalize=normalize, weight=None)
         trainer = make_trainer(callbacks=[accumulator], default_root_dir=tmp_path)
         Tuner(trainer).lr_find(Norms(), DATA, num_training=2, update_attr=False)
     torch.testing.assert_close(norms[2], 3 * norms[0])

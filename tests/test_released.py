@@ -18,6 +18,7 @@ from tests.trainers import loader, make_trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 API = json.loads((FIXTURES / "api_0.1.json").read_text())
+CHANGED_DEFAULTS = {"weight": "'auto'"}  # each has its upgrade step in the changelog
 
 
 @pytest.mark.parametrize("name", API)
@@ -38,7 +39,7 @@ def test_arguments_keep_their_names_places_and_defaults(name):
     places = list(current)
     for place, (argument, kind, default) in enumerate(API[name]["arguments"]):
         now = current.pop(argument)
-        assert default is None or repr(now.default) == default
+        assert default is None or repr(now.default) == CHANGED_DEFAULTS.get(argument, default)
         if kind != "KEYWORD_ONLY":
             assert (now.kind.name, places[place]) == (kind, argument)
     assert [added.name for added in current.values() if added.default is added.empty] == []

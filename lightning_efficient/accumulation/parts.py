@@ -20,7 +20,13 @@ from lightning_efficient.accumulation.lockstep import Pass
 from lightning_efficient.accumulation.merging import merged, weighted_mean
 from lightning_efficient.accumulation.rollback import Rollback
 from lightning_efficient.accumulation.shares import Shares
-from lightning_efficient.accumulation.splitting import Part, Split, count_samples, split_batch
+from lightning_efficient.accumulation.splitting import (
+    Part,
+    Split,
+    count_samples,
+    holds_iterator,
+    split_batch,
+)
 from lightning_efficient.accumulation.weights import Count, Weight
 
 PartStep: TypeAlias = Callable[[int, Any], Any]
@@ -34,9 +40,10 @@ _NO_SMALLER = (
     "holds a second set of gradients: let the loader yield the whole batch instead."
 )
 _NO_WAY_BACK = (
-    "The batch ran out of memory and cannot be started over: `training_step` had initialized a "
-    "lazy module, or changed a large tensor in place without warning. Run one forward pass before "
-    "`fit`, make that change out of place, or give `micro_batch_size` a number."
+    "The batch ran out of memory and cannot be started over: it holds an iterator, or "
+    "`training_step` had initialized a lazy module or changed a large tensor in place without "
+    "warning. Use a list, run one forward pass before `fit`, make that change out of place, or "
+    "give `micro_batch_size` a number."
 )
 
 
@@ -220,7 +227,7 @@ class AutomaticSplitter(BatchSplitter):
                     size = min(self.last_size, self.last_largest)
                     if size <= 1:
                         raise torch.OutOfMemoryError(_NO_SMALLER) from error
-                    if not self._rollback.restore():
+                    if holds_iterator(batch) or not self._rollback.restore():
                         raise torch.OutOfMemoryError(_NO_WAY_BACK) from error
                 self.size = math.ceil(size / 2)
                 _LOG.warning("Out of memory with %d samples at once. Trying %d.", size, self.size)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_efficient._structures import Contents, contents_of, rebuilt
+from lightning_efficient._structures import Contents, contents_of, leaves, rebuilt
 
 Split: TypeAlias = Callable[[Any, int], Iterable[Any]]
 """Cuts a batch into parts of at most so many samples."""
@@ -44,11 +44,21 @@ def split_batch(batch: Any, size: int | None, split: Split | None) -> list[Part]
     total, size = count_samples(batch, None), size or sys.maxsize
     if total <= size:
         return [Part(batch, total)]
+    if holds_iterator(batch):
+        raise ValueError(
+            "`micro_batch_size` cannot split a batch that holds an iterator, which the first part "
+            "would use up. Make it a list, or pass `split=lambda batch, size: [...]`."
+        )
     columns = {id(column) for _, column in _columns(batch, "batch", frozenset())}
     return [
         Part(_rows(batch, slice(start, start + size), columns, set()), min(size, total - start))
         for start in range(0, total, size)
     ]
+
+
+def holds_iterator(batch: Any) -> bool:
+    """Whether a step could use up some of the batch."""
+    return any(isinstance(leaf, Iterator) for leaf in leaves(batch))
 
 
 def copied(batch: Any, around: frozenset[int] = frozenset()) -> Any:

@@ -14,11 +14,13 @@ from tests.accumulation.regression import (
     assert_same_weights,
     fit,
     make_batches,
+    mean_of_means,
     merged_windows,
     own,
     train_by_big_batches,
     windows_of,
 )
+from tests.test_released import FIXTURES
 from tests.trainers import MemoryLogger, loader
 
 SIZES = [3, 1, 40, 2, 9, 0, 5, 7]
@@ -226,3 +228,18 @@ def test_a_damaged_state_is_refused_by_name_and_changes_nothing():
     window = accumulator.state_dict()["window"]
     torch.testing.assert_close(window.pop("gradients"), state["window"].pop("gradients"))
     assert window == state["window"]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_window_that_a_release_saved_with_its_defaults(version):
+    """Before version 3 the default was equal weights, and the open window ends with those."""
+    data = make_batches([3, 1, 40, 2, 9, 4, 5, 7])
+    path, model = FIXTURES / f"default_window_{version}.ckpt", Regression(data=data)
+    fit(model, data, GradientAccumulator(3), ckpt_path=path)
+
+    def objective(losses):
+        return (
+            mean_of_means(losses) if len(losses) == 3 and version < 3 else torch.cat(losses).mean()
+        )
+
+    assert_same_weights(model, train_by_big_batches(windows_of(data, 3), objective)[0])

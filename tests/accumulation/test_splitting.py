@@ -248,6 +248,12 @@ def test_a_loss_that_no_count_of_samples_suits_warns_in_equal_parts_too(loss, fa
         fit(tagger(loss=loss), tagged([8, 8]), GradientAccumulator(micro_batch_size=4))
 
 
+def test_a_batch_with_an_iterator_is_not_split():
+    batches = [batch | {"extra": iter(range(8))} for batch in tagged([8])]
+    with pytest.raises(ValueError, match="holds an iterator"):
+        fit(tagger(), batches, GradientAccumulator(micro_batch_size=4))
+
+
 def test_batch_norm_warns_only_if_it_sees_parts():
     model = Regression()
     model.net[1] = nn.BatchNorm1d(4).double()
