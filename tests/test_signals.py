@@ -26,7 +26,7 @@ class Signalled(L.LightningModule):
         torch.manual_seed(0)
         self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in "abc"))
         self.name, self.place, self.at, self.path = name, place, at, path
-        self.is_pending = name is not None and dist.get_rank() in on_ranks
+        self.is_pending = name is not None and (not on_ranks or dist.get_rank() in on_ranks)
         self.batch_idx, self.validated = None, 0
 
     def reach(self, place):
@@ -108,3 +108,41 @@ def test_a_signal_to_one_rank_reaches_all(ranks, tmp_path, name, place, validati
     assert_same_state(tmp_path / "signal.ckpt", tmp_path / "plain.ckpt")
     if validation:  # rank 0 is done long before rank 1, which need not finish
         assert validated == [3, 8 if name == "SIGTERM" else 23]
+
+
+class Counting(Signalled):
+    """Lists the batches that it trains on, and the validations that it finishes."""
+
+    def __init__(self, *args):
+        super().__init__(*args, on_ranks=())
+        self.done = []
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.done.append((self.current_epoch, batch_idx))
+
+    def on_validation_epoch_end(self):
+        self.done.append("validation")
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize(
+    ("place", "at", "interval"),
+    [
+        *(("forward", at, interval) for at in (1, 3) for interval in (2, 3)),
+        *(("validation", at, 2) for at in (1, 3)),
+    ],
+)
+def test_a_resumed_run_leaves_nothing_out(tmp_path, name, place, at, interval):
+    def fit(name, ckpt_path=None):
+        model, callbacks = Counting(name, place, at, None), [le.GradientAccumulator(3)]
+        trainer = make_trainer(callbacks=callbacks, max_epochs=3, val_check_interval=interval)
+        with interruptible(trainer, name, tmp_path / "saved.ckpt"):
+            trainer.fit(
+                model, loader([torch.ones(2, 32)] * 4), loader([0] * 3), ckpt_path=ckpt_path
+            )
+        return model
+
+    whole, first, rest = fit(None), fit(name), fit(None, tmp_path / "saved.ckpt")
+    torch.testing.assert_close(rest.state_dict(), whole.state_dict())
+    # A requeued job goes on until SLURM ends it, and so may have validated after the save.
+    assert whole.done in (first.done + rest.done, first.done[:-1] + rest.done)

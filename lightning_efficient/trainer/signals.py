@@ -67,7 +67,8 @@ class _DeferredSignals:
         if self._trainer.received_sigterm:
             self._save_and_requeue()  # if both have come, there is no later chance
         original(*args)  # which raises after SIGTERM, unless the epoch is about to end
-        self._save_and_requeue()
+        if not _private.ends_epoch(self._trainer):  # Lightning would resume that an epoch too late
+            self._save_and_requeue()
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
         original()
