@@ -97,27 +97,6 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
     return context
 
 
-def cpu_allocations(function: Callable[[], Any]) -> list[int]:
-    """The bytes that ``function`` allocates (+) and frees (-), in order, up to its result.
-
-    Unlike the public profiler, the legacy one leaves a profiler on another thread undisturbed.
-    """
-    autograd: Any = torch.autograd
-    extras = torch._C._profiler._ExperimentalConfig()
-    flags = False, True, False, False, False  # of shapes, memory, stacks, FLOPs and modules
-    autograd._enable_profiler_legacy(
-        autograd.ProfilerConfig(autograd.ProfilerState.CPU, *flags, extras)
-    )
-    try:
-        result = function()
-        with torch.profiler.record_function("result"):
-            del result  # torch warns if it is freed once the profiler has stopped
-    finally:
-        events = [event for thread in autograd._disable_profiler_legacy() for event in thread]
-    before = itertools.takewhile(lambda event: event.name() != "result", events)
-    return [event.cpu_memory_usage() for event in before if event.kind() == "memory_alloc"]
-
-
 def autograd_node_number() -> int:
     """Tells which saved tensors belong to one operator: it grows with each node of the graph."""
     return torch._C._autograd._get_sequence_nr()

@@ -43,7 +43,7 @@ NEEDS: dict[Feature, dict[str, str]] = {
     },
     "Gradient accumulation": {
         "torch": f"_foreach_mul_ _foreach_copy_ Tensor._version {_HOOKS} {_BATCH_NORM} {_BACKWARD} "
-        "autograd.graph.Node._input_metadata "
+        "autograd.graph.Node._input_metadata utils._python_dispatch._disable_current_modes "
         "nn.parallel.DistributedDataParallel._active_ddp_module",
         "c10d": "distributed.ProcessGroup._get_sequence_number_for_group",
         "ddp": "_join_config _module_parameters",

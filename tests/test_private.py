@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient import _private
+from lightning_efficient.activations._private import cpu_allocations
 from lightning_efficient.precision import _private as precision_private
 from lightning_efficient.trainer import _private as trainer_private
 from tests.trainers import MemoryLogger, loader, make_trainer
@@ -146,7 +147,7 @@ def test_map_tensors():
 
 
 def test_cpu_allocations_end_before_the_result_is_freed():
-    assert _private.cpu_allocations(lambda: torch.empty(100).new_empty(10)) == [400, 40, -400]
+    assert cpu_allocations(lambda: torch.empty(100).new_empty(10)) == [400, 40, -400]
 
 
 def test_tensors_that_one_operator_saves_share_a_node_number():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_efficient import _private
 from lightning_efficient._generators import generator_of
+from lightning_efficient.activations._private import cpu_allocations
 from lightning_efficient.activations.budget import MIB
 from lightning_efficient.activations.failures import unless_it_always_fails
 from lightning_efficient.activations.operators import name_of
@@ -93,7 +94,7 @@ def _measure(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device_t
         # A thread has one profiler at most, and the user's may be running on this one.
         # A new one must be told the user's number of threads, each of which may take a buffer.
         with ThreadPoolExecutor(1, initializer=torch.init_num_threads) as pool:
-            changes = pool.submit(_private.cpu_allocations, run).result()
+            changes = pool.submit(cpu_allocations, run).result()
         return max(itertools.accumulate(changes, initial=0)) - sum(changes)
     finally:
         if not state.equal(generator.get()):
