@@ -30,14 +30,14 @@ from benchmarks.activation_models import WORKLOADS, Workload
 from benchmarks.activation_referee import count_flops, peak_bytes
 from benchmarks.report import median_and_quartiles, write_plot, write_table
 from benchmarks.timing import keep_freed_memory
-from lightning_efficient._context import context_of
+from lightning_efficient import checkpoint_modules
+from lightning_efficient._shared.context import context_of
 from lightning_efficient.accumulation.parts import AutomaticSplitter
-from lightning_efficient.activations import checkpoint_modules
 from lightning_efficient.activations.blocks import choose_blocks
-from lightning_efficient.activations.budget import parse_budget
 from lightning_efficient.activations.handle import CheckpointHandle
-from lightning_efficient.activations.plan import Plan
-from lightning_efficient.activations.surroundings import Loop
+from lightning_efficient.activations.planner.budget import parse_budget
+from lightning_efficient.activations.planner.plan import Plan
+from lightning_efficient.activations.planner.surroundings import Loop
 
 COMPILER_BUDGETS = (0.45, 0.2)
 OURS, EAGER, COMPILED = "lightning_efficient", "eager peers", "torch.compile (aot_eager)"

@@ -23,7 +23,7 @@ from benchmarks.device_costs import Costs, counting
 from benchmarks.mirror import MirroredRank, even_thirds, mirrored_world
 from benchmarks.report import write_table
 from lightning_efficient.compression.kernels import torch_kernels
-from lightning_efficient.compression.layout import TILE
+from lightning_efficient.compression.wire.layout import TILE
 
 MODELS = {"125M": (125e6, 21), "1B": (1e9, 153)}  # parameters, and buckets of about 25 MiB
 RANKS = (2, 8, 64)

@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lightning_efficient import CompressionState, TargetDensityThreshold, threshold_hook
 from lightning_efficient.compression.kernels.choice import load_kernels
-from lightning_efficient.compression.layout import TILE
+from lightning_efficient.compression.wire.layout import TILE
 
 SETTLING_STEPS = 40
 

@@ -22,8 +22,8 @@ from benchmarks.activation_models import VOCABULARY, WORKLOADS, Transformer, Wor
 from benchmarks.report import median_and_quartiles, write_table
 from benchmarks.timing import interleave, keep_freed_memory
 from lightning_efficient import checkpoint_modules
+from lightning_efficient.activations.planner.sandbox import probe_step
 from lightning_efficient.activations.recompute import Recomputation
-from lightning_efficient.activations.sandbox import probe_step
 
 
 def planning() -> None:

@@ -1,21 +1,25 @@
 """Composable memory and network savers for PyTorch and Lightning."""
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from lightning_efficient._lazy import lazy_names, load_trainer_with_lightning
-from lightning_efficient.accumulation import accumulate
-from lightning_efficient.activations import checkpoint_modules
-from lightning_efficient.compression import (
+from lightning_efficient._compat.import_hook import import_with_lightning
+from lightning_efficient._shared.errors import LossScaleError
+from lightning_efficient.accumulation.loop import accumulate
+from lightning_efficient.activations.handle import checkpoint_modules
+from lightning_efficient.compression.gradients.hook import compress_gradients, threshold_hook
+from lightning_efficient.compression.gradients.state import CompressionState
+from lightning_efficient.compression.rules import (
     AdaptiveThreshold,
-    CompressionState,
     FixedThreshold,
     TargetDensityThreshold,
     ThresholdRule,
-    compress_gradients,
-    compress_updates,
-    threshold_hook,
 )
-from lightning_efficient.precision import LossScaleError, LossScaler, LossScaleStatistics
+from lightning_efficient.compression.updates.function import compress_updates
+from lightning_efficient.precision.accounting import LossScaleStatistics
+from lightning_efficient.precision.scaler import LossScaler
+
+_TRAINER = f"{__name__}.trainer"
 
 if TYPE_CHECKING:
     from lightning_efficient.trainer import (
@@ -27,16 +31,13 @@ if TYPE_CHECKING:
         summary,
     )
 else:
-    __getattr__ = lazy_names(
-        __name__,
-        ActivationCheckpointing="trainer",
-        GradientAccumulator="trainer",
-        GradientCompression="trainer",
-        LossScalingPrecision="trainer",
-        UpdateCompression="trainer",
-        summary="trainer",
-    )
-load_trainer_with_lightning()
+
+    def __getattr__(name: str) -> Any:
+        """The Trainer's classes load on first use, so that plain loops need no Lightning."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_TRAINER), name)
+
 
 __all__ = [
     "ActivationCheckpointing",
@@ -63,3 +64,6 @@ __all__ = [
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+import_with_lightning(_TRAINER)

@@ -12,7 +12,8 @@ import lightning_efficient as le
 from tests.commands import ROOT, python
 from tests.stack import Stack
 
-FEATURES = {"precision", "accumulation", "activations", "compression"}
+CORES = dict.fromkeys(["precision", "accumulation", "activations", "compression"], 2)
+LAYERS = {"__init__.py": 0, "trainer": 1, **CORES, "_shared": 3, "_compat": 4}
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 SOURCES = sorted(ROOT.glob("lightning_efficient/**/*.py"))
 
@@ -94,19 +95,15 @@ def part_of(path):
     return path.relative_to(ROOT / "lightning_efficient").parts[0]
 
 
-def test_features_stay_apart_from_each_other_and_from_lightning():
-    assert {part_of(path) for path in SOURCES if path.parent.parent != ROOT} == {
-        *FEATURES,
-        "trainer",
-    }
+def test_imports_go_one_way():
+    assert {part_of(path) for path in SOURCES} == {*LAYERS}
     for path in SOURCES:
-        if part_of(path) in ("trainer", "__init__.py"):
-            continue
+        own = part_of(path)
         for name in imports_of(ast.parse(path.read_text())):
             package, member = (*name.split("."), "")[:2]
-            assert package not in LIGHTNING, path
+            assert package not in LIGHTNING or own == "trainer", path
             if package == "lightning_efficient":
-                assert member not in {*FEATURES, "trainer"} - {part_of(path)}, path
+                assert member == own or LAYERS.get(member, 0) > LAYERS[own], (path, name)
 
 
 def test_no_class_of_lightning_is_tested_for_in_one_namespace_only():

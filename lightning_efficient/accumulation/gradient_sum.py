@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient import _private
-from lightning_efficient._context import context_of
-from lightning_efficient._gradients import accelerator_of, gradient_values
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.gradients import accelerator_of, gradient_values
 from lightning_efficient.accumulation.graph import leaves_of
 from lightning_efficient.accumulation.handover import (
     loss_with_gradients,
@@ -57,11 +57,11 @@ class GradientSum:
             self._zeros.update(leaves_of(loss))
             return
         if (guess := divisor * self._expected_parts) > 2 * self._guess:
-            _private.multiply_all(gradient_values(self._parameters), self._guess / guess)
+            torch_ops.multiply_all(gradient_values(self._parameters), self._guess / guess)
             self._guess = guess
         torch.clear_autocast_cache()  # autocast is still open, and would keep its cast weights
         with (
-            _private.without_gradient_hooks(self._parameters),  # they will see the whole
+            torch_ops.without_gradient_hooks(self._parameters),  # they will see the whole
             torch.autocast(accelerator_of(self._parameters).type, enabled=False),
         ):
             torch.autograd.backward(loss * (self._scale * divisor / self._guess))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_efficient import _private
+from lightning_efficient._compat import torch_ops
 
 
 def loss_in(output: Any) -> Tensor | None:
@@ -24,7 +24,7 @@ def loss_in(output: Any) -> Tensor | None:
 
 def scalar_nodes(loss: Tensor) -> Iterator[Any]:
     """The autograd nodes of the operators on scalars that end in the loss."""
-    return _nodes(loss, lambda node: _private.output_shape(node, 0).numel() == 1)
+    return _nodes(loss, lambda node: torch_ops.output_shape(node, 0).numel() == 1)
 
 
 def leaves_of(loss: Tensor) -> Iterator[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_efficient import _private
+from lightning_efficient._compat import torch_wrappers
 
 
 def loss_with_gradients(value: Tensor, gradients: dict[Tensor, Tensor], factor: float) -> Tensor:
@@ -36,7 +36,7 @@ def loss_with_gradients(value: Tensor, gradients: dict[Tensor, Tensor], factor: 
 def loss_without_gradients(ddp: DistributedDataParallel, device: torch.device) -> Tensor:
     """A loss of zero, whose backward pass adds nothing but takes this rank through a reduction."""
     sparse = sparse_parameters(ddp)
-    reduced = [each for each in _private.reduced_parameters(ddp) if each.requires_grad]
+    reduced = [each for each in torch_wrappers.reduced_parameters(ddp) if each.requires_grad]
     may_skip = ddp.find_unused_parameters
     if may_skip:  # one starts the reduction, and what no rank has used keeps its gradient of None
         reduced = [each for each in reduced if each is reduced[0] or each in sparse]

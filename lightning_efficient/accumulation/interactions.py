@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient import _private
-from lightning_efficient._context import context_of
+from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._shared.context import context_of
 from lightning_efficient.accumulation.graph import scalar_nodes
 
 # With fewer, ordinary labels would too often count from 0 by chance.
@@ -30,7 +30,9 @@ class Interactions:
     def check_modules(self) -> None:
         """Look for BatchNorm that uses the statistics of what it is given."""
         for name, module in () if "modules" in self._settled else self._module.named_modules():
-            if _private.is_batch_norm(module) and (module.training or module.running_mean is None):
+            if torch_wrappers.is_batch_norm(module) and (
+                module.training or module.running_mean is None
+            ):
                 self._warn(
                     "modules",
                     f"`{name}` is a {type(module).__name__}, which normalises each part of a split "
@@ -43,7 +45,7 @@ class Interactions:
         if "loss" in self._settled or samples < _LEAST_CONTRASTED:
             return
         for node in (each for each in scalar_nodes(loss) if each.name().startswith("NllLoss")):
-            scores, target = _private.saved_by(node, "self"), _private.saved_by(node, "target")
+            scores, target = torch_ops.saved_by(node, "self"), torch_ops.saved_by(node, "target")
             is_square = scores is not None and scores.shape == (samples, samples)
             if is_square and target.equal(torch.arange(samples, device=target.device)):
                 self._warn(
@@ -58,9 +60,9 @@ class Interactions:
     @contextmanager
     def watching_ranks(self) -> Iterator[None]:
         """Surrounds a part's forward pass."""
-        before = _private.collectives_so_far(self._context.group)
+        before = torch_wrappers.collectives_so_far(self._context.group)
         yield
-        if before == _private.collectives_so_far(self._context.group):
+        if before == torch_wrappers.collectives_so_far(self._context.group):
             return
         message = (
             "`training_step` communicates with other ranks, as `all_gather` and SyncBatchNorm do. "

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient import _private_fsdp as fsdp
-from lightning_efficient import _sharding
-from lightning_efficient._context import context_of
-from lightning_efficient._structures import leaves
+from lightning_efficient._compat import fsdp
+from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.sharding import named_parameters, reshard
+from lightning_efficient._shared.trees import leaves
 from lightning_efficient.accumulation.graph import leaves_of, loss_in
 from lightning_efficient.accumulation.handover import loss_through
 from lightning_efficient.accumulation.weights import Count
@@ -81,7 +81,7 @@ class Lockstep:
         weight = weights[0 if (group := self._context.group) is None else group.rank()]
         if not any(losses):
             loss = torch.zeros((), device=self._device, requires_grad=True)
-            _sharding.reshard(self._module)  # or gathered weights would miss the optimizer's step
+            reshard(self._module)  # or gathered weights would miss the optimizer's step
         elif not all(losses):
             self._check_reach(loss)
         return output, Pass(loss, weight, length * sum(weights) / len(weights), any(losses))
@@ -104,7 +104,7 @@ class Lockstep:
         """FSDP2 adds up flat buffers, without asking which parameters each rank put in them."""
         sharded = fsdp.sharded_by_gathered(self._module)
         reached = {sharded[each] for each in leaves_of(loss) if each in sharded}
-        flags = bytes(each in reached for each in _sharding.named_parameters(self._module).values())
+        flags = bytes(each in reached for each in named_parameters(self._module).values())
         (digests,) = self._context.gather([zlib.crc32(flags)], self._device)
         if len(set(digests)) > 1:
             raise ValueError(

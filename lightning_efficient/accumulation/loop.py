@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_efficient import _private, _sharding
-from lightning_efficient import _private_fsdp as fsdp
-from lightning_efficient._arguments import check_flag
-from lightning_efficient._context import StepContext, context_of, unwrap
-from lightning_efficient._gradients import accelerator_of, gradient_values
-from lightning_efficient._patches import Patches
+from lightning_efficient._compat import fsdp, torch_wrappers
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.arguments import check_flag
+from lightning_efficient._shared.context import StepContext, context_of, unwrap
+from lightning_efficient._shared.gradients import accelerator_of, gradient_values
+from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.accumulation.graph import leaves_of, loss_in
 from lightning_efficient.accumulation.lockstep import Lockstep
 from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
@@ -188,7 +188,7 @@ class _Gradients:
 
     def __init__(self, module: nn.Module, context: StepContext) -> None:
         self._module, is_sharded = module, context.sharding is not None
-        own = _sharding.named_parameters(module).values() if is_sharded else module.parameters()
+        own = named_parameters(module).values() if is_sharded else module.parameters()
         self._own = dict.fromkeys(own)
         self._context, self.reach_outside = context, False
         self._included: dict[Tensor, None] = {}
@@ -239,7 +239,7 @@ class _Reduction:
     ) -> None:
         self._ddp, self._ran_ddp, self._hook = ddp if reduces else None, False, None
         # A `training_step` runs inside DDP's forward pass, and `manual_backward` asks it to reduce.
-        self._in_training_step = ddp is not None and _private.running_ddp() is ddp
+        self._in_training_step = ddp is not None and torch_wrappers.running_ddp() is ddp
         if ddp is not None:
             self._hook = ddp.register_forward_pre_hook(self._note_ddp)
         elif dist.is_available() and dist.is_initialized():
@@ -282,7 +282,7 @@ class _Reduction:
         self._ran_ddp = True
 
     def _refuse_running_ddp(self, *_: object) -> None:
-        if _private.running_ddp() is not None:
+        if torch_wrappers.running_ddp() is not None:
             _refuse_hidden_ddp()
 
 
@@ -331,7 +331,7 @@ def _check_loss(output: Any, ddp: DistributedDataParallel | None) -> Tensor | No
 
 
 def _default_backward(module: nn.Module) -> Callable[[Tensor], object]:
-    trainer = _private.trainer_of(module)
+    trainer = torch_wrappers.trainer_of(module)
     in_training_step = trainer is not None and trainer.training
     backward: Callable[[Tensor], object] = (
         trainer.lightning_module.manual_backward if in_training_step else Tensor.backward

@@ -11,8 +11,8 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_efficient._context import context_of
-from lightning_efficient._memory import free_memory, is_out_of_memory
+from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.memory import free_memory, is_out_of_memory
 from lightning_efficient.accumulation.gradient_sum import GradientSum
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.interactions import Interactions

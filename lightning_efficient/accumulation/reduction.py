@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_efficient import _private, _sharding
-from lightning_efficient import _private_fsdp as fsdp
-from lightning_efficient._arguments import check_choice
-from lightning_efficient._context import context_of
-from lightning_efficient._gradients import accelerator_of, gradient_values
-from lightning_efficient._patches import Patches
+from lightning_efficient._compat import fsdp, torch_ops
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.arguments import check_choice
+from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.gradients import accelerator_of, gradient_values
+from lightning_efficient._shared.sharding import named_parameters
 
 ReduceScatter: TypeAlias = Literal["micro_batch", "window"]
 
@@ -91,15 +91,15 @@ class ShardedReduction:
         return 0 if self._is_eager else fsdp.whole_gradient_bytes(self._module)
 
     def _parameters(self) -> list[Tensor]:
-        named = _sharding.named_parameters(self._module)
+        named = named_parameters(self._module)
         return [each for each in named.values() if fsdp.is_dtensor(each)]
 
     @contextmanager
     def _scaled_by(self, scale: float) -> Iterator[None]:
         ratio = scale / self._context.gradient_scale()
-        _private.multiply_all(gradient_values(self._parameters()), ratio)
+        torch_ops.multiply_all(gradient_values(self._parameters()), ratio)
         yield
-        _private.multiply_all(gradient_values(self._parameters()), 1 / ratio)
+        torch_ops.multiply_all(gradient_values(self._parameters()), 1 / ratio)
 
     @contextmanager
     def _flags(self, *, scatter: bool, across: bool) -> Iterator[None]:
@@ -145,7 +145,7 @@ class ShardedReduction:
             flat = torch.cat([each.flatten() for each in bucket]).div_(group.size())
             dist.all_reduce(flat, group=group)
             pieces = flat.split([each.numel() for each in bucket])
-            _private.copy_all(bucket, list(map(Tensor.view_as, pieces, bucket)))
+            torch_ops.copy_all(bucket, list(map(Tensor.view_as, pieces, bucket)))
 
 
 def _reduce_in_one_dtype(group: Any, reduce: Callable[..., None], *args: Any) -> None:

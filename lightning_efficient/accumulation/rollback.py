@@ -6,9 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient import _private
-from lightning_efficient._generators import Accessor, accessor_of, global_generators, is_array
-from lightning_efficient._structures import (
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._shared.generators import (
+    Accessor,
+    accessor_of,
+    global_generators,
+    is_array,
+)
+from lightning_efficient._shared.trees import (
     ATOMS,
     Contents,
     contents_of,
@@ -47,7 +52,7 @@ class Rollback:
     def restore(self) -> bool:
         """Go back to the recorded state, or return False if part of it is lost."""
         if self._has_lazy_tensors or any(
-            copy is None and _private.version(tensor) != version
+            copy is None and torch_ops.version(tensor) != version
             for _, tensor, version, copy in self._tensors
         ):
             return False
@@ -73,7 +78,7 @@ class Rollback:
         for place, tensor, version, copy in self._tensors:
             # A write through `.data` shows only in the values.
             is_on_trial = self._is_first and copy is not None
-            if _private.version(tensor) != version or (is_on_trial and _differs(tensor, copy)):
+            if torch_ops.version(tensor) != version or (is_on_trial and _differs(tensor, copy)):
                 self._written.add(place)
         self._is_first = False
         self._forget()
@@ -123,7 +128,7 @@ class Rollback:
             elif self._is_first and (is_small or not is_weight):
                 fits = tensor.nbytes <= _LARGEST_TRIAL_BYTES
                 copy = tensor.detach().to("cpu", copy=True) if fits else None
-        self._tensors.append((place, tensor, _private.version(tensor), copy))
+        self._tensors.append((place, tensor, torch_ops.version(tensor), copy))
 
 
 def _has_values(tensor: Tensor) -> bool:

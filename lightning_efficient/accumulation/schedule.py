@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from lightning_efficient._arguments import check_integer
+from lightning_efficient._shared.arguments import check_integer
 
 
 def check_schedule(accumulation_steps: int | Mapping[int, int]) -> dict[int, int]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient._context import context_of
-from lightning_efficient._memory import is_out_of_memory
+from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.memory import is_out_of_memory
 from lightning_efficient.accumulation.forecast import Forecast
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.handover import with_value

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_efficient._structures import Contents, contents_of, leaves, rebuilt
+from lightning_efficient._shared.trees import Contents, contents_of, leaves, rebuilt
 
 Split: TypeAlias = Callable[[Any, int], Iterable[Any]]
 """Cuts a batch into parts of at most so many samples."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from lightning_efficient import _private
+from lightning_efficient._compat import torch_ops
 from lightning_efficient.accumulation.scalars import Scalar, as_count, where
 
 IGNORED_LABEL = -100
@@ -135,12 +135,12 @@ def _visit(edge: Edge, path: Term, may_recompute: bool) -> Term | list[tuple[Edg
     if isinstance(node, BackwardCFunction):
         return path._replace(reduction="hidden")
     inputs = [each for each in edges if each[0] is not None]
-    sizes = {_private.output_shape(*each).numel() for each in inputs}
+    sizes = {torch_ops.output_shape(*each).numel() for each in inputs}
     size = max(sizes, default=1)
-    saved = partial(_private.saved_by, node, may_recompute=may_recompute)
+    saved = partial(torch_ops.saved_by, node, may_recompute=may_recompute)
     if name.startswith(("MeanBackward", "SumBackward", "NansumBackward")):
         is_mean = name.startswith("Mean")
-        if not _private.output_shape(*inputs[0]):
+        if not torch_ops.output_shape(*inputs[0]):
             return [(inputs[0], path)]
         if scalars := _stacked_scalars(inputs[0][0]):
             return [(each, path.divided(size) if is_mean else path) for each in scalars]
@@ -172,15 +172,15 @@ def _visit(edge: Edge, path: Term, may_recompute: bool) -> Term | list[tuple[Edg
 
 def _sum_over(edge: Edge, path: Term) -> Term:
     """A sum may follow its division, as in ``(losses / count).sum()`` or ``x.mean(0).sum()``."""
-    node, shape = edge[0], _private.output_shape(*edge)
+    node, shape = edge[0], torch_ops.output_shape(*edge)
     if node.name().startswith("DivBackward"):
-        divisor = _private.saved_by(node, "other")
+        divisor = torch_ops.saved_by(node, "other")
         if isinstance(divisor, float | int) or (divisor is not None and divisor.numel() == 1):
             _guard_division(node, divisor)
             path = path.divided(divisor)
     elif node.name() == "MeanBackward1":
-        whole = _private.output_shape(*node.next_functions[0])
-        if {0, -len(whole)} & set(map(_signed, _private.saved_by(node, "dim") or ())):
+        whole = torch_ops.output_shape(*node.next_functions[0])
+        if {0, -len(whole)} & set(map(_signed, torch_ops.saved_by(node, "dim") or ())):
             return path._replace(reduction="mean", items=whole.numel() / (shape.numel() or 1))
     return path._replace(reduction="sum")
 
@@ -189,17 +189,17 @@ def _stacked_scalars(node: Any) -> list[Edge]:
     if not node.name().startswith(("StackBackward", "CatBackward")):
         return []
     edges = [each for each in node.next_functions if each[0] is not None]
-    return edges if all(_private.output_shape(*each).numel() == 1 for each in edges) else []
+    return edges if all(torch_ops.output_shape(*each).numel() == 1 for each in edges) else []
 
 
 def _is_of_parameter(edge: Edge) -> bool:
     """Whether a tensor comes from one parameter, entry by entry, as in weight decay."""
-    shape = _private.output_shape(*edge)
+    shape = torch_ops.output_shape(*edge)
     for _ in range(4):
         if hasattr(edge[0], "variable"):
             return True
         inputs = {each for each in edge[0].next_functions if each[0] is not None}
-        if len(inputs) != 1 or _private.output_shape(*(edge := inputs.pop())) != shape:
+        if len(inputs) != 1 or torch_ops.output_shape(*(edge := inputs.pop())) != shape:
             return False
     return False
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient import _private, _sharding
-from lightning_efficient import _private_fsdp as fsdp
-from lightning_efficient._context import StepContext, context_of, unwrap
-from lightning_efficient._format import Each, Expected, SomeOf
-from lightning_efficient._gradients import gradient_values
+from lightning_efficient._compat import fsdp, torch_ops
+from lightning_efficient._shared.context import StepContext, context_of, unwrap
+from lightning_efficient._shared.gradients import gradient_values
+from lightning_efficient._shared.saved_state import Each, Expected, SomeOf
+from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.accumulation.reduction import ReduceScatter, ShardedReduction
 from lightning_efficient.accumulation.scalars import Scalar, is_zero, nonzero_or, where
 from lightning_efficient.accumulation.weights import GIVEN, CommonUnit
@@ -265,7 +265,7 @@ class Window:
             gradients = gradient_values(self._parameters())
             if self._context.sharding is not None:
                 gradients += fsdp.held_gradients(self._module)
-            _private.multiply_all(gradients, previous / self._divisor)
+            torch_ops.multiply_all(gradients, previous / self._divisor)
 
     def _leaves(self) -> Iterable[Tensor]:
         """The tensors to which autograd gives the gradients."""
@@ -276,7 +276,7 @@ class Window:
         """Those of a sharded model come whole, on the host."""
         scale, sharding = self._context.gradient_scale(), self._context.sharding
         copies = {}
-        for name, parameter in _sharding.named_parameters(self._module).items():
+        for name, parameter in named_parameters(self._module).items():
             if parameter.grad is not None:
                 copy = fsdp.local(parameter.grad).detach() / scale
                 copies[name] = copy if sharding is None else sharding.whole(copy, parameter)
@@ -285,7 +285,7 @@ class Window:
     @torch.no_grad()
     def _write_gradients(self, gradients: Mapping[str, Tensor]) -> None:
         scale, sharding = self._context.gradient_scale(), self._context.sharding
-        for name, parameter in _sharding.named_parameters(self._module).items():
+        for name, parameter in named_parameters(self._module).items():
             if (gradient := gradients.get(name)) is None:
                 parameter.grad = None
             elif sharding is not None:

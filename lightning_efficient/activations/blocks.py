@@ -6,8 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import nn
 from torch.nn.utils import parametrize
 
-from lightning_efficient._selectors import Selector, Selectors, check_selectors, select_modules
-from lightning_efficient.activations._private_fsdp import class_before_sharding
+from lightning_efficient._compat.fsdp_recompute import class_before_sharding
+from lightning_efficient._shared.selectors import (
+    Selector,
+    Selectors,
+    check_selectors,
+    select_modules,
+)
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from lightning_efficient._memory import free_memory, is_out_of_memory
-from lightning_efficient._patches import Patches
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.memory import free_memory, is_out_of_memory
 
 T = TypeVar("T")
 

@@ -12,24 +12,24 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_efficient import _private
-from lightning_efficient._arguments import check_choice, check_flag
-from lightning_efficient._context import Splitter, StepContext, context_of, unwrap
-from lightning_efficient._gradients import accelerator_of
-from lightning_efficient._selectors import Selector, Selectors
-from lightning_efficient._sharding import named_parameters
-from lightning_efficient._structures import leaves
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._shared.arguments import check_choice, check_flag
+from lightning_efficient._shared.context import Splitter, StepContext, context_of, unwrap
+from lightning_efficient._shared.gradients import accelerator_of
+from lightning_efficient._shared.selectors import Selector, Selectors
+from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.blocks import check_modules, choose_blocks
-from lightning_efficient.activations.budget import AutoBudget, Budget, check_budget
 from lightning_efficient.activations.failures import keeping_interrupts
 from lightning_efficient.activations.iterators import NeedsIterator
-from lightning_efficient.activations.ledger import Ledger
-from lightning_efficient.activations.observer import Observer
-from lightning_efficient.activations.parts import Batch
-from lightning_efficient.activations.plan import Plan
-from lightning_efficient.activations.planning import Planning
-from lightning_efficient.activations.sandbox import probe_step
-from lightning_efficient.activations.surroundings import Cleared, Loop
+from lightning_efficient.activations.planner.budget import AutoBudget, Budget, check_budget
+from lightning_efficient.activations.planner.ledger import Ledger
+from lightning_efficient.activations.planner.observer import Observer
+from lightning_efficient.activations.planner.parts import Batch
+from lightning_efficient.activations.planner.plan import Plan
+from lightning_efficient.activations.planner.planning import Planning
+from lightning_efficient.activations.planner.sandbox import probe_step
+from lightning_efficient.activations.planner.surroundings import Cleared, Loop
 from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
 
@@ -237,7 +237,7 @@ def _failing_together(context: StepContext, parameters: Sequence[Tensor]) -> Ite
 
 def _optimizers_of(model: nn.Module, given: object) -> list[Optimizer]:
     if given is None:
-        return list(getattr(_private.trainer_of(unwrap(model).module), "optimizers", ()))
+        return list(getattr(torch_wrappers.trainer_of(unwrap(model).module), "optimizers", ()))
     optimizers: list[Any] = list(given) if isinstance(given, Sequence) else [given]
     if not all(hasattr(each, "param_groups") for each in optimizers):
         raise TypeError(f"`optimizer` must be an optimizer, a list of them or None, got {given!r}.")

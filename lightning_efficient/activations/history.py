@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from lightning_efficient import _private
-from lightning_efficient._structures import Contents, contents_of, set_contents
+from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._shared.trees import Contents, contents_of, set_contents
 
 # Above this many elements, a frozen parameter is taken for a weight until it is seen to change.
 _LARGE = 2**20
@@ -52,7 +52,7 @@ class Containers:
 
 
 def _is_of_module(container: Any) -> bool:
-    return type(container) is dict and _private.SUBMODULES in container
+    return type(container) is dict and torch_wrappers.SUBMODULES in container
 
 
 def refill(structure: Any, wanted: Contents) -> None:
@@ -117,7 +117,7 @@ class History:
 
     def may_have_missed(self, tensor: Tensor, version: int) -> bool:
         """Whether a write that this call has found would have gone unseen in the one before."""
-        is_silent = _private.version(tensor) == version
+        is_silent = torch_ops.version(tensor) == version
         return is_silent and self._is_spot_checked(tensor) and not _is_due(self._calls - 1)
 
     def note_call(self, written: set[Place], weights: list[Tensor]) -> None:

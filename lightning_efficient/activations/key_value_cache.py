@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_efficient import _private
-from lightning_efficient._structures import Contents
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._shared.trees import Contents
 from lightning_efficient.activations.tensors import HeldTensor, is_plain
 
 
@@ -39,4 +39,4 @@ def _is_unchanged(held: Any, tensor: Tensor) -> bool:
         return False
     if held.copied or not tensor.numel():
         return held.value.shape == tensor.shape and held.value.equal(tensor)
-    return held.value.is_set_to(tensor) and held.version == _private.version(tensor)
+    return held.value.is_set_to(tensor) and held.version == torch_ops.version(tensor)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_efficient import _private
+from lightning_efficient._compat import torch_ops
 from lightning_efficient.activations.tensors import is_plain, tensors_in
 
 
@@ -69,7 +69,7 @@ def speeds_of(device_type: str) -> Speeds:
 
 
 @functools.cache
-def name_of(operator: _private.Operator) -> str:
+def name_of(operator: torch_ops.Operator) -> str:
     """``aten::add.Tensor`` is ``add``. Other libraries keep their prefix."""
     return str(operator.name()).removeprefix("aten::").partition(".")[0]
 
@@ -97,7 +97,7 @@ def count_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], r
         return _attention(*args[:3])
     if name.startswith("flash_attn") and "forward" in name:
         return _flash_attn(args)
-    if (registered := _private.flop_formula(operator)) is not None:
+    if (registered := torch_ops.flop_formula(operator)) is not None:
         return int(registered(*args, **kwargs, out_val=result))
     return 0
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from lightning_efficient import _private
-from lightning_efficient._generators import Autocast
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._compat.fsdp_recompute import as_in_backward, parameter_tables
+from lightning_efficient._shared.generators import Autocast
 from lightning_efficient.activations import verify
-from lightning_efficient.activations._private_fsdp import as_in_backward, parameter_tables
 from lightning_efficient.activations.history import History
 from lightning_efficient.activations.samples import Samples
 from lightning_efficient.activations.selective import KeptResults
@@ -50,16 +50,16 @@ class _Collector:
         self.versions: list[int] = []
         self._last = count - 1
 
-    @_private.hidden_from_compiler
+    @torch_ops.hidden_from_compiler
     def pack(self, tensor: Tensor) -> int:
         index = len(self.saved)
         self.saved.append(tensor)
-        self.versions.append(_private.saved_version(tensor))
+        self.versions.append(torch_ops.saved_version(tensor))
         if index == self._last:
             raise _Complete
         return index
 
-    @_private.hidden_from_compiler
+    @torch_ops.hidden_from_compiler
     def unpack(self, index: int) -> Tensor:
         return self.saved[index]
 
@@ -120,7 +120,7 @@ class Recomputation:
             del self._snapshot
             return output
         self._shapes = _shapes(saved)
-        self._weight_versions = _private.versions(self._snapshot.weights)
+        self._weight_versions = torch_ops.versions(self._snapshot.weights)
         if self._verifies and not verify.is_capturing():
             self._take_samples(saved, state)
         if self._kept is not None:
@@ -160,26 +160,26 @@ class Recomputation:
             if is_state or not self._is_repeatable:
                 self._undropped[index] = tensor.detach(), self._versions[index]
 
-    @_private.hidden_from_compiler
+    @torch_ops.hidden_from_compiler
     def _pack(self, tensor: Tensor) -> Any:
         index = len(self._saved)
         self._saved.append(tensor)
-        self._versions.append(_private.saved_version(tensor))
-        self._operators.append(_private.autograd_node_number())
+        self._versions.append(torch_ops.saved_version(tensor))
+        self._operators.append(torch_ops.autograd_node_number())
         if self._is_watchful:
-            self.met_torch_checkpoint |= _private.in_torch_checkpoint()
+            self.met_torch_checkpoint |= torch_ops.in_torch_checkpoint()
         return index
 
-    @_private.hidden_from_compiler
+    @torch_ops.hidden_from_compiler
     def _unpack(self, index: Any) -> Tensor:
         if index in self._undropped:
             kept, version = self._undropped[index]
-            if _private.saved_version(kept) == version:
+            if torch_ops.saved_version(kept) == version:
                 return kept
         if self._saved[index] is None and self._is_repeatable:
             self._run_again()
         tensor: Tensor | None = self._saved[index]
-        if tensor is None or _private.saved_version(tensor) != self._versions[index]:
+        if tensor is None or torch_ops.saved_version(tensor) != self._versions[index]:
             raise RuntimeError(
                 f"A tensor that `{self._name}` saved for the backward pass was changed in place. "
                 "Make that change out of place."
@@ -188,9 +188,9 @@ class Recomputation:
             self._saved[index] = None
         return tensor
 
-    @_private.hidden_from_compiler
+    @torch_ops.hidden_from_compiler
     def _run_again(self) -> None:
-        if self._weight_versions != _private.versions(self._snapshot.weights):
+        if self._weight_versions != torch_ops.versions(self._snapshot.weights):
             raise RuntimeError(
                 f"A parameter of {type(self._module).__name__} was changed in place between the "
                 f"forward and the backward pass, so `{self._name}` cannot be recomputed. Step the "

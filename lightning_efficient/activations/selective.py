@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from lightning_efficient import _private
-from lightning_efficient._generators import Accessor, generator_of
-from lightning_efficient._structures import leaves
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._shared.generators import Accessor, generator_of
+from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.operators import name_of
 from lightning_efficient.activations.tensors import checksum, is_plain, tensors_in
 
@@ -32,7 +32,7 @@ class _Kept:
     checksum: Tensor | None
 
 
-class KeptResults(_private.DispatchMode):
+class KeptResults(torch_ops.DispatchMode):
     """A context for the forward pass, which it records, and for each recomputation.
 
     ``verify`` looks for changes that bypass the dispatcher, as Triton kernels' do, and takes the
@@ -74,7 +74,7 @@ class KeptResults(_private.DispatchMode):
         key = name, self._seen[name]
         self._seen[name] += 1
         if self._recording:
-            for tensor in tensors_in(_private.written_arguments(func, args, kwargs)):
+            for tensor in tensors_in(torch_ops.written_arguments(func, args, kwargs)):
                 self._forget(tensor)
         elif (kept := self._kept.pop(key, None)) is not None:
             if kept.shapes == _shapes(args):
@@ -98,7 +98,7 @@ class KeptResults(_private.DispatchMode):
         # Attention with dropout draws random numbers, which later operators must not draw again.
         has_drawn = before is not None and not before.equal(_generator(args).get())
         self._kept[key] = _Kept(
-            _private.map_tensors(Tensor.detach, result),
+            torch_ops.map_tensors(Tensor.detach, result),
             _shapes(args),
             {id(tensor.untyped_storage()) for tensor in tensors_in(result)},
             _generator(args).get() if has_drawn else None,

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_efficient import _private
-from lightning_efficient._generators import (
+from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._shared.generators import (
     Accessor,
     accessor_of,
     global_generators,
     is_array,
 )
-from lightning_efficient._structures import (
+from lightning_efficient._shared.trees import (
     ATOMS,
     Contents,
     container_of,
@@ -116,7 +116,7 @@ class Snapshot:
         written, is_complete = set(), True
         for place, held, original, version, before in self._watched:
             # A write through `.data` shows only in the checksum.
-            if _private.version(original) != version or (
+            if torch_ops.version(original) != version or (
                 before is not None and not (is_freed(original) or before.equal(checksum(original)))
             ):
                 written.add(place)
@@ -238,7 +238,7 @@ class Snapshot:
     ) -> None:
         if not isinstance(value, dict | list | tuple):
             owner = value
-        are_children = key == _private.SUBMODULES if type(key) is str else False
+        are_children = key == torch_wrappers.SUBMODULES if type(key) is str else False
         contents = record.contents
         for name, part in contents.items():
             kind = type(part)
@@ -280,7 +280,7 @@ class Snapshot:
             held = HeldTensor(tensor, description, copied=history.needs_trial_copy(tensor))
             is_summed = held.copied or (not is_input and history.needs_checksum(tensor))
             before = checksum(tensor) if is_summed else None
-            self._watched.append((place, held, tensor, _private.version(tensor), before))
+            self._watched.append((place, held, tensor, torch_ops.version(tensor), before))
         else:
             held = HeldTensor(tensor, description, copied=copied and readable)
         self.tensors.append(held)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient import _private
+from lightning_efficient._compat import torch_ops
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -62,7 +62,7 @@ class HeldTensor:
         """Refer to ``tensor``, which has the same value, in place of a copy."""
         # Detached, because a graph that held on to itself could never be freed.
         self.value: Tensor = tensor if tensor is self._parameter else tensor.detach()
-        self.version, self.copied = _private.version(tensor), False
+        self.version, self.copied = torch_ops.version(tensor), False
 
     def restore(self, block: str) -> Tensor:
         """A stand-in for the original, which the named block may change if it was copied."""
@@ -72,7 +72,7 @@ class HeldTensor:
                 vars(stand_in).update(vars(self._parameter))
                 return stand_in
             return self.value.detach().requires_grad_(self._requires_grad).clone()
-        if _private.version(self.value) != self.version:
+        if torch_ops.version(self.value) != self.version:
             lost = self.value.detach().to("meta").as_subclass(_Overwritten)
             vars(lost)["message"] = (
                 f"{self._description} was changed in place after the forward pass read it, so "

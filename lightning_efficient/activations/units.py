@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.autograd.graph import register_multi_grad_hook
 
-from lightning_efficient._structures import leaves
-from lightning_efficient.activations._private_fsdp import forward_passes
+from lightning_efficient._compat.fsdp_recompute import forward_passes
+from lightning_efficient._shared.trees import leaves
 
 T = TypeVar("T")
 

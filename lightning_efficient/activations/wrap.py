@@ -3,28 +3,22 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
-from lightning_efficient import _private
-from lightning_efficient._generators import accessor_of
-from lightning_efficient._lazy import lazy_names
-from lightning_efficient._patches import Patches
-from lightning_efficient._private_fsdp import units_among
-from lightning_efficient._structures import leaves
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._compat.fsdp import units_among
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.generators import accessor_of
+from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.history import History
 from lightning_efficient.activations.recompute import Recomputation, nesting
 from lightning_efficient.activations.selective import KeptResults, OperatorKey
 from lightning_efficient.activations.units import gathered_together
-
-if not TYPE_CHECKING:  # their released import path
-    __getattr__ = lazy_names(
-        __name__, CheckpointHandle="activations.handle", checkpoint_modules="activations.handle"
-    )
 
 Choice: TypeAlias = frozenset[OperatorKey] | None
 """The operators whose results a block keeps while it recomputes the rest. None keeps all."""
@@ -131,7 +125,7 @@ class CheckpointedForward:
             return self._forward(*args, **kwargs)
         if not torch.is_grad_enabled():
             if self._recomputation is not None:  # a reentrant checkpoint turns gradients off
-                self.has_own_checkpoint |= _private.in_torch_checkpoint()
+                self.has_own_checkpoint |= torch_ops.in_torch_checkpoint()
             return self._forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
             return self._checkpoint(args, kwargs)
@@ -177,7 +171,7 @@ class CheckpointedForward:
             return self._call_around_units(args, kwargs)
         return self._checkpoint(args, kwargs)
 
-    @_private.hidden_from_compiler
+    @torch_ops.hidden_from_compiler
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._lazy = self._lazy and _is_lazy(self._module)  # initialization must happen only once
         if self._recurrent is None:
@@ -186,7 +180,7 @@ class CheckpointedForward:
             self._exclude()
         if self._lazy or self.is_excluded or nesting.inside_block:
             return self._forward(*args, **kwargs)
-        if _private.in_function_transform():
+        if torch_ops.in_function_transform():
             return self._forward(*args, **kwargs)
         kept = None
         if self._kept_operators:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.torch_kernels import exact_root, next_second_moment
-from lightning_efficient.compression.layout import (
+from lightning_efficient.compression.wire.layout import (
     LENGTH,
     OFFSET,
     PARAMETER,
@@ -19,7 +19,7 @@ from lightning_efficient.compression.layout import (
     enumerate_runs,
     to_device,
 )
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.wire.transport import Transport
 
 _SAMPLED_HITS = 4000  # which puts the density within about 2%
 _LARGEST_SAMPLE = 1 << 22

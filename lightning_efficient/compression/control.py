@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_efficient._format import Expected, OrNone
+from lightning_efficient._shared.saved_state import Expected, OrNone
 from lightning_efficient.compression.kernels import SMALLEST_SENT
 from lightning_efficient.compression.rules import (
     DEFAULT_DENSITY,

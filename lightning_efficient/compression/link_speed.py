@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.wire.transport import Transport
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
 _SMALLEST_TRIAL = 2**16

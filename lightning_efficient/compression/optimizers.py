@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from lightning_efficient._gradients import optimized_parameters
+from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient.compression.override import Changes, innermost
 from lightning_efficient.compression.settings import Settings
 

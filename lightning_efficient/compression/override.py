@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient import _private
+from lightning_efficient._compat import torch_wrappers
 
 Changes = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 """From a parameter group's settings as they stand, to those that replace them for one update."""
@@ -90,7 +90,7 @@ class StepOverride:
             return
         self._handles[optimizer] = []
         for inner in innermost(optimizer):
-            if _private.takes_step_hooks(inner) and not self._handles.get(inner):
+            if torch_wrappers.takes_step_hooks(inner) and not self._handles.get(inner):
                 self._handles[inner] = [
                     *around_update(inner, self._swap, lambda _: self._restore()),
                     inner.register_state_dict_post_hook(self._save_originals),

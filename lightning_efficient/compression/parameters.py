@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient.compression.residuals import as_real
+from lightning_efficient.compression.gradients.residuals import as_real
 
 _Parameter = TypeVar("_Parameter", bound=Tensor)
 

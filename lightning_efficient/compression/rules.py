@@ -2,7 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
-from lightning_efficient._arguments import check_number
+from lightning_efficient._shared.arguments import check_number
 
 DEFAULT_DENSITY = 0.018
 HALF_IN_20_STEPS: float = 0.5 ** (1 / 20)

@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Literal, NamedTuple, get_args
 
-from lightning_efficient._arguments import check_choice, check_flag, check_integer, check_number
-from lightning_efficient.compression.codec import Encoding
+from lightning_efficient._shared.arguments import (
+    check_choice,
+    check_flag,
+    check_integer,
+    check_number,
+)
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.rules import FixedThreshold, ThresholdRule, default_rule
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.wire.codec import Encoding
+from lightning_efficient.compression.wire.transport import Transport
 
 Momentum = Literal["auto", "keep"]
 

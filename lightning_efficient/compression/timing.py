@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient import _private_fsdp as fsdp
+from lightning_efficient._compat import fsdp
 from lightning_efficient.compression.link_speed import BUCKET_BYTES, LinkSpeed, measure_link
 from lightning_efficient.compression.stopwatch import Lap, Reading, Stopwatch
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.wire.transport import Transport
 
 _LOG = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from heapq import nlargest
 from operator import itemgetter
 from typing import NamedTuple
 
-from lightning_efficient._errors import LossScaleError as LossScaleError
+from lightning_efficient._shared.errors import LossScaleError as LossScaleError
 
 _NAMED_PARAMETERS = 5
 

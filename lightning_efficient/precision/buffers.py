@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient import _private
-from lightning_efficient._context import Footprint
-from lightning_efficient._format import Expected
-from lightning_efficient._hooks import WeakHook
-from lightning_efficient.precision._private import largest_magnitudes
+from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._compat.torch_ops import largest_magnitudes
+from lightning_efficient._shared.context import Footprint
+from lightning_efficient._shared.hooks import WeakHook
+from lightning_efficient._shared.saved_state import Expected
 
 # Rolling back on the device copies every buffer on every step. Beyond this many bytes, that costs
 # more than waiting to learn whether the step was skipped.
@@ -121,7 +121,7 @@ class BufferSnapshot:
                 with torch.inference_mode(False):
                     saved = torch.empty_like(live)
             self._saved[name] = saved
-        _private.copy_all(list(self._saved.values()), list(buffers.values()))
+        torch_ops.copy_all(list(self._saved.values()), list(buffers.values()))
 
     def _restore(self, *, skipped: bool) -> None:
         """Restore the buffers that are not finite and, if the step was skipped, the persistent."""
@@ -130,7 +130,7 @@ class BufferSnapshot:
             for each in self._restorable().values()
             if (skipped and each.persistent) or not each.live.isfinite().all()
         ]
-        _private.copy_all([each.live for each in chosen], [each.saved for each in chosen])
+        torch_ops.copy_all([each.live for each in chosen], [each.saved for each in chosen])
 
     def _restore_if(self, skipped: Tensor) -> None:
         """Restore after a skipped step, without reading the flag from the device."""
@@ -145,7 +145,7 @@ class BufferSnapshot:
                 repeats = torch.tensor(sizes, device="cpu").to(device, non_blocking=True)
                 undo = undo & ~finite.repeat_interleave(repeats, output_size=sum(sizes))
             parts = torch.where(undo, _joined(saved), _joined(live)).split(sizes)
-            _private.copy_all(live, list(map(Tensor.view_as, parts, live)))
+            torch_ops.copy_all(live, list(map(Tensor.view_as, parts, live)))
 
     def _after_loading(self) -> None:
         """A trial forward pass before the weights were loaded was no window's first."""
@@ -160,7 +160,7 @@ class BufferSnapshot:
 
     def _live(self) -> dict[str, tuple[Tensor, bool]]:
         found: dict[int, tuple[str, Tensor, bool]] = {}
-        for name, buffer, persistent in _private.named_buffers(self._model):
+        for name, buffer, persistent in torch_wrappers.named_buffers(self._model):
             is_restored = persistent or buffer.is_floating_point() or buffer.is_complex()
             if is_restored and _is_writable(buffer):
                 found.setdefault(id(buffer), (name, buffer, persistent))

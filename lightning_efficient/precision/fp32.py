@@ -9,9 +9,9 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient._private_fsdp import gathered_dtypes
-from lightning_efficient._selectors import Selector, select_modules
-from lightning_efficient._sharding import named_parameters
+from lightning_efficient._compat.fsdp import gathered_dtypes
+from lightning_efficient._shared.selectors import Selector, select_modules
+from lightning_efficient._shared.sharding import named_parameters
 
 _HALVES = (torch.float16, torch.bfloat16)
 

@@ -11,10 +11,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_efficient import _private, _private_fsdp, _sharding
-from lightning_efficient._context import context_of, unwrap
-from lightning_efficient._gradients import accelerator_of, gradient_values, optimized_parameters
-from lightning_efficient.precision._private import largest_magnitudes, unscale_and_check
+from lightning_efficient._compat import fsdp, torch_ops
+from lightning_efficient._compat.torch_ops import largest_magnitudes, unscale_and_check
+from lightning_efficient._shared.context import context_of, unwrap
+from lightning_efficient._shared.gradients import (
+    accelerator_of,
+    gradient_values,
+    optimized_parameters,
+)
+from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.precision.accounting import Verdict
 from lightning_efficient.precision.fp32 import refuse_reduced_weights
 
@@ -67,7 +72,7 @@ class ScaledGradients:
                 # Parameters outside the model were unknown until now, and so are still scaled.
                 known = set(self._parameters)
                 outside = [each for each in optimized_parameters(optimizer) if each not in known]
-                _private.multiply_all(gradient_values(outside), 1 / self._scale_of_backward)
+                torch_ops.multiply_all(gradient_values(outside), 1 / self._scale_of_backward)
                 self._parameters += outside
             self._optimizers.append(reference)
         return self._optimizers.index(reference)
@@ -80,11 +85,11 @@ class ScaledGradients:
     def before_backward(self, scale: float, loss: Tensor) -> None:
         """Bring earlier gradients to the ``scale`` of those about to be added to them."""
         if scale != self._scale:
-            _private.multiply_all(gradient_values(self._parameters), scale / self._scale)
+            torch_ops.multiply_all(gradient_values(self._parameters), scale / self._scale)
         if self._is_sharded and scale != self._scale_of_backward:
             # What FSDP2 has yet to reduce is out of everybody's sight, and so is never unscaled.
-            held = _private_fsdp.held_gradients(self._module)
-            _private.multiply_all(held, scale / self._scale_of_backward)
+            held = fsdp.held_gradients(self._module)
+            torch_ops.multiply_all(held, scale / self._scale_of_backward)
         self._scale = self._scale_of_backward = scale
         self._are_unscaled = False
         self._found.clear()
@@ -149,7 +154,7 @@ class ScaledGradients:
 
     def _module_parameters(self) -> list[Tensor]:
         if self._is_sharded:
-            return list(_sharding.named_parameters(self._module).values())
+            return list(named_parameters(self._module).values())
         return list(self._module.parameters())
 
     def _unscale_and_check(self, parameters: Sequence[Tensor], inverse_scale: float) -> Tensor:
@@ -225,7 +230,7 @@ class Check:
         flags = (~self._magnitudes.isfinite()).float()
         if sharding is not None:  # any one shard may hold the overflow
             dist.all_reduce(flags, group=sharding.shard_group)
-        named = _sharding.named_parameters(unwrap(self._model).module)
+        named = named_parameters(unwrap(self._model).module)
         names = {id(each): name for name, each in named.items()}
         return sources or [
             names.get(id(parameter), "(outside the module)")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_efficient._arguments import check_flag, check_integer, check_number
+from lightning_efficient._shared.arguments import check_flag, check_integer, check_number
 
 
 class ScaleState(NamedTuple):

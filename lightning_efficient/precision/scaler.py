@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_efficient._arguments import check_choice, check_integer
-from lightning_efficient._closures import single_use
-from lightning_efficient._context import context_of, unwrap
-from lightning_efficient._selectors import Selectors, check_selectors
+from lightning_efficient._shared.arguments import check_choice, check_integer
+from lightning_efficient._shared.closures import single_use
+from lightning_efficient._shared.context import context_of, unwrap
+from lightning_efficient._shared.selectors import Selectors, check_selectors
 from lightning_efficient.precision import stepping
 from lightning_efficient.precision.accounting import (
     NO_STEPS,

@@ -5,9 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_efficient._arguments import check_number
-from lightning_efficient._format import Each, Expected, OrNone, check_entries, check_format
-from lightning_efficient.precision._private import clean_steps_of_grad_scaler
+from lightning_efficient._compat.torch_wrappers import clean_steps_of_grad_scaler
+from lightning_efficient._shared.arguments import check_number
+from lightning_efficient._shared.saved_state import (
+    Each,
+    Expected,
+    OrNone,
+    check_entries,
+    check_format,
+)
 from lightning_efficient.precision.accounting import NO_STEPS
 
 FORMAT_VERSION = 2

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_efficient import _private
-from lightning_efficient._gradients import is_torchs_own, optimized_parameters
-from lightning_efficient._patches import Patches
-from lightning_efficient._private_fsdp import is_creating_optimizer_state
-from lightning_efficient.precision._private import has_step_hooks
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._compat.fsdp import is_creating_optimizer_state
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._compat.torch_wrappers import has_step_hooks
+from lightning_efficient._shared.gradients import is_torchs_own, optimized_parameters
 from lightning_efficient.precision.gradients import ScaledGradients
 
 _GUARDED: weakref.WeakSet[ScaledGradients] = weakref.WeakSet()
@@ -51,7 +51,7 @@ def inner_optimizer(optimizer: Optimizer) -> Optimizer:
     """The optimizer itself, if it comes in a Trainer's or Fabric's wrapper."""
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"`optimizer` must be a torch optimizer, got {optimizer!r}.")
-    inner, plugin = _private.wrapped_optimizer(optimizer)
+    inner, plugin = torch_wrappers.wrapped_optimizer(optimizer)
     if getattr(plugin, "scaler", None) is not None or hasattr(plugin, "loss_scale"):
         raise ValueError(
             f"LossScaler cannot share an optimizer with {type(plugin).__name__}, which also scales "
@@ -68,7 +68,7 @@ def skips_on_device(optimizer: Optimizer) -> bool:
     parameter's first step creates its state, which fused SGD would leave uninitialised.
     """
     return (
-        _private.unscales_in_step(optimizer)
+        torch_wrappers.unscales_in_step(optimizer)
         and is_torchs_own(optimizer)
         and not has_step_hooks(optimizer)
         and all(group.get("fused") for group in optimizer.param_groups)

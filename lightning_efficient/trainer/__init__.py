@@ -1,7 +1,7 @@
 """The plugin and the callbacks. This is the only package that knows a Trainer."""
 
 # First, because it must see the state of logging before another module here imports Lightning.
-from lightning_efficient.trainer import imports as imports
+from lightning_efficient._compat import lightning_imports as lightning_imports
 
 # isort: split
 from lightning_efficient.trainer.accumulation import GradientAccumulator

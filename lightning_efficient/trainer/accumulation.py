@@ -9,17 +9,18 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_efficient._arguments import check_flag, check_integer
-from lightning_efficient._context import unwrap
-from lightning_efficient._format import Expected, OrNone, check_entries, check_format
-from lightning_efficient._private_names import require
+from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.requirements import require
+from lightning_efficient._shared.arguments import check_flag, check_integer
+from lightning_efficient._shared.context import unwrap
+from lightning_efficient._shared.saved_state import Expected, OrNone, check_entries, check_format
 from lightning_efficient.accumulation.loop import refuse_static_graph
 from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
 from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
 from lightning_efficient.accumulation.splitting import Split, count_samples
 from lightning_efficient.accumulation.weights import GIVEN, Weight, check_weight
 from lightning_efficient.accumulation.window import Window
-from lightning_efficient.trainer import _private, reporting
+from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_instance, rank_zero_warn
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
 from lightning_efficient.trainer.signals import defer_signals
@@ -134,14 +135,14 @@ class GradientAccumulator(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         """Make sure that the last window is applied if a loader ends before its length."""
-        loaders = _private.training_loaders(trainer)
+        loaders = lightning_loops.training_loaders(trainer)
         if (
             trainer.accumulate_grad_batches > 1
             and any(map(_may_end_early, loaders))
             # A resumable loader would save its place one batch too far on.
             and not any(hasattr(loader, "state_dict") for loader in loaders)
         ):
-            _private.distrust_length(trainer)
+            lightning_loops.distrust_length(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -9,16 +9,17 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_efficient._arguments import check_flag
-from lightning_efficient._patches import Patches
-from lightning_efficient._private_names import require
+from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._compat.requirements import require
+from lightning_efficient._shared.arguments import check_flag
 from lightning_efficient.activations.blocks import check_modules
-from lightning_efficient.activations.budget import MIB, check_budget
 from lightning_efficient.activations.handle import CheckpointHandle
-from lightning_efficient.activations.plan import Plan
-from lightning_efficient.activations.surroundings import Cleared, Loop
+from lightning_efficient.activations.planner.budget import MIB, check_budget
+from lightning_efficient.activations.planner.plan import Plan
+from lightning_efficient.activations.planner.surroundings import Cleared, Loop
 from lightning_efficient.activations.verify import check_arrived
-from lightning_efficient.trainer import _private, reporting
+from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
 from lightning_efficient.trainer.signals import defer_signals
@@ -245,6 +246,6 @@ def _when_gradients_can_go(trainer: Trainer) -> Cleared:
 
 def _run_step(trainer: Trainer, batch_idx: int, batch: Any) -> Any:
     """Run the step past the strategy, so that no hook of Lightning or of a plugin sees it."""
-    arguments = _private.step_arguments(trainer, batch, batch_idx)
+    arguments = lightning_loops.step_arguments(trainer, batch, batch_idx)
     with trainer.precision_plugin.forward_context():
         return trainer.lightning_module.training_step(*arguments)

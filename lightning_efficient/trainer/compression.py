@@ -11,24 +11,25 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_efficient._arguments import check_flag
-from lightning_efficient._format import check_format
-from lightning_efficient._gradients import optimized_parameters
-from lightning_efficient._patches import Patches
-from lightning_efficient._private_names import require
-from lightning_efficient._sharding import named_parameters
-from lightning_efficient.compression.codec import Encoding
-from lightning_efficient.compression.hook import register
+from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._compat.requirements import require
+from lightning_efficient._shared.arguments import check_flag
+from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.saved_state import check_format
+from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient.compression.gradients.hook import register
+from lightning_efficient.compression.gradients.replicas import NO_REPLICAS
+from lightning_efficient.compression.gradients.saving import FORMAT_VERSION, OWNER
+from lightning_efficient.compression.gradients.state import CompressionState
 from lightning_efficient.compression.kernels import KernelName
-from lightning_efficient.compression.replicas import NO_REPLICAS
 from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.saving import FORMAT_VERSION, OWNER
 from lightning_efficient.compression.settings import Momentum, check_settings
-from lightning_efficient.compression.state import CompressionState
 from lightning_efficient.compression.timing import Timing
-from lightning_efficient.compression.traffic import Traffic
 from lightning_efficient.compression.updates.handle import UpdateHandle
-from lightning_efficient.trainer import _private, reporting, run
+from lightning_efficient.compression.wire.codec import Encoding
+from lightning_efficient.compression.wire.traffic import Traffic
+from lightning_efficient.trainer import reporting, run
 from lightning_efficient.trainer.namespaces import Callback, Charts, rank_zero_info, rank_zero_warn
 from lightning_efficient.trainer.signals import defer_signals
 
@@ -155,7 +156,7 @@ class GradientCompression(Callback):
         if isinstance(ddp, DistributedDataParallel):
             register(ddp, state)
         elif pl_module.automatic_optimization:  # Lightning holds back only DDP's reductions
-            state.follow_windows(partial(_private.ends_window, trainer))
+            state.follow_windows(partial(lightning_loops.ends_window, trainer))
         self.state, self._module, self._hooked = state, weakref.ref(pl_module), True
         self._earlier = earlier
         if self._saved:
@@ -343,7 +344,7 @@ def _clear_unoptimized_gradients(trainer: Trainer) -> None:
 def _refuse_other_hook(trainer: Trainer) -> None:
     # Lightning registers this one on CUDA only. Refuse it everywhere, so that a script that is
     # tried on CPUs does not first fail on the cluster.
-    if _private.has_strategy_comm_hook(trainer):
+    if lightning_loops.has_strategy_comm_hook(trainer):
         raise ValueError(
             "GradientCompression needs DDP's only communication hook, but "
             "`DDPStrategy(ddp_comm_hook=...)` sets another. Remove one of them."

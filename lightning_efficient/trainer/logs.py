@@ -11,12 +11,12 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_efficient._patches import Patches
-from lightning_efficient._private import version as version_of
+from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._compat.torch_ops import version as version_of
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.merging import weighted_mean
 from lightning_efficient.accumulation.parts import PartStep, Whole
-from lightning_efficient.trainer import _private
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -73,7 +73,7 @@ class _PartLogs:
             arguments["value"] = value.detach()
             value, version = value.detach().clone(), version_of(value)
         elif not isinstance(value, Number):
-            value = _private.step_value(value)
+            value = lightning_loops.step_value(value)
             value = value.detach() if isinstance(value, Tensor) else None
         self._calls[name, self._repeats[name]].append(_Call(self._part, value, version, arguments))
         self._repeats[name] += 1
@@ -97,7 +97,7 @@ def _merged(calls: Sequence[_Call], whole: Whole) -> dict[str, Any]:
     values, last = [call.value for call in calls], arguments["value"]
     if not isinstance(last, Tensor | Number):  # a metric, whose own state has seen every part
         if all(isinstance(value, Tensor) for value in values):
-            _private.set_step_value(last, weighted_mean(values, weights))
+            lightning_loops.set_step_value(last, weighted_mean(values, weights))
         return arguments
     how = arguments.get("reduce_fx", "mean")
     if len(calls) == len(whole.parts) == 1:

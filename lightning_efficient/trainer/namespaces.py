@@ -14,7 +14,7 @@ from lightning_utilities.core import overrides
 from lightning_utilities.core.rank_zero import rank_zero_info as rank_zero_info
 from lightning_utilities.core.rank_zero import rank_zero_warn as rank_zero_warn
 
-from lightning_efficient.trainer.imports import STANDALONE
+from lightning_efficient._compat.lightning_imports import STANDALONE
 
 T = TypeVar("T")
 

@@ -13,15 +13,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient._arguments import check_flag
-from lightning_efficient._context import context_of
-from lightning_efficient._patches import Patches
-from lightning_efficient._private_names import require
-from lightning_efficient._selectors import Selectors, check_selectors
+from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._compat.requirements import require
+from lightning_efficient._shared.arguments import check_flag
+from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.selectors import Selectors, check_selectors
 from lightning_efficient.precision.accounting import Counted, LossScaleStatistics
 from lightning_efficient.precision.fp32 import keep_in_fp32
 from lightning_efficient.precision.scaler import DTYPES, LossScaler
-from lightning_efficient.trainer import _private, reporting
+from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.namespaces import Charts, Precision, is_instance, is_overridden
 from lightning_efficient.trainer.run import refuse_strategy, step_context
 from lightning_efficient.trainer.signals import defer_signals
@@ -169,7 +170,7 @@ class LossScalingPrecision(Precision, Counted):
 
     def post_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         """Unscale, before ``on_after_backward`` sees the gradients."""
-        self._scaler.after_backward(ends_window=_private.ends_window(module.trainer))
+        self._scaler.after_backward(ends_window=lightning_loops.ends_window(module.trainer))
         return super().post_backward(tensor, module)
 
     def clip_gradients(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -186,7 +187,7 @@ class LossScalingPrecision(Precision, Counted):
         **kwargs: Any,
     ) -> Any:
         """Step or skip, and return what the optimizer returns."""
-        hooks = partial(_private.run_step_hooks, self, model, optimizer)
+        hooks = partial(lightning_loops.run_step_hooks, self, model, optimizer)
         result = self._scaler.step(optimizer, closure, before_step=hooks, **kwargs)
         self._has_stepped = True
         if not self._in_training_step:

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_efficient.trainer import _private
+from lightning_efficient._compat import lightning_loops
 from lightning_efficient.trainer.loggers import log_text, tolerating
 from lightning_efficient.trainer.namespaces import Piece, is_instance, rank_zero_info
 from lightning_efficient.trainer.summary_table import Summary
@@ -22,7 +22,9 @@ def is_reported(trainer: Trainer) -> bool:
 
     An epoch's last step counts, so that callbacks that monitor a tag at the epoch's end find it.
     """
-    return _private.ends_window(trainer) and (_is_logged(trainer) or _private.ends_epoch(trainer))
+    return lightning_loops.ends_window(trainer) and (
+        _is_logged(trainer) or lightning_loops.ends_epoch(trainer)
+    )
 
 
 def report(trainer: Trainer, scalars: Mapping[str, float]) -> None:
@@ -32,14 +34,14 @@ def report(trainer: Trainer, scalars: Mapping[str, float]) -> None:
     if _is_logged(trainer):
         trainer.logged_metrics.update(tensors)
         for logger in trainer.loggers:
-            logger.log_metrics(dict(scalars), step=_private.logger_step(trainer))
+            logger.log_metrics(dict(scalars), step=lightning_loops.logger_step(trainer))
 
 
 def report_text(
     trainer: Trainer, tag: str, text: str, numbers: Mapping[str, float] | None = None
 ) -> None:
     """Log preformatted text. A logger that has no place for text gets ``numbers``, if any."""
-    step = _private.logger_step(trainer)
+    step = lightning_loops.logger_step(trainer)
     for logger in trainer.loggers if trainer.is_global_zero else ():
         with tolerating(logger, tag):
             if not log_text(logger, tag, text, step) and numbers:
@@ -63,7 +65,7 @@ def end_fit(trainer: Trainer) -> None:
     rank_zero_info(f"\nlightning_efficient\n{textwrap.indent(str(table), '  ')}")
     for logger in trainer.loggers:
         with tolerating(logger, "the summary"):
-            logger.log_metrics(dict(scalars), step=_private.logger_step(trainer))
+            logger.log_metrics(dict(scalars), step=lightning_loops.logger_step(trainer))
     report_text(trainer, _SUMMARY + "table", str(table))
 
 
@@ -98,7 +100,7 @@ def begin_fit(trainer: Trainer, piece: Piece) -> None:
 
 def _is_logged(trainer: Trainer) -> bool:
     interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return interval > 0 and (_private.logger_step(trainer) + 1) % interval == 0
+    return interval > 0 and (lightning_loops.logger_step(trainer) + 1) % interval == 0
 
 
 def _pieces(trainer: Trainer) -> list[Piece]:

@@ -7,10 +7,14 @@ from lightning.pytorch import Trainer, strategies
 from lightning.pytorch.strategies.xla import XLAStrategy
 from torch.amp import GradScaler
 
-from lightning_efficient._context import StepContext, context_of, unwrap
-from lightning_efficient._private import stock_scaler
-from lightning_efficient._private_fsdp import is_dtensor
-from lightning_efficient._sharding import USE_FSDP2, named_parameters, refuse_tensor_parallelism
+from lightning_efficient._compat.fsdp import is_dtensor
+from lightning_efficient._compat.torch_wrappers import stock_scaler
+from lightning_efficient._shared.context import StepContext, context_of, unwrap
+from lightning_efficient._shared.sharding import (
+    USE_FSDP2,
+    named_parameters,
+    refuse_tensor_parallelism,
+)
 from lightning_efficient.trainer.namespaces import is_instance
 from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 

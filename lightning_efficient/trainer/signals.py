@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from lightning_efficient._patches import Patches
-from lightning_efficient.trainer import _private
+from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.patches import Patches
 from lightning_efficient.trainer.namespaces import sigterm_exception
 
 # Asking all ranks makes each wait for the slowest, so that is done only this often. A signal to
@@ -36,11 +36,11 @@ class _DeferredSignals:
         self._trainer, self._patches = trainer, Patches()
         self._sigterms = self._requeues = self._requeues_agreed = self._requeues_done = 0
         self._validation_batches, self._next_poll = 0, time.monotonic() + _POLL_SECONDS
-        connector, fit_loop = _private.signal_connector(trainer), trainer.fit_loop
-        self._requeue = getattr(connector, _private.ON_REQUEUE)
-        self._patches.replace(connector, _private.ON_SIGTERM, self._note_sigterm)
-        self._patches.replace(connector, _private.ON_REQUEUE, self._note_requeue)
-        self._patches.replace(fit_loop.epoch_loop, _private.BROADCAST_SIGTERM, self._ignore)
+        connector, fit_loop = lightning_loops.signal_connector(trainer), trainer.fit_loop
+        self._requeue = getattr(connector, lightning_loops.ON_REQUEUE)
+        self._patches.replace(connector, lightning_loops.ON_SIGTERM, self._note_sigterm)
+        self._patches.replace(connector, lightning_loops.ON_REQUEUE, self._note_requeue)
+        self._patches.replace(fit_loop.epoch_loop, lightning_loops.BROADCAST_SIGTERM, self._ignore)
         self._patches.wrap(fit_loop.epoch_loop, "on_advance_end", self._end_batch)
         self._patches.wrap(fit_loop, "on_advance_end", self._end_epoch)
         self._patches.wrap(trainer.strategy, "validation_step", self._validation_step)
@@ -67,7 +67,9 @@ class _DeferredSignals:
         if self._trainer.received_sigterm:
             self._save_and_requeue()  # if both have come, there is no later chance
         original(*args)  # which raises after SIGTERM, unless the epoch is about to end
-        if not _private.ends_epoch(self._trainer):  # Lightning would resume that an epoch too late
+        if not lightning_loops.ends_epoch(
+            self._trainer
+        ):  # Lightning would resume that an epoch too late
             self._save_and_requeue()
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
@@ -95,7 +97,7 @@ class _DeferredSignals:
         if self._trainer.world_size > 1:
             dist.all_reduce(tensor := self._tensor(*news), dist.ReduceOp.MAX)
             news = tensor.tolist()
-        _private.signal_connector(self._trainer).received_sigterm |= news[0] > 0
+        lightning_loops.signal_connector(self._trainer).received_sigterm |= news[0] > 0
         self._requeues_agreed = news[1]
         self._next_poll = time.monotonic() + _POLL_SECONDS
         return bool(news[2])
@@ -115,7 +117,7 @@ class _DeferredSignals:
         self._patches.restore()
         _DEFERRING.discard(self._trainer)
         if self._sigterms and not self._trainer.interrupted:  # it came as training ended
-            _private.signal_connector(self._trainer).received_sigterm = True
+            lightning_loops.signal_connector(self._trainer).received_sigterm = True
         original()
 
     def _tensor(self, *numbers: int) -> torch.Tensor:

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_efficient import _private
-from lightning_efficient._gradients import optimized_parameters
-from lightning_efficient._patches import Patches
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.gradients import optimized_parameters
 
 _KEY = "lightning_efficient_unstepped_optimizers"  # part of the format: a list of indices
 _KEPT: weakref.WeakSet[object] = weakref.WeakSet()
@@ -50,7 +50,7 @@ def _load(strategy: Any, original: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def _with_placeholder(original: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:
-    inner, _ = _private.wrapped_optimizer(optimizer)
+    inner, _ = torch_wrappers.wrapped_optimizer(optimizer)
     if inner.state:
         return original(optimizer)
     gradients = {parameter: parameter.grad for parameter in optimized_parameters(inner)}

@@ -8,18 +8,19 @@ from lightning.pytorch import LightningModule, Trainer, callbacks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_efficient._arguments import check_flag
-from lightning_efficient._format import check_format
-from lightning_efficient._patches import Patches
-from lightning_efficient._private_names import require
-from lightning_efficient.compression.codec import Encoding
+from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._compat.requirements import require
+from lightning_efficient._shared.arguments import check_flag
+from lightning_efficient._shared.saved_state import check_format
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.settings import Momentum
 from lightning_efficient.compression.updates.handle import UpdateHandle
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, OWNER
 from lightning_efficient.compression.updates.settings import SYNC_EVERY, check_update_settings
-from lightning_efficient.trainer import _private, reporting, run
+from lightning_efficient.compression.wire.codec import Encoding
+from lightning_efficient.trainer import reporting, run
 from lightning_efficient.trainer.compression import (
     GradientCompression,
     report_traffic,
@@ -103,7 +104,7 @@ class UpdateCompression(Callback):
         run.refuse_strategy(trainer, OWNER)
         require("Update compression", trainer=trainer)
         defer_signals(trainer)
-        is_hooked = _private.has_strategy_comm_hook(trainer)
+        is_hooked = lightning_loops.has_strategy_comm_hook(trainer)
         if is_hooked or any(isinstance(each, GradientCompression) for each in _callbacks(trainer)):
             other = "`DDPStrategy(ddp_comm_hook=...)`" if is_hooked else "GradientCompression"
             raise ValueError(

@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from lightning_efficient._context import context_of
-from lightning_efficient._gradients import gradient_values, optimized_parameters
+from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.gradients import gradient_values, optimized_parameters
 from lightning_efficient.accumulation.parts import Splitter
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import reporting

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_efficient._closures import single_use
-from lightning_efficient._context import Footprint, context_of, unwrap
-from lightning_efficient._gradients import optimized_parameters
-from lightning_efficient._patches import Patches
-from lightning_efficient._private import unscales_in_step
+from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._compat.torch_wrappers import unscales_in_step
+from lightning_efficient._shared.closures import single_use
+from lightning_efficient._shared.context import Footprint, context_of, unwrap
+from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.handover import loss_without_gradients
 from lightning_efficient.accumulation.lockstep import Lockstep, Pass
@@ -27,7 +28,7 @@ from lightning_efficient.accumulation.sharded_parts import ShardedSplitter
 from lightning_efficient.accumulation.splitting import Split
 from lightning_efficient.accumulation.weights import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
-from lightning_efficient.trainer import _private, reporting
+from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.logs import logging_once
 from lightning_efficient.trainer.run import all_ranks_are_saving, step_context
 from lightning_efficient.trainer.window_report import report_window
@@ -82,7 +83,9 @@ class WindowDriver:
         self._patches.wrap(trainer.strategy, "training_step", self._training_step)
         self._patches.wrap(trainer.strategy, "backward", self._backward)
         self._patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
-        self._patches.wrap(_private.optimization_loop(trainer), _private.STEP_RESULT, self._result)
+        self._patches.wrap(
+            lightning_loops.optimization_loop(trainer), lightning_loops.STEP_RESULT, self._result
+        )
 
     @property
     def splitter(self) -> Splitter | None:
@@ -125,7 +128,7 @@ class WindowDriver:
     def end_batch(self) -> None:
         """Protect a window that missed its step, since validation is about to clear gradients."""
         is_last, self._is_last = self._is_last, None
-        if is_last or (is_last is None and _private.ends_window(self._trainer)):
+        if is_last or (is_last is None and lightning_loops.ends_window(self._trainer)):
             self.set_aside()
 
     def finish(self) -> int:
@@ -206,7 +209,7 @@ class WindowDriver:
             self._trainer.optimizers[0].zero_grad()  # early, because the parts need that memory
         elif not (is_first or self._window.is_open):  # the loader yielded None for the first
             self._trainer.optimizers[0].zero_grad()
-        self._is_last = _private.ends_window(self._trainer)
+        self._is_last = lightning_loops.ends_window(self._trainer)
 
         if self._ddp is None and not self._needs_batch:  # which spares each batch a patch
             output = self._module_step(original, *args, **kwargs)
@@ -293,7 +296,7 @@ class WindowDriver:
     def _result(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if self._is_left_out and result.closure_loss is not None:
-            _private.hide_loss(result, keep_backward=result.closure_loss.requires_grad)
+            lightning_loops.hide_loss(result, keep_backward=result.closure_loss.requires_grad)
         return result
 
     def _backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any) -> Tensor:

@@ -22,9 +22,9 @@ from tests.accumulation.regression import (
     windows_of,
 )
 from tests.accumulation.test_exactness import CountReductions
+from tests.compression.updates.models import PLAIN_AVERAGING
 from tests.stack import SaveAfterBatch
 from tests.trainers import NAMESPACES
-from tests.updates.models import PLAIN_AVERAGING
 
 pytestmark = pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_efficient.activations import checkpoint_modules
+from lightning_efficient import checkpoint_modules
 from lightning_efficient.activations.samples import Samples
 from tests.trainers import loader, make_trainer
 

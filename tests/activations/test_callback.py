@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
-from lightning_efficient.activations import ActivationCheckpointing
-from lightning_efficient.activations.extent import extent_of
+from lightning_efficient import ActivationCheckpointing
+from lightning_efficient.activations.planner.extent import extent_of
 from tests.activations.models import (
     WIDTH,
     Block,
@@ -357,7 +357,7 @@ def test_lightning_cli(settings, tmp_path, monkeypatch):
     config = tmp_path / "config.yaml"
     config.write_text(
         "trainer:\n  callbacks:\n"
-        "  - class_path: lightning_efficient.activations.ActivationCheckpointing\n"
+        "  - class_path: lightning_efficient.ActivationCheckpointing\n"
         f"    init_args: {settings}\n"
     )
     quiet = {"accelerator": "cpu", "max_epochs": 1, "barebones": True, "limit_val_batches": 0}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.activation_referee import peak_bytes
-from lightning_efficient.activations import ActivationCheckpointing, checkpoint_modules
+from lightning_efficient import ActivationCheckpointing, checkpoint_modules
 from tests.activations.models import CHOICES, Task, assert_exact, assert_trains_the_same
 
 transformers = pytest.importorskip("transformers")

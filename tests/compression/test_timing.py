@@ -19,7 +19,7 @@ from lightning_efficient.compression import link_speed
 from lightning_efficient.compression.link_speed import LinkSpeed
 from lightning_efficient.compression.stopwatch import Stopwatch, clock_of
 from lightning_efficient.compression.timing import Timekeeper, Timing
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.wire.transport import Transport
 from tests.sharded.models import mesh_of
 
 CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient import LossScaleError, LossScaler, LossScalingPrecision
-from lightning_efficient._context import context_of
+from lightning_efficient._shared.context import context_of
 from tests.precision.models import Regressor, assert_near, batches, gradients, weights
 from tests.trainers import loader, make_trainer
 

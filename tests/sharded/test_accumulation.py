@@ -23,7 +23,8 @@ from lightning_efficient import (
     accumulate,
     compress_gradients,
 )
-from lightning_efficient import _private_fsdp as fsdp
+from lightning_efficient._compat import fsdp
+from tests.compression.updates.models import PLAIN_AVERAGING
 from tests.sharded.models import (
     HYBRID,
     SHARDS,
@@ -54,7 +55,6 @@ from tests.sharded.windows import (
     windows_of,
 )
 from tests.trainers import NAMESPACES, MemoryLogger, loader
-from tests.updates.models import PLAIN_AVERAGING
 
 
 def accumulate_windows(shape):

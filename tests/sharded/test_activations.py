@@ -14,11 +14,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from lightning_efficient import (
     ActivationCheckpointing,
     LossScaler,
-    _private,
     checkpoint_modules,
     compress_updates,
 )
-from lightning_efficient._sharding import named_parameters
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._shared.sharding import named_parameters
 from tests.activations.models import CHOICES, Stack, assert_identical
 from tests.sharded.models import (
     HYBRID,
@@ -57,7 +57,9 @@ def shard_as(layout, network, shape, **options):
 def collectives(network):
     """How many have reached the backend of each of the mesh's groups."""
     mesh = named_parameters(network)["embedding.weight"].device_mesh
-    return torch.tensor([_private.collectives_so_far(group) for group in mesh.get_all_groups()])
+    return torch.tensor(
+        [torch_wrappers.collectives_so_far(group) for group in mesh.get_all_groups()]
+    )
 
 
 def accumulate(network, passes=2):

@@ -28,8 +28,8 @@ from lightning_efficient import (
     TargetDensityThreshold,
     compress_gradients,
 )
-from lightning_efficient._private import collectives_so_far
-from lightning_efficient._sharding import find_sharding, separate_replicas
+from lightning_efficient._compat.torch_wrappers import collectives_so_far
+from lightning_efficient._shared.sharding import find_sharding, separate_replicas
 from tests.compression.probe import Scaler
 from tests.sharded.models import (
     HYBRID,

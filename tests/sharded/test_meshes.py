@@ -8,8 +8,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from lightning_efficient._private_fsdp import has_separate_replicas
-from lightning_efficient._sharding import find_sharding, named_parameters, separate_replicas
+from lightning_efficient._compat.fsdp import has_separate_replicas
+from lightning_efficient._shared.sharding import find_sharding, named_parameters, separate_replicas
 from tests.sharded.models import (
     HYBRID,
     Network,

@@ -4,7 +4,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from lightning_efficient import _private_fsdp as fsdp
+from lightning_efficient._compat import fsdp
 from tests.sharded.models import HYBRID, SHARDS, Network, batch_of, gradients_of, run, shard
 
 

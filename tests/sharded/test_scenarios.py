@@ -12,7 +12,9 @@ import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
 
-from tests.scenarios import (
+from tests.sharded.models import HYBRID, SHARDS, gradients_of, mesh_of, run, sharded_trainer, wholes
+from tests.signals import interruptible
+from tests.together.scenarios import (
     COUNTS,
     EPOCHS,
     OUT_OF_MEMORY,
@@ -21,10 +23,8 @@ from tests.scenarios import (
     assert_true_result,
     draw_scenario,
 )
-from tests.sharded.models import HYBRID, SHARDS, gradients_of, mesh_of, run, sharded_trainer, wholes
-from tests.signals import interruptible
-from tests.test_scenarios import Leg, chosen_pieces
-from tests.test_scenarios import pytestmark as pytestmark
+from tests.together.test_scenarios import Leg, chosen_pieces
+from tests.together.test_scenarios import pytestmark as pytestmark
 from tests.trainers import loader
 
 DEFAULT_SEEDS = 10

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 
 from lightning_efficient import ActivationCheckpointing, GradientAccumulator
-from lightning_efficient._context import context_of
+from lightning_efficient._shared.context import context_of
 from tests.sharded.models import HYBRID, SHARDS, Network, Sharded, batch_of, run, sharded_trainer
 from tests.sharded.windows import assert_close, fit, own, tokens, trained, windows_of
 from tests.trainers import loader

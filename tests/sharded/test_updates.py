@@ -18,6 +18,13 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_efficient as le
+from tests.compression.updates.models import (
+    PLAIN_AVERAGING,
+    ScheduleFree,
+    adamw,
+    assert_all_equal,
+    sgd,
+)
 from tests.sharded.models import (
     HYBRID,
     SHARDS,
@@ -33,7 +40,6 @@ from tests.sharded.models import (
     weights_of,
 )
 from tests.trainers import loader
-from tests.updates.models import PLAIN_AVERAGING, ScheduleFree, adamw, assert_all_equal, sgd
 
 
 def trained(model):

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from lightning_efficient import _private_fsdp as fsdp
+from lightning_efficient._compat import fsdp
 from tests.sharded.models import (
     Network,
     batch_of,

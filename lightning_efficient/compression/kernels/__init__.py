@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_efficient.compression.codec import Encoding, Entries, Messages
-from lightning_efficient.compression.layout import BucketGroup, Layout
+from lightning_efficient.compression.wire.codec import Encoding, Entries, Messages
+from lightning_efficient.compression.wire.layout import BucketGroup, Layout
 
 KernelName = Literal["auto", "triton", "numba", "torch"]
 

@@ -12,7 +12,7 @@ import torch
 
 from lightning_efficient.compression.kernels import KernelName, Kernels, torch_kernels
 from lightning_efficient.compression.kernels.sample import Case, run_sample
-from lightning_efficient.compression.layout import Layout
+from lightning_efficient.compression.wire.layout import Layout
 
 
 class KernelChoice:

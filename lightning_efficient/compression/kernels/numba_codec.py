@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_efficient.compression.codec import (
+from lightning_efficient.compression.kernels import Code, Selection
+from lightning_efficient.compression.kernels.numba_compiler import compiled, lowest_bit
+from lightning_efficient.compression.wire.codec import (
     BLOCK,
     DESCRIPTOR_WORDS,
     SYMBOL_BITS,
@@ -16,9 +18,7 @@ from lightning_efficient.compression.codec import (
     Messages,
     most_words,
 )
-from lightning_efficient.compression.kernels import Code, Selection
-from lightning_efficient.compression.kernels.numba_compiler import compiled, lowest_bit
-from lightning_efficient.compression.layout import Array, Layout
+from lightning_efficient.compression.wire.layout import Array, Layout
 
 
 def encode(selection: Selection, layout: Layout, encoding: Encoding) -> Messages:

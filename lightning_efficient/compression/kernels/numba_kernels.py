@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from lightning_efficient.compression import kernels
-from lightning_efficient.compression.codec import Entries
 from lightning_efficient.compression.kernels import (
     CEILING,
     INTO_GRADIENT,
@@ -22,7 +21,8 @@ from lightning_efficient.compression.kernels import (
 from lightning_efficient.compression.kernels.numba_codec import decode, encode
 from lightning_efficient.compression.kernels.numba_compiler import as_pointer, compiled, lowest_bit
 from lightning_efficient.compression.kernels.torch_kernels import quantize
-from lightning_efficient.compression.layout import (
+from lightning_efficient.compression.wire.codec import Entries
+from lightning_efficient.compression.wire.layout import (
     ADDRESS,
     LENGTH,
     OFFSET,

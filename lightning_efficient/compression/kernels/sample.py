@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_efficient.compression.codec import Encoding, Entries
-from lightning_efficient.compression.exchange import decode
+from lightning_efficient.compression.gradients.exchange import decode
 from lightning_efficient.compression.kernels import Code, Criterion, Kernels, torch_kernels
-from lightning_efficient.compression.layout import TILE, BucketGroup, Layout, Member
+from lightning_efficient.compression.wire.codec import Encoding, Entries
+from lightning_efficient.compression.wire.layout import TILE, BucketGroup, Layout, Member
 
 
 class Case(NamedTuple):

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_efficient.compression.codec import (
+from lightning_efficient.compression.kernels import Code, Selection
+from lightning_efficient.compression.wire.codec import (
     BLOCK,
     DESCRIPTOR_WORDS,
     SYMBOL_BITS,
@@ -15,8 +16,7 @@ from lightning_efficient.compression.codec import (
     most_blocks,
     most_words,
 )
-from lightning_efficient.compression.kernels import Code, Selection
-from lightning_efficient.compression.layout import Layout
+from lightning_efficient.compression.wire.layout import Layout
 
 _WORD = 0xFFFFFFFF
 

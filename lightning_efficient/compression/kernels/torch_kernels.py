@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lightning_efficient.compression.codec import Encoding, Entries
 from lightning_efficient.compression.kernels import (
     CEILING,
     INTO_GRADIENT,
@@ -23,7 +22,8 @@ from lightning_efficient.compression.kernels import (
     Selection,
 )
 from lightning_efficient.compression.kernels.torch_codec import decode, encode
-from lightning_efficient.compression.layout import (
+from lightning_efficient.compression.wire.codec import Encoding, Entries
+from lightning_efficient.compression.wire.layout import (
     OFFSET,
     PARAMETER,
     POSITION,

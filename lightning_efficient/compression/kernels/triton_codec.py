@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_efficient.compression import codec
-from lightning_efficient.compression.codec import SYMBOL_BITS, Encoding, Entries, Messages
 from lightning_efficient.compression.kernels import Code, Selection
 from lightning_efficient.compression.kernels.triton_launch import count_bits, kernel, launch
-from lightning_efficient.compression.layout import Layout
+from lightning_efficient.compression.wire import codec
+from lightning_efficient.compression.wire.codec import SYMBOL_BITS, Encoding, Entries, Messages
+from lightning_efficient.compression.wire.layout import Layout
 
 _BLOCK = tl.constexpr(codec.BLOCK)
 _DESCRIPTOR_WORDS = tl.constexpr(codec.DESCRIPTOR_WORDS)

@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from lightning_efficient.compression.codec import Entries
 from lightning_efficient.compression.kernels import Criterion
 from lightning_efficient.compression.kernels.triton_launch import count_bits, kernel, launch
 from lightning_efficient.compression.kernels.triton_tiles import (
@@ -21,7 +20,8 @@ from lightning_efficient.compression.kernels.triton_tiles import (
     used_arguments,
     widen,
 )
-from lightning_efficient.compression.layout import BucketGroup
+from lightning_efficient.compression.wire.codec import Entries
+from lightning_efficient.compression.wire.layout import BucketGroup
 
 
 def commit(group: BucketGroup, criterion: Criterion, sent: Entries, received: Entries) -> None:

@@ -3,7 +3,6 @@
 import torch
 import triton.language as tl
 
-from lightning_efficient.compression.codec import Entries
 from lightning_efficient.compression.kernels import Criterion, Selection
 from lightning_efficient.compression.kernels.triton_launch import count_bits, kernel, launch
 from lightning_efficient.compression.kernels.triton_tiles import (
@@ -18,7 +17,8 @@ from lightning_efficient.compression.kernels.triton_tiles import (
     used_arguments,
     widen,
 )
-from lightning_efficient.compression.layout import BucketGroup
+from lightning_efficient.compression.wire.codec import Entries
+from lightning_efficient.compression.wire.layout import BucketGroup
 
 
 def select(group: BucketGroup, criterion: Criterion, capacity: int) -> Selection:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from lightning_efficient.compression import kernels
 from lightning_efficient.compression.kernels import Criterion
-from lightning_efficient.compression.layout import BucketGroup
+from lightning_efficient.compression.wire.layout import BucketGroup
 
 INTO_RESIDUAL = tl.constexpr(kernels.INTO_RESIDUAL)
 INTO_GRADIENT = tl.constexpr(kernels.INTO_GRADIENT)

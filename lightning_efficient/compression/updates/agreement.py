@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_efficient import _private
-from lightning_efficient._gradients import gradient_values
-from lightning_efficient._private_fsdp import held_gradients, is_dtensor, local
-from lightning_efficient._sharding import named_parameters
-from lightning_efficient.compression.residuals import as_real
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._compat.fsdp import held_gradients, is_dtensor, local
+from lightning_efficient._shared.gradients import gradient_values
+from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient.compression.gradients.residuals import as_real
+from lightning_efficient.compression.wire.transport import Transport
 
 _CHUNK = 1 << 20  # entries, which bounds the temporaries
 _SMALL = 256  # entries, of a tensor that is not worth a message of its own
@@ -24,7 +24,9 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 def saved_tensors(module: nn.Module, ignored: Collection[str] = ()) -> dict[str, Tensor]:
     """Parameters, or their shards, and persistent buffers. Other buffers are a rank's caches."""
     buffers = (
-        (name, buffer) for name, buffer, is_saved in _private.named_buffers(module) if is_saved
+        (name, buffer)
+        for name, buffer, is_saved in torch_wrappers.named_buffers(module)
+        if is_saved
     )
     found: dict[Tensor, str] = {}
     for name, tensor in (*named_parameters(module).items(), *buffers):
@@ -89,7 +91,7 @@ def adopt_scaler(scaler: Any, module: nn.Module, transport: Transport) -> None:
     if scale and not hasattr(scaler, "gradient_scale"):
         # A GradScaler takes the gradients of an open window to carry its present scale.
         gradients = gradient_values(named_parameters(module).values()) + held_gradients(module)
-        _private.multiply_all(gradients, scaler.get_scale() / scale)
+        torch_ops.multiply_all(gradients, scaler.get_scale() / scale)
 
 
 class _Outline(NamedTuple):

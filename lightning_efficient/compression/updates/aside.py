@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 
-from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates import agreement
 from lightning_efficient.compression.updates.followers import Followers
 from lightning_efficient.compression.updates.values import own_values
 from lightning_efficient.compression.updates.weights import SharedWeights
+from lightning_efficient.compression.wire.transport import Transport
 
 
 def members(arrays: Iterable[SharedWeights]) -> Iterator[tuple[SharedWeights, int, str]]:

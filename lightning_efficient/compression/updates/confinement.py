@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient._gradients import optimized_parameters
-from lightning_efficient._private_fsdp import MeshChange, is_dtensor
+from lightning_efficient._compat.fsdp import MeshChange, is_dtensor
+from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient.compression.override import around_update
 
 

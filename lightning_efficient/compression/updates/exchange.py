@@ -13,13 +13,13 @@ from lightning_efficient.compression.calibration import (
     threshold_for_density,
     typical_threshold,
 )
-from lightning_efficient.compression.codec import Entries
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.kernels import Criterion
-from lightning_efficient.compression.layout import to_device
 from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.rounds import Header, Part, Round
 from lightning_efficient.compression.updates.weights import SharedWeights
+from lightning_efficient.compression.wire.codec import Entries
+from lightning_efficient.compression.wire.layout import to_device
 
 
 class Result(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_efficient._private_fsdp import local
+from lightning_efficient._compat.fsdp import local
 from lightning_efficient.compression.updates.recipe import is_schedule_free
 from lightning_efficient.compression.updates.values import own_values
 

@@ -7,8 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_efficient._context import Scaler, context_of
-from lightning_efficient.compression.codec import Encoding
+from lightning_efficient._shared.context import Scaler, context_of
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.settings import Momentum
@@ -17,6 +16,7 @@ from lightning_efficient.compression.updates.settings import (
     SYNC_EVERY,
     check_update_settings,
 )
+from lightning_efficient.compression.wire.codec import Encoding
 
 
 def compress_updates(

@@ -10,23 +10,24 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_efficient import _private, _sharding
-from lightning_efficient._context import Footprint, Scaler, context_of, unwrap
-from lightning_efficient._gradients import accelerator_of
-from lightning_efficient._hooks import WeakHook
-from lightning_efficient._patches import Patches
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
+from lightning_efficient._shared.gradients import accelerator_of
+from lightning_efficient._shared.hooks import WeakHook
+from lightning_efficient._shared.sharding import named_parameters, reshard, separate_replicas
 from lightning_efficient.compression.optimizers import as_optimizers
 from lightning_efficient.compression.override import innermost
 from lightning_efficient.compression.parameters import reducible
 from lightning_efficient.compression.timing import Timekeeper
-from lightning_efficient.compression.traffic import Traffic, summarize
-from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates import agreement, aside, isolation
 from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.replica import Replica
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
 from lightning_efficient.compression.updates.settings import UpdateSettings
 from lightning_efficient.compression.updates.stepping import OuterLoops
+from lightning_efficient.compression.wire.traffic import Traffic, summarize
+from lightning_efficient.compression.wire.transport import Transport
 
 _NAME: Final = "Update compression"
 
@@ -43,20 +44,25 @@ class UpdateHandle:
         scaler: Scaler | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
-        optimizers = [_private.wrapped_optimizer(each)[0] for each in as_optimizers(optimizer)]
+        optimizers = [
+            torch_wrappers.wrapped_optimizer(each)[0] for each in as_optimizers(optimizer)
+        ]
         if not optimizers:
             raise TypeError("`optimizer` must be an optimizer or a list of them, got none.")
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
         context_of(model).require(_NAME)
         self._module = unwrap(model).module
-        self._context, self._scaler = context_of(model), scaler or _private.stock_scaler(model)
+        self._context, self._scaler = (
+            context_of(model),
+            scaler or torch_wrappers.stock_scaler(model),
+        )
         sharding = self._context.look_for_sharding(_NAME)
         wrappers = isolation.find_wrappers(model)
         ddp = next((each for each in wrappers if unwrap(each).module is self._module), None)
         self._ignored = list(getattr(ddp, "parameters_to_ignore", ()))
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
-        named: Any = _sharding.named_parameters(self._module).items()
+        named: Any = named_parameters(self._module).items()
         self._parameters = reducible({key.replace("_orig_mod.", ""): p for key, p in named}, ddp)
         self._patches, self._separation = Patches(), ExitStack()
         self._earlier_sent = self._earlier_dense = 0  # the bytes of the run that this one resumes
@@ -87,7 +93,7 @@ class UpdateHandle:
             isolation.silence(each, self._patches)
         self._may_be_wrapped_later = not wrappers
         if self._replica:
-            self._separation.enter_context(_sharding.separate_replicas(self._module))
+            self._separation.enter_context(separate_replicas(self._module))
         if self._scaler is not None:
             self._patches.wrap(self._scaler, "step", self.counting_step)
         self._load_hooks = [  # on each module, since any of them may be loaded alone
@@ -316,7 +322,7 @@ class UpdateHandle:
     def _free_gathered(self) -> None:
         """FSDP2 would go on computing with weights that it gathered before their shards changed."""
         if self._replica:
-            _sharding.reshard(self._module)
+            reshard(self._module)
 
     def _on_load(self) -> None:
         for loop in self._loops:
@@ -325,7 +331,7 @@ class UpdateHandle:
 
     def _equalize(self, module: nn.Module, ignored: Sequence[str], *, average: bool) -> None:
         if self._replica:
-            _sharding.reshard(module)
+            reshard(module)
             self._replica.equalize(module, average=average)
         tensors = agreement.saved_tensors(module, ignored)
         agreement.equalize(tensors, self._transport, average=average)

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_efficient import _private
-from lightning_efficient._context import context_of, unwrap
-from lightning_efficient._gradients import optimized_parameters
-from lightning_efficient._patches import Patches
-from lightning_efficient._private_fsdp import has_separate_replicas
-from lightning_efficient._sharding import refuse_part
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._compat.fsdp import has_separate_replicas
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.context import context_of, unwrap
+from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.sharding import refuse_part
 from lightning_efficient.compression.optimizers import trial_travel
 from lightning_efficient.compression.override import innermost
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.wire.transport import Transport
 
 # One for all runs, since each would hold threads and sockets, or a communicator of NCCL's.
 _SIDE_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
@@ -117,11 +117,11 @@ def side_group(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGr
         return group
     side = _SIDE_GROUPS.get(group)
     if side is not None:
-        counts = Transport(group, device).table([_private.collectives_so_far(side) or 0])
+        counts = Transport(group, device).table([torch_wrappers.collectives_so_far(side) or 0])
         if counts.min() == counts.max():
             return side
         dist.destroy_process_group(side)  # a failure has left the ranks at different collectives
-    _SIDE_GROUPS[group] = dist.new_group(timeout=_private.timeout_of(group))
+    _SIDE_GROUPS[group] = dist.new_group(timeout=torch_wrappers.timeout_of(group))
     return _SIDE_GROUPS[group]
 
 
@@ -136,7 +136,7 @@ def refuse_conflicts(
             "This model's updates are compressed already. Give all its optimizers to one call of "
             "`compress_updates`, or `close()` the earlier handle."
         )
-    hook = next(filter(None, map(_private.communication_hook, wrappers)), None)
+    hook = next(filter(None, map(torch_wrappers.communication_hook, wrappers)), None)
     if hook or has_separate_replicas(module):
         is_ours = not hook or "threshold_hook" in hook
         theirs = "GradientCompression" if is_ours else f"the hook {hook}"
@@ -144,7 +144,7 @@ def refuse_conflicts(
             f"Update compression sends no gradients, so {theirs} would do nothing beside it. Keep "
             "one of the two."
         )
-    if option := next(filter(None, map(_private.option_past_reducer, wrappers)), None):
+    if option := next(filter(None, map(torch_wrappers.option_past_reducer, wrappers)), None):
         raise ValueError(
             f"Update compression cannot keep DDP from reducing gradients with {option}. Remove it."
         )

@@ -6,15 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_efficient._errors import LossScaleError
+from lightning_efficient._shared.errors import LossScaleError
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.settings import agree
 from lightning_efficient.compression.timing import Timekeeper
-from lightning_efficient.compression.transport import Transport
 from lightning_efficient.compression.updates.rounds import Header
 from lightning_efficient.compression.updates.settings import UpdateSettings
 from lightning_efficient.compression.updates.values import own_values
+from lightning_efficient.compression.wire.transport import Transport
 
 
 class Link:

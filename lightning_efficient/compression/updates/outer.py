@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_efficient._gradients import optimized_parameters
-from lightning_efficient._private_fsdp import local
+from lightning_efficient._compat.fsdp import local
+from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.rules import TargetDensityThreshold
-from lightning_efficient.compression.traffic import Traffic
 from lightning_efficient.compression.updates import aside
 from lightning_efficient.compression.updates.exchange import UpdateExchange, add_entries
 from lightning_efficient.compression.updates.followers import Followers
@@ -22,6 +21,7 @@ from lightning_efficient.compression.updates.recipe import Recipe, default_updat
 from lightning_efficient.compression.updates.rounds import Header
 from lightning_efficient.compression.updates.values import own_values
 from lightning_efficient.compression.updates.weights import SharedWeights
+from lightning_efficient.compression.wire.traffic import Traffic
 
 _LARGEST_ARRAY = 1 << 26  # entries, which bounds the kernels' temporaries
 _LOWEST_RATE = 1e-3  # of a parameter group beside the fastest, so that a rate of 0 divides nothing

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient._private_fsdp import is_dtensor
-from lightning_efficient._sharding import Sharding, named_parameters
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient._compat.fsdp import is_dtensor
+from lightning_efficient._shared.sharding import Sharding, named_parameters
 from lightning_efficient.compression.updates import agreement
 from lightning_efficient.compression.updates.values import own_values
+from lightning_efficient.compression.wire.transport import Transport
 
 _BY_PARAMETER = "residual", "velocity", "lead"
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_efficient.compression.codec import Entries
-from lightning_efficient.compression.exchange import decode
+from lightning_efficient.compression.gradients.exchange import decode
 from lightning_efficient.compression.kernels import Code, Criterion, Kernels
-from lightning_efficient.compression.layout import Array, BucketGroup, to_device
-from lightning_efficient.compression.transport import Transport
+from lightning_efficient.compression.wire.codec import Entries
+from lightning_efficient.compression.wire.layout import Array, BucketGroup, to_device
+from lightning_efficient.compression.wire.transport import Transport
 
 
 class Header(NamedTuple):

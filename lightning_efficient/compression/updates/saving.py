@@ -5,9 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_efficient._format import Each, Expected, SomeOf, check_entries, check_format
+from lightning_efficient._shared.saved_state import (
+    Each,
+    Expected,
+    SomeOf,
+    check_entries,
+    check_format,
+)
 from lightning_efficient.compression.control import SAVED_THRESHOLDS
-from lightning_efficient.compression.residuals import as_real
+from lightning_efficient.compression.gradients.residuals import as_real
 
 FORMAT_VERSION = 2
 OWNER = "UpdateCompression"

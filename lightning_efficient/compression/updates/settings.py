@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from lightning_efficient._arguments import check_integer, check_number
-from lightning_efficient.compression.codec import Encoding
+from lightning_efficient._shared.arguments import check_integer, check_number
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.settings import Momentum, check_settings, describe
+from lightning_efficient.compression.wire.codec import Encoding
 
 SYNC_EVERY = 8
 _OVERLAP_STEPS = 2  # enough for 10 Mbit/s; each further step costs validation loss

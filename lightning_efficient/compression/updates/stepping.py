@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_efficient import _private
-from lightning_efficient._patches import Patches
-from lightning_efficient._private_fsdp import is_creating_optimizer_state
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._compat.fsdp import is_creating_optimizer_state
+from lightning_efficient._compat.patches import Patches
 from lightning_efficient.compression.override import Changes, StepOverride, innermost, wrap_closures
 from lightning_efficient.compression.updates.confinement import Confinement
 from lightning_efficient.compression.updates.link import Link
@@ -69,7 +69,7 @@ class OuterLoops:
         self.optimizers = list(optimizers)
         pairs = [(inner, outer) for outer in optimizers for inner in innermost(outer)]
         for index, (inner, outer) in enumerate(pairs):
-            if not _private.takes_step_hooks(inner):
+            if not torch_wrappers.takes_step_hooks(inner):
                 raise TypeError(
                     f"{type(inner).__name__} takes no step hooks, so update compression cannot see "
                     "its steps. Have its `__init__` call that of `torch.optim.Optimizer`."
@@ -113,7 +113,7 @@ class OuterLoops:
         self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
         """Call ``step``, and count a step of the optimizer even if it never gets that far."""
-        loops = self._loops_of.get(_private.wrapped_optimizer(optimizer)[0], [])
+        loops = self._loops_of.get(torch_wrappers.wrapped_optimizer(optimizer)[0], [])
         counts = [loop.steps for loop in loops]
         result = step(optimizer, *args, **kwargs)
         for loop, count in zip(loops, counts, strict=True):

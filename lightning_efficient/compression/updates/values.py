@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from lightning_efficient._private_fsdp import is_dtensor, local
-from lightning_efficient.compression.residuals import as_real
+from lightning_efficient._compat.fsdp import is_dtensor, local
+from lightning_efficient.compression.gradients.residuals import as_real
 
 
 def own_values(parameter: Tensor) -> Tensor:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_efficient import _private
-from lightning_efficient.compression.codec import Entries
-from lightning_efficient.compression.layout import TILE, Array, BucketGroup, Layout, Member
+from lightning_efficient._compat import torch_ops
 from lightning_efficient.compression.updates.followers import Followers
 from lightning_efficient.compression.updates.values import holding, own_values
 from lightning_efficient.compression.updates.writes import Write, Writes, differing
+from lightning_efficient.compression.wire.codec import Entries
+from lightning_efficient.compression.wire.layout import TILE, Array, BucketGroup, Layout, Member
 
 
 class SharedWeights:
@@ -97,8 +97,8 @@ class SharedWeights:
         """What changes the parameters from now on is a write from outside."""
         if not self.is_aside:
             self._write_parameters()
-            _private.copy_all(self._residual_views, weights := self.own())
-            self._state, self._versions = "training", _private.versions(weights)
+            torch_ops.copy_all(self._residual_views, weights := self.own())
+            self._state, self._versions = "training", torch_ops.versions(weights)
 
     def measure(self) -> None:
         """Have the second array hold the residual."""
@@ -201,7 +201,7 @@ class SharedWeights:
                 yield
             finally:
                 self._hidden = None
-        self._versions = _private.versions(self.own())
+        self._versions = torch_ops.versions(self.own())
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's view of an array that is laid out like the residual."""
@@ -212,7 +212,7 @@ class SharedWeights:
         return list(map(own_values, self._hidden or self.parameters.values()))
 
     def _show(self) -> None:
-        _private.copy_all(self._shared_views, self.own())
+        torch_ops.copy_all(self._shared_views, self.own())
         self._state, self.writes.is_loading = "shown", False
 
     def _shown(self, index: int, weight: Tensor) -> Tensor:
@@ -247,7 +247,7 @@ class SharedWeights:
         # A schedule-free optimizer rounds in `eval()` and `train()`, which is no write.
         rounding = 4 * torch.finfo(weights[0].dtype).eps if self.averages else 0
         if not (is_shown or rounding or self.writes.is_loading or self._hidden):
-            earlier, self._versions = self._versions, _private.versions(weights)
+            earlier, self._versions = self._versions, torch_ops.versions(weights)
             written = {index for index, each in enumerate(earlier) if each != self._versions[index]}
         copies = self._shared_views if is_shown else self._residual_views
         for index in differing(weights, copies):

@@ -1,0 +1,1 @@
+"""What more than one piece needs. It imports none of them."""

@@ -1,0 +1,94 @@
+"""Refusing an optimizer that uses its closure for more than the gradient at the current weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._shared.gradients import (
+    gradient_values,
+    is_torchs_own,
+    optimized_parameters,
+)
+
+_LARGEST_COPY = 2**28  # bytes of weights
+
+
+def may_misuse(optimizer: Optimizer) -> bool:
+    """False for those that are known to pass ``single_use``, and so are spared its cost."""
+    return not is_torchs_own(optimizer) or isinstance(optimizer, LBFGS)
+
+
+def single_use(
+    optimizer: Optimizer,
+    closure: Callable[[], Any],
+    consequence: str,
+    *,
+    first_step: bool,
+    only_counts: bool = False,
+) -> Callable[[], Any]:
+    """The closure, made to raise on a second call, or once the weights or gradients have gone.
+
+    SAM and LBFGS use a closure so, but so may any optimizer, and only its behaviour tells.
+
+    Args:
+        consequence: The end of the error's message: what goes wrong, and the fix.
+        first_step: Also compare values, which shows writes through ``.data`` and zeroing in place.
+            The copy that this takes lets a refusal leave the weights as they were.
+        only_counts: Allow the one call at any weights, and with any gradients.
+    """
+    if not may_misuse(optimizer):
+        return closure
+    return _SingleUse(optimizer, closure, consequence, first_step, only_counts)
+
+
+class _SingleUse:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+        consequence: str,
+        first_step: bool,
+        only_counts: bool,
+    ) -> None:
+        self._name = type(optimizer).__name__
+        self._closure, self._consequence = closure, consequence
+        self._was_called, self._only_counts = False, only_counts
+        self._weights = optimized_parameters(optimizer)
+        self._versions = list(map(torch_ops.version, self._weights))
+        self._with_gradients = [weight for weight in self._weights if weight.grad is not None]
+        self._held_values = first_step and _any_value(self._with_gradients)
+        self._copies = []
+        if first_step and sum(weight.nbytes for weight in self._weights) <= _LARGEST_COPY:
+            self._copies = [(each, each.detach().to("cpu", copy=True)) for each in self._weights]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if misuse := self._misuse():
+            with torch.no_grad():
+                for weight, copy in self._copies:
+                    weight.copy_(copy)
+            raise ValueError(f"{self._name}.step() {misuse}, {self._consequence}")
+        self._was_called = True
+        return self._closure(*args, **kwargs)
+
+    def _misuse(self) -> str | None:
+        if self._was_called:
+            return "calls its closure more than once"
+        if self._only_counts:
+            return None
+        if self._versions != list(map(torch_ops.version, self._weights)) or not all(
+            weight.cpu().allclose(copy, 0, 0, equal_nan=True) for weight, copy in self._copies
+        ):
+            return "changes the weights before it calls its closure"
+        if any(weight.grad is None for weight in self._with_gradients) or (
+            self._held_values and not _any_value(self._with_gradients)
+        ):
+            return "clears the gradients before it calls its closure"
+        return None
+
+
+def _any_value(weights: list[Tensor]) -> bool:
+    return any(map(torch.any, gradient_values(weights)))

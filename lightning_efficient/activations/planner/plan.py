@@ -1,0 +1,164 @@
+"""A plan, and deciding from a prediction what each block recomputes."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from lightning_efficient.activations.operators import kind_of
+from lightning_efficient.activations.planner import search
+from lightning_efficient.activations.planner.budget import format_bytes
+from lightning_efficient.activations.planner.predict import Option, Predictor
+from lightning_efficient.activations.wrap import KEEP, CheckpointedForward, Choice
+
+_PREDICTIONS = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What each block does, and what that comes to. Sizes are in bytes, and None if unmeasured.
+
+    A peak counts what does not last from step to step: activations, gradients and temporaries.
+    """
+
+    choices: Mapping[str, Choice]
+    budget: int | None = None
+    predicted_peak: int | None = None
+    measured_peak: int | None = None
+    unwrapped_peak: int | None = None
+    """The predicted peak without checkpointing."""
+    recomputed_flops: int | None = None
+    micro_batch_size: int | None = None
+    """The most samples in a part, if the batch is split."""
+    is_estimated: bool = False
+    """Whether it is scaled from a rehearsal of another batch, which ``measured_peak`` is of."""
+    device_memory: int | None = None
+    """The total from which an automatic budget is worked out."""
+    outside_step: Mapping[str, int] = field(default_factory=dict)
+    """What is taken from that total, by name."""
+    inside_step: Mapping[str, int] = field(default_factory=dict)
+    """What the peaks allow for beside activations, by name."""
+    without_gradients: frozenset[str] = frozenset()
+    """The blocks that have only run under ``no_grad``, and so have nothing to recompute."""
+
+    @property
+    def checkpointed_modules(self) -> list[str]:
+        """The names of the blocks that recompute anything."""
+        chosen = (name for name, choice in self.choices.items() if choice is not KEEP)
+        return [name for name in chosen if name not in self.without_gradients]
+
+    def apply(self, forwards: Mapping[str, CheckpointedForward]) -> None:
+        """Make the blocks follow this plan."""
+        for name, choice in self.choices.items():
+            if forwards[name].choice != choice:
+                forwards[name].choose(choice)
+
+    def __str__(self) -> str:
+        rows = [("Block", "Choice")]
+        rows += [
+            (
+                name,
+                "runs without gradients" if name in self.without_gradients else _describe(choice),
+            )
+            for name, choice in self.choices.items()
+        ]
+        if self.micro_batch_size is not None:
+            rows += [("", ""), ("Samples in a part", str(self.micro_batch_size))]
+        if self.device_memory is not None:
+            rows += [("", ""), ("Device memory", f"{format_bytes(self.device_memory):>10}")]
+            rows += _listed("- ", self.outside_step)
+        sizes = [
+            ("Peak without checkpointing", self.unwrapped_peak),
+            ("Budget", self.budget),
+            ("Predicted peak", self.predicted_peak),
+            ("Measured peak", None if self.is_estimated else self.measured_peak),
+        ]
+        if self.unwrapped_peak:
+            rows.append(("", ""))
+            rows += [
+                (label, f"{format_bytes(size):>10}  {size / self.unwrapped_peak:4.0%}")
+                for label, size in sizes
+                if size is not None
+            ]
+            rows += _listed("  including ", self.inside_step)
+        width = max(len(label) for label, _ in rows)
+        return "\n".join(f"{label:<{width}}  {text}".rstrip() for label, text in rows)
+
+
+class Planner:
+    """Searches a predictor's options. It runs nothing."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self._base, self._changes = predictor.phase_peaks()
+
+    def cheapest(self, limit: int) -> dict[str, Option] | None:
+        """The options of least time whose predicted peak is within the limit, if any."""
+        costs = [[o.seconds for o in options] for options in self._predictor.options.values()]
+        free = self._options([-1] * len(costs))
+        if self._predictor.peak(free.values()) <= limit:
+            return free
+        if not costs:
+            return None
+        # The search miscounts tensors that several blocks hold, so its answer is checked.
+        target = limit
+        for _ in range(_PREDICTIONS):
+            if (picks := search.cheapest(self._base, self._changes, costs, target)) is None:
+                break
+            chosen = self._options(picks)
+            if (excess := self._predictor.peak(chosen.values()) - limit) <= 0:
+                return chosen
+            searched = self._base + sum(c[i] for c, i in zip(self._changes, picks, strict=True))
+            target = int(searched.max()) - excess
+        return None
+
+    def leanest(self) -> dict[str, Option]:
+        """The options with the lowest predicted peak."""
+        blocks = len(self._changes)
+        candidates = [search.leanest(self._base, self._changes), [0] * blocks, [-1] * blocks]
+        return min(map(self._options, candidates), key=lambda c: self._predictor.peak(c.values()))
+
+    def _options(self, picks: list[int]) -> dict[str, Option]:
+        blocks = self._predictor.options.items()
+        return {name: options[pick] for (name, options), pick in zip(blocks, picks, strict=True)}
+
+
+def _describe(choice: Choice) -> str:
+    if choice is None:
+        return "keep everything"
+    if not choice:
+        return "recompute everything"
+    kinds = Counter(kind_of(name) for name, _ in sorted(choice))
+    counted = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in kinds.items()]
+    return f"recompute all but {' and '.join(counted)}"
+
+
+def _listed(prefix: str, sizes: Mapping[str, int]) -> list[tuple[str, str]]:
+    return [(prefix + name, f"{format_bytes(size):>10}") for name, size in sizes.items() if size]
+
+
+def explain_excess(plan: Plan, peak: int, parts: Counter[str]) -> str:
+    """Say why even this plan, the leanest, is over its budget, and what would help."""
+    allowed = f"`memory_budget` allows {format_bytes(plan.budget or 0)}"
+    advice = (
+        "Raise the budget, choose other `modules`, or use a smaller batch, as "
+        "`GradientAccumulator(micro_batch_size='auto')` does by itself."
+    )
+    if plan.device_memory is not None:
+        outside = "; ".join(f"{name}, {format_bytes(n)}" for name, n in plan.outside_step.items())
+        allowed += f" of the device's {format_bytes(plan.device_memory)} ({outside})"
+    if plan.micro_batch_size == 1:
+        advice = "Raise the budget, choose other `modules`, or use smaller samples."
+    largest = parts.most_common(3)
+    listed = "; ".join(f"{what}, {format_bytes(size)}" for what, size in largest)
+    if any("logits" in what and size >= peak / 4 for what, size in largest):
+        advice += (
+            " Recomputing blocks cannot shrink the logits: compute the loss with "
+            "`torch.nn.functional.linear_cross_entropy(hidden, weight, target, "
+            "options=torch.nn.LinearCrossEntropyOptions())`, which never holds them whole."
+        )
+    share = peak / max(plan.unwrapped_peak or 0, 1)
+    return (
+        f"{allowed}, but the smallest reachable peak for this batch is {format_bytes(peak)} "
+        f"({peak} bytes, {share:.0%} of the peak without checkpointing). Its largest parts are: "
+        f"{listed}. {advice}"
+    )

@@ -1,0 +1,1 @@
+"""The DDP hook that exchanges the gradient entries that reach a threshold."""

@@ -1,0 +1,82 @@
+"""The buckets of one backward pass, from DDP's first call of the hook to its last."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_efficient._compat.torch_ops import GradBucket
+from lightning_efficient.compression.gradients.compressor import (
+    AroundCommit,
+    Compressor,
+    Outcome,
+    Overflow,
+)
+from lightning_efficient.compression.gradients.residuals import Bucket
+
+# Buckets travel in about this many groups, of which all but the last overlap backward.
+_GROUPS = 3
+# A group costs an accelerator some fifty launches, which fewer buckets than this would not repay.
+_LEAST_BUCKETS_ON_A_DEVICE = 8
+
+
+class BackwardPass:
+    """Hands dense buckets to the compressor in groups, and averages the others as they are."""
+
+    def __init__(self, compressor: Compressor, model_bytes: int, *, is_warmup: bool) -> None:
+        self._compressor, self._transport = compressor, compressor.transport
+        self._model_bytes, self._is_warmup = model_bytes, is_warmup
+        self._waiting: defaultdict[Any, list[Bucket]] = defaultdict(list)
+        self._waiting_bytes: Counter[Any] = Counter()
+        self._uncompressed: list[tuple[Tensor, dist.Work | None]] = []
+        self._results: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
+        self.dense_bytes = 0
+        """What dense DDP would have sent for these buckets."""
+
+    def add(self, bucket: GradBucket, is_last: bool) -> torch.futures.Future[Tensor]:
+        """Take a bucket. Its future completes in ``complete``."""
+        buffer, transport = bucket.buffer(), self._transport
+        self.dense_bytes += (dense_bytes := transport.dense_bytes(buffer))
+        transport.stopwatch.bucket_is_ready(len(self._results), dense_bytes)
+        if buffer.is_sparse:
+            buffer = transport.sum_sparse(buffer / transport.world_size)
+            self._uncompressed.append((buffer.values(), None))
+        elif self._is_warmup:
+            work = transport.start_reduce(buffer.div_(transport.world_size))
+            self._uncompressed.append((buffer, work))
+        else:
+            kind = buffer.device, buffer.dtype
+            self._waiting[kind].append(Bucket(buffer, bucket.parameters()))
+            self._waiting_bytes[kind] += buffer.nbytes
+            is_enough = buffer.is_cpu or len(self._waiting[kind]) >= _LEAST_BUCKETS_ON_A_DEVICE
+            if is_enough and self._waiting_bytes[kind] * _GROUPS >= self._model_bytes:
+                self._hand_over(kind, is_last)
+        for kind in list(self._waiting) if is_last else ():
+            self._hand_over(kind, is_last)
+
+        devices: list[Any] | None = None if buffer.is_cpu else [buffer.device]
+        future: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)
+        self._results.append((future, buffer))
+        return future
+
+    def finish(self, around_commit: AroundCommit) -> Outcome | Overflow:
+        """Fill the buckets with their results. Returns what ``Compressor.finish`` does."""
+        checks = []
+        for mean, work in self._uncompressed:
+            if work is not None:
+                self._transport.wait(work)
+            checks.append(mean.isfinite().all().to(self._transport.device))
+        # The means are equal on all ranks, and so is the answer.
+        is_finite = not checks or bool(torch.stack(checks).all())
+        return self._compressor.finish(is_finite, around_commit)
+
+    def complete(self) -> None:
+        """Give the results to DDP."""
+        for future, buffer in self._results:
+            future.set_result(buffer)
+
+    def _hand_over(self, kind: Any, is_last: bool) -> None:
+        del self._waiting_bytes[kind]
+        self._compressor.add(self._waiting.pop(kind), is_last)

@@ -1,0 +1,204 @@
+"""One group of buckets in one round: select, encode, exchange, decode, commit."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import compress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_efficient._compat import torch_ops
+from lightning_efficient.compression.kernels import CEILING, INTO_RESIDUAL, Code, Criterion, Kernels
+from lightning_efficient.compression.wire.codec import DamagedMessageError, Entries, find_blocks
+from lightning_efficient.compression.wire.layout import Array, BucketGroup, Layout, to_device
+from lightning_efficient.compression.wire.transport import Transfer, Transport
+
+# A header gives the sender's totals, and then the size of the receiver's own message if those
+# differ. The norm is a float32 in an integer's bits.
+_ALL_ENTRIES, _ALL_WORDS, _SQUARED_NORM, _ENTRIES, _WORDS = range(5)
+
+
+class Forecast:
+    """What all ranks expect of a group's next messages, from the headers of its earlier ones.
+
+    Attributes:
+        capacity: The entries for which a rank makes room before it knows their number.
+        head: The words of each message that leave before their number is known.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._length, self._most_entries = length, 0.0
+        self.capacity, self.head = min(length // 10 + 1024, length), 0
+
+    def update(self, most_entries: int, mean_words: float) -> None:
+        """Hear the most entries that any rank selected, and the mean size of a message."""
+        self._most_entries = max(most_entries, 0.98 * self._most_entries)
+        self.capacity = min(int(1.5 * self._most_entries) + 1024, self._length)
+        self.head = int(0.85 * mean_words)  # short of the mean, because a longer one is padded
+
+
+class Exchange:
+    """The methods are in the order of their calls. Only ``commit`` changes the group."""
+
+    _outgoing: Array  # the headers on the host, a row for each rank
+    _incoming: Array
+    _used_entries: int
+
+    def __init__(
+        self,
+        group: BucketGroup,
+        criterion: Criterion,
+        kernels: Kernels,
+        forecast: Forecast,
+        transport: Transport,
+    ) -> None:
+        self.group, self.criterion = group, criterion
+        self._kernels, self._forecast, self._transport = kernels, forecast, transport
+        self._transfer: Transfer | None = None
+
+    def restart(self, criterion: Criterion) -> None:
+        """Drop what has been selected, leaving no collective unfinished."""
+        if self._transfer is not None:
+            self._transfer.wait()
+        self._transfer, self.criterion = None, criterion
+
+    def send(self, *, early: bool) -> None:
+        """Select and encode, unless that is done. An ``early`` message starts to travel at once."""
+        if self._transfer is not None:
+            return
+        group, criterion, forecast = self.group, self.criterion, self._forecast
+        self._selection = selection = self._kernels.select(group, criterion, forecast.capacity)
+        messages = self._kernels.encode(selection, group.layout, criterion.wire_encoding(group))
+        self._transfer = Transfer(self._transport, messages, forecast.head if early else 0)
+        norm = selection.squared_norm.float().view(1).view(torch.int32)
+        columns = [selection.bounds[-1:], messages.bounds[-1:], norm]
+        if len(messages.bounds) > 2:
+            columns += [selection.bounds.diff(), messages.bounds.diff()]
+        rows = torch.stack([column.expand(self._transport.world_size) for column in columns], dim=1)
+        self._headers = rows.to(self._transport.device)
+
+    @staticmethod
+    def swap_headers(exchanges: Sequence["Exchange"]) -> None:
+        """Tell all ranks the sizes of all messages. This is a round's one wait for the device."""
+        transport = exchanges[0]._transport
+        outgoing = torch.stack([each._headers for each in exchanges], dim=1)
+        if all(each.group.layout.position_dtype == torch.int32 for each in exchanges):
+            outgoing = outgoing.int()
+        parts = [outgoing.flatten(), transport.swap_rows(outgoing).flatten()]
+        for each in exchanges:
+            if (used := each.criterion.used) is not None:
+                entries = (used * each.group.layout.device_lengths).sum()
+                parts.append(entries[None].to(transport.device))
+        numbers = torch.cat(parts).cpu().numpy().astype(np.int64)
+        headers = numbers[: 2 * outgoing.numel()].reshape(2, *outgoing.shape)
+        if outgoing.shape[-1] == _ENTRIES:
+            headers = np.concatenate([headers, headers[..., :_SQUARED_NORM]], axis=-1)
+        used_entries = iter(numbers[2 * outgoing.numel() :].tolist())
+        for index, each in enumerate(exchanges):
+            each._outgoing, each._incoming = headers[:, :, index]
+            each._used_entries = next(used_entries, each.group.layout.length)
+
+    def squared_norms(self) -> Array:
+        """Of each rank's gradient, or NaN where it is not finite."""
+        return self._incoming[:, _SQUARED_NORM].astype(np.int32).view(np.float32).astype(np.float64)
+
+    def restart_if_full(self) -> bool:
+        """Make room if, on any rank, more entries reached the threshold than fitted."""
+        most_entries = int(self._incoming[:, _ALL_ENTRIES].max())
+        if is_full := most_entries > self._forecast.capacity:
+            self._forecast.update(most_entries, mean_words=0)
+            self.restart(self.criterion)
+        return is_full
+
+    def send_rest(self) -> None:
+        """An owner also sends its sums to itself, so that all decode into one ordered list."""
+        assert self._transfer is not None
+        is_sent = self._transport.is_peer | self.criterion.as_owner
+        sizes = self._outgoing[:, _WORDS] * is_sent, self._incoming[:, _WORDS] * is_sent
+        self._transfer.send_rest(*sizes)
+
+    def _receive(self) -> Entries:
+        assert self._transfer is not None
+        (words, starts), layout = self._transfer.receive(), self.group.layout
+        is_read = self._transport.is_peer | (layout.shards > 1)
+        table = starts[is_read], self._incoming[is_read, _WORDS], self._incoming[is_read, _ENTRIES]
+        code = Code(self.criterion.wire_encoding(self.group), self.criterion.magnitude)
+        return decode(self._kernels, words, *table, layout, code)
+
+    def commit(self) -> tuple[int, int]:
+        """Wait for the messages, and apply them unless one is damaged.
+
+        Returns how many entries all ranks selected, and out of how many.
+        """
+        received = self._receive()
+        world_size, shards = self._transport.world_size, self.group.layout.shards
+        if self.criterion.as_owner:
+            self._kernels.commit_sums(self.group, self.criterion, received)
+        else:
+            count = int(self._outgoing[0, _ALL_ENTRIES])
+            sent = Entries(*(part[:count] for part in self._selection.entries))
+            self._kernels.commit(self.group, self.criterion, sent, received)
+        entries, words = self._incoming[:, _ALL_ENTRIES], self._incoming[:, _ALL_WORDS]
+        self._forecast.update(int(entries.max()), words.mean() / max(shards - 1, 1))
+        # An entry is offered by its owner, by all ranks but its owner, or by all.
+        offers = 1 if self.criterion.as_owner else world_size - (shards > 1)
+        return int(entries.sum()), offers * self._used_entries
+
+    def used_names(self) -> list[str]:
+        """The parameters that got a gradient on any rank. Asking may wait for the device."""
+        names, used = self.group.layout.names, self.criterion.used
+        return names if used is None else [*compress(names, used.tolist())]
+
+    def clip_residual(self, limit: float) -> None:
+        """Bound the residual to ``limit``, which is in the threshold's units."""
+        _, residual, second_moment = self.group
+        if second_moment is None:
+            residual.clamp_(-limit, limit)
+        elif math.isfinite(limit):
+            for part, moment in zip(
+                residual.split(1 << 22), second_moment.split(1 << 22), strict=True
+            ):
+                bound = moment.sqrt().mul_(limit).to(part.dtype)
+                part.clamp_(-bound, bound)
+
+    def abandon(self) -> dict[str, Tensor]:
+        """Make the gradients NaN instead of committing. Returns which were finite on this rank."""
+        self.restart(self.criterion)
+        layout, criterion, were_finite = self.group.layout, self.criterion, {}
+        factors = criterion.factors.tolist()
+        used = [True] * len(layout.names) if criterion.used is None else criterion.used.tolist()
+        for name, gradient, is_used in zip(layout.names, layout.gradients(), used, strict=True):
+            if is_used:
+                peak = torch.linalg.vector_norm(gradient, math.inf).to(criterion.factors.dtype)
+                is_finite = peak * factors[INTO_RESIDUAL] <= factors[CEILING]
+                were_finite[name] = is_finite.to(self._transport.device)
+                gradient.fill_(math.nan)
+        return were_finite
+
+
+def _refuse_damage(is_intact: Tensor) -> None:
+    if not is_intact.is_cpu:
+        torch_ops.assert_on_device(is_intact, str(DamagedMessageError()))
+    elif not is_intact.numpy():
+        raise DamagedMessageError
+
+
+def decode(
+    kernels: Kernels,
+    words: Tensor,
+    starts: Array,
+    sizes: Array,
+    counts: Array,
+    layout: Layout,
+    code: Code,
+    check: Callable[[Tensor], None] = _refuse_damage,
+) -> Entries:
+    """The entries of messages with these starts, sizes and counts. ``check`` hears if intact."""
+    blocks = find_blocks(starts, sizes, counts, len(words), layout.shard_length)
+    total, dtypes = int(counts.sum()), (layout.position_dtype, torch.float32)
+    entries = Entries(*(words.new_empty(total, dtype=dtype) for dtype in dtypes))
+    if total:
+        table = to_device(blocks, words.device)
+        check(kernels.decode(words, table, entries, layout.shard_length, code))
+    return entries

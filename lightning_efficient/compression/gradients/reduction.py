@@ -1,0 +1,199 @@
+"""What happens at the end of each backward pass, under DDP or between FSDP2's replicas."""
+
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+
+from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._shared.context import Footprint, Scaler, StepContext, context_of, unwrap
+from lightning_efficient.compression.calibration import calibration_bytes
+from lightning_efficient.compression.gradients.buckets import BackwardPass
+from lightning_efficient.compression.gradients.compressor import Compressor, Outcome, Overflow
+from lightning_efficient.compression.gradients.discards import Discards
+from lightning_efficient.compression.gradients.replicas import ReplicaHook, ShardedGradients
+from lightning_efficient.compression.gradients.shards import Shards
+from lightning_efficient.compression.gradients.stepping import OptimizerWatch, refuse_unknown_scaler
+from lightning_efficient.compression.parameters import note_use
+from lightning_efficient.compression.settings import Settings
+from lightning_efficient.compression.timing import Timekeeper
+from lightning_efficient.compression.wire.traffic import Meter
+
+_BYTES_PER_SELECTED, _DENSE_BYTES = 24, 10
+
+
+class Reduction:
+    """Feeds a model's gradients to a ``Compressor``, and follows them until they are applied.
+
+    DDP's reducer holds this where the garbage collector cannot see it. So nothing here may keep the
+    model alive, and the hooks on parameters and optimizers, which outlive a run, are weak.
+
+    Attributes:
+        has_overflowed: Whether the latest backward pass was not finite on some rank.
+        non_finite_parameters: The parameters at fault.
+        replicas: What takes the place of DDP's hook for a sharded model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Mapping[str, Tensor],
+        shards: Shards | None,
+        settings: Settings,
+        compressor: Compressor,
+        timing: Timekeeper,
+        scaler: Scaler | None,
+    ) -> None:
+        module, ddp = unwrap(model)
+        self._module, self._ddp = weakref.ref(module), None if ddp is None else weakref.ref(ddp)
+        self._settings, self._compressor, self._timing = settings, compressor, timing
+        self._scaler = scaler
+        # A LossScaler refers to its model, whose context shows it anyway.
+        if scaler is self.context.scaler and not isinstance(scaler, GradScaler):
+            self._scaler = None
+        trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
+        own_size = len(trained), sum(parameter.nbytes for parameter in trained)
+        self._tensors, self._model_bytes = (
+            own_size if ddp is None else torch_wrappers.reduced_size(ddp)
+        )
+        self.meter, self.has_overflowed = Meter(), False
+        self.non_finite_parameters: list[str] = []
+        self._backward: BackwardPass | None = None
+        self._passes = self._seen_tensors = 0
+        self._used: dict[str, Tensor] | None = {} if compressor.has_unused else None
+        self._handles = [] if self._used is None else note_use(parameters, self._used)
+        self.optimizers = OptimizerWatch(
+            parameters, settings, self._density, self._before_update, compressor.make_relative
+        )
+        self.discards = Discards(
+            compressor,
+            parameters,
+            self.optimizers.stepped_names,
+            self._is_joining,
+            self._is_set_aside,
+        )
+        self.replicas: ReplicaHook | None = None
+        if shards is not None and self._used is not None:
+            commit = self.discards.around_commit
+            gradients = ShardedGradients(compressor, parameters, shards.stand_ins, commit)
+            reduce = partial(self._reduce_shards, gradients)
+            self.replicas = ReplicaHook(module, self._used, reduce, self.discards.before_adding)
+            timing.watch_backward(module, trained)
+
+    @property
+    def context(self) -> StepContext:
+        """The model's, or an empty one once the model has been freed."""
+        return context_of(nn.Module() if (module := self._module()) is None else module)
+
+    @torch.no_grad()
+    def reduce(self, bucket: torch_ops.GradBucket) -> torch.futures.Future[Tensor]:
+        """Take a bucket from DDP. All results are ready once the step's last has been taken."""
+        backward, self._backward = self._backward or self._begin_buckets(), None  # if this raises
+        # With `static_graph`, each bucket of the first step has index 0, and none is the last.
+        if self.meter.last_step is None:
+            self._seen_tensors += len(bucket.parameters())
+        is_last = bucket.is_last() or self._seen_tensors == self._tensors
+        with self._compressor.transport.stopwatch.working():
+            future = backward.add(bucket, is_last)
+            outcome = backward.finish(self.discards.around_commit) if is_last else None
+        if outcome is None:
+            self._backward = backward
+        else:
+            self._record(outcome, backward.dense_bytes)
+            backward.complete()
+        return future
+
+    def footprint(self) -> Footprint:
+        """The device memory for a budget to allow for."""
+        compressor, last_step = self._compressor, self.meter.last_step
+        warmup_left = self._settings.warmup_steps - compressor.steps
+        density = last_step.density if last_step and warmup_left < 0 else 0.0
+        entries, needed, existing = compressor.residuals.sizes()
+        # Room is made for a tenth of the entries at first. Tensor operators also need dense arrays.
+        selected = min(max(math.ceil(15 * density), 1) / 10, 1)
+        each = _BYTES_PER_SELECTED * selected + _DENSE_BYTES * ("torch" in compressor.kernels.names)
+        samples = [calibration_bytes(entries, aim) for aim in compressor.calibration_densities()]
+        # Calibration and the copies wait for the last bucket, when the activations are gone.
+        in_step = max([int(each * entries) + needed * self.discards.is_on, *samples])
+        if self.replicas is not None:  # and so does all compression of shards
+            return Footprint(needed, existing, in_step=in_step)
+        # DDP rebuilds its buckets for the second step. Until the residuals have moved over, one
+        # kind at a time, they hold on to the old buckets.
+        at_start = 2 * self._model_bytes * (self._passes < 2 and warmup_left <= 1)
+        return Footprint(needed, existing, 0, int(each * entries), in_step, at_start)
+
+    def remove(self) -> None:
+        """Leave the model and the optimizers as they were, and hold nothing on the device."""
+        for hooks in (self.optimizers, self.discards, self.replicas, self._timing, *self._handles):
+            if hooks is not None:
+                hooks.remove()
+        self._backward, self.context.overflow_sources = None, ()
+        self._compressor.move_to_host()
+
+    def _begin(self) -> bool:
+        """Returns whether this step is one of the warm-up."""
+        ddp = None if self._ddp is None else self._ddp()
+        if ddp is not None and torch_wrappers.divides_by_active_ranks(ddp):
+            raise ValueError(
+                "Gradient compression divides by the number of all ranks, because what it sends "
+                "stems from earlier steps too. Remove `divide_by_initial_world_size=False` from "
+                "`ddp.join()`."
+            )
+        self.optimizers.search()
+        self.discards.settle()
+        self.meter.begin(self._compressor.transport.sent_bytes)
+        return self._compressor.steps < self._settings.warmup_steps
+
+    def _begin_buckets(self) -> BackwardPass:
+        self._passes, self._seen_tensors = self._passes + 1, 0
+        is_warmup = self._begin()
+        self._compressor.begin(self._loss_scale(), self._used)
+        return BackwardPass(self._compressor, self._model_bytes, is_warmup=is_warmup)
+
+    def _reduce_shards(
+        self, gradients: ShardedGradients, used: dict[str, Tensor], may_compress: bool
+    ) -> None:
+        is_dense = self._begin() or not may_compress
+        if reduced := gradients.reduce(used, None if is_dense else self._loss_scale()):
+            self._record(*reduced)
+
+    def _loss_scale(self) -> Tensor | float:
+        scaler = self._scaler or self.context.scaler
+        if isinstance(scaler, GradScaler):  # whose `get_scale` would wait for the device
+            device = self._compressor.transport.device
+            return scaler.scale(torch.ones((), dtype=torch.float32, device=device))
+        return 1.0 if scaler is None else float(scaler.get_scale())
+
+    def _record(self, outcome: Outcome | Overflow, dense_bytes: int) -> None:
+        self.has_overflowed = isinstance(outcome, Overflow)
+        is_warmup = self._compressor.steps <= self._settings.warmup_steps
+        self._timing.end_lap(0 if self.has_overflowed else 1, dense_bytes, is_warmup=is_warmup)
+        clean = outcome if isinstance(outcome, Outcome) else None
+        self.meter.end(self._compressor.transport.sent_bytes, dense_bytes, clean)
+        self.non_finite_parameters = [*outcome.parameters] if isinstance(outcome, Overflow) else []
+        self.context.overflow_sources = self.non_finite_parameters
+        self.discards.end_pass()
+        self.optimizers.expect_updates()
+        if self._used is not None:
+            self._used.clear()
+
+    def _before_update(self, parameters: Sequence[Tensor], skips: Tensor | None) -> None:
+        if not self._settings.is_lossless and (self._scaler or self.context.scaler) is None:
+            refuse_unknown_scaler()
+        self.discards.before_update(parameters, skips)
+
+    def _density(self) -> float:
+        """The latest density, or 1 where nothing is held back."""
+        last_step = self.meter.last_step
+        return last_step.density if last_step and last_step.threshold else 1.0
+
+    def _is_set_aside(self, parameter: Tensor) -> bool:
+        return any(each is parameter for each, _, _ in self.context.set_aside)
+
+    def _is_joining(self) -> bool:
+        ddp = None if self._ddp is None else self._ddp()
+        return ddp is not None and torch_wrappers.is_joining(ddp)

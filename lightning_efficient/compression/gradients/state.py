@@ -1,0 +1,314 @@
+"""The hook's state, which joins a ``Compressor`` to a model, its scaler and its optimizers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
+from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient.compression.gradients import saving
+from lightning_efficient.compression.gradients.buffers import BufferBroadcast
+from lightning_efficient.compression.gradients.compressor import Compressor
+from lightning_efficient.compression.gradients.reduction import Reduction
+from lightning_efficient.compression.gradients.replicas import hybrid_sharding
+from lightning_efficient.compression.gradients.shards import Shards, meet_all_ranks
+from lightning_efficient.compression.gradients.spikes import SpikeClip
+from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.optimizers import as_optimizers, relative_parameters
+from lightning_efficient.compression.parameters import reducible
+from lightning_efficient.compression.rules import ThresholdRule
+from lightning_efficient.compression.settings import Momentum, Settings, check_settings
+from lightning_efficient.compression.timing import Timekeeper
+from lightning_efficient.compression.wire.codec import Encoding
+from lightning_efficient.compression.wire.traffic import Traffic, summarize
+
+_DECLARED_AS = "Gradient compression"
+
+
+class CompressionState:
+    """The state of ``threshold_hook``. Build it on every rank: the ranks compare their settings.
+
+    Args:
+        model: The DDP model on which the hook is registered. Or a model that ``fully_shard`` has
+            spread over several replicas, which needs no hook.
+        threshold: A rule, a number (a fixed, absolute threshold), or None for the default rule.
+        relative: Measure each entry against the running root mean square of its own gradient.
+            None does so for the parameter groups that step like Adam, unless the threshold starts
+            from a given number or only signs are sent.
+        encoding: How a value is sent: "exponent" (the nearest power of two), "sign" (plus or
+            minus the threshold), "bfloat16" or "float32". Rounding errors stay in the residual.
+        warmup_steps: How many steps to send uncompressed first.
+        residual_clip: Bound the residual to this many thresholds, dropping the excess.
+        scaler: The ``GradScaler`` in use, if any. A step by one that was not given is refused.
+        process_group: Defaults to the DDP model's.
+        optimizer: One or several, for the defaults that suit them. Any left out are found.
+        momentum: "auto" adjusts the betas of Adam to the residual's delay, during each update
+            only. "keep" never touches an optimizer.
+        kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
+        max_norm: The norm to which you clip gradients, if you do. A rank then clips its own
+            spikes before they enter its residual.
+        measure_link: Time a few all-reduces before training, to estimate what dense DDP would
+            wait. False spares their bytes, and gives no estimate and no verdict.
+        idle: For a single process or replica, which has no hook: only save again what was loaded.
+        may_discard: False promises a step for each finite gradient, which spares a copy.
+
+    Attributes:
+        checkpoint_bytes: The part of ``sent_bytes`` that saves have sent.
+        timing: The time of the ``latest`` step and the ``mean``, beside dense DDP's.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        threshold: ThresholdRule | float | None = None,
+        *,
+        relative: bool | None = None,
+        encoding: Encoding = "exponent",
+        warmup_steps: int = 0,
+        residual_clip: float | None = None,
+        scaler: Scaler | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        momentum: Momentum = "auto",
+        kernels: KernelName = "auto",
+        max_norm: float | None = None,
+        measure_link: bool = True,
+        idle: bool = False,
+        may_discard: bool = True,
+    ) -> None:
+        settings = check_settings(
+            threshold,
+            relative,
+            encoding,
+            warmup_steps,
+            residual_clip,
+            momentum,
+            kernels,
+            max_norm,
+            measure_link,
+        )
+        self._settings, optimizers = settings, as_optimizers(optimizer)
+        context_of(model).require("Gradient compression")
+        module, ddp = unwrap(model)
+        _refuse_set_up(model, scaler, idle=idle)
+        sharding = None if idle else hybrid_sharding(model, process_group)
+        if sharding is not None:
+            process_group = sharding.replicate_group
+        elif ddp is None and not idle:  # the module inside DDP
+            context_of(model).group = process_group or dist.group.WORLD
+        # torch.compile adds a level to the names, and a checkpoint must not depend on it.
+        parameters = {n.replace("_orig_mod.", ""): p for n, p in named_parameters(module).items()}
+        self._parameters, trainable = parameters, reducible(parameters, ddp)
+        self._spikes = SpikeClip(settings.max_norm, len(optimizers))
+        self._shards = None if sharding is None else Shards(sharding, trainable)
+        everyone = None if sharding is None else meet_all_ranks(settings, trainable)
+        self._compressor = compressor = Compressor(
+            settings,
+            trainable if self._shards is None else self._shards.stand_ins,
+            relative_parameters(optimizers, trainable, settings),
+            None if idle else process_group or context_of(model).group,
+            has_unused=ddp is None or ddp.find_unused_parameters or ddp.static_graph,
+            spikes=self._spikes,
+            shard_group=None if sharding is None else sharding.shard_group,
+        )
+        self._everyone = everyone or compressor.transport
+        self.timing = Timekeeper(
+            _DECLARED_AS, compressor.transport, self._everyone, trainable.values()
+        )
+        if settings.measure_link:
+            self.timing.measure_link()
+        self.checkpoint_bytes = 0
+        self._last_weights: saving.Fingerprints | None = None
+        scaler = scaler or torch_wrappers.stock_scaler(model)
+        self._reduction = reduction = Reduction(
+            model, trainable, self._shards, settings, compressor, self.timing, scaler
+        )
+        self._buffers: BufferBroadcast | None = None
+        if idle:
+            reduction.remove()
+            return
+        self.watch(optimizers)
+        if may_discard and not settings.is_lossless:
+            reduction.discards.start()
+        if ddp is not None:
+            self._buffers = BufferBroadcast(ddp, compressor.transport, reduction.meter)
+        reduction.context.declare_memory(_DECLARED_AS, self._footprint)
+
+    @property
+    def settings(self) -> Settings:
+        """The arguments, with ``relative`` as the optimizers have decided it."""
+        return self._settings._replace(relative=self._compressor.is_relative)
+
+    @property
+    def last_step(self) -> Traffic | None:
+        """Of the latest clean step, with the bytes of saves and buffers since the one before."""
+        return self._reduction.meter.last_step
+
+    @property
+    def dense_bytes(self) -> int:
+        """What dense DDP would have sent from this rank; compare ``sent_bytes``."""
+        return self._reduction.meter.dense_bytes
+
+    @property
+    def non_finite_parameters(self) -> list[str]:
+        """The parameters that made the latest step non-finite on any rank."""
+        return self._reduction.non_finite_parameters
+
+    @property
+    def steps(self) -> int:
+        """Clean steps so far."""
+        return self._compressor.steps
+
+    @property
+    def sent_bytes(self) -> int:
+        """What this rank has sent, with headers, buffers, warm-up, skipped steps and saves."""
+        return self._compressor.transport.sent_bytes
+
+    @property
+    def kernels(self) -> list[str]:
+        """The sets of kernels in use, such as ``["triton"]``."""
+        return self._compressor.kernels.names
+
+    @property
+    def has_adjusted_betas(self) -> bool:
+        """Whether ``momentum="auto"`` has changed any update."""
+        return self._reduction.optimizers.has_adjusted_betas
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Whether the latest backward pass was not finite on some rank."""
+        return self._reduction.has_overflowed
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all ranks hold the same state, so that saving it needs no communication."""
+        compressor = self._compressor
+        return compressor.is_shared and (self._shards is None or not compressor.residuals.names())
+
+    def residual_norm(self) -> float:
+        """The Euclidean norm of this rank's residual."""
+        self._reduction.discards.settle()
+        return self._compressor.residuals.norm()
+
+    def residuals(self) -> dict[str, Tensor]:
+        """This rank's unsent gradient, or its shard, by name. These are views: only read them."""
+        self._reduction.discards.settle()
+        residuals = self._compressor.residuals.by_name("residual")
+        return residuals if self._shards is None else self._shards.unpadded(residuals)
+
+    def summary(self) -> str:
+        """The bytes of the run so far, in one line."""
+        return summarize(self.sent_bytes, self.dense_bytes)
+
+    def watch(self, optimizers: Sequence[Optimizer]) -> None:
+        """Follow optimizers that have replaced the first ones, as for ``momentum="auto"``."""
+        self._reduction.optimizers.follow(optimizers, choose=False)
+
+    def follow_clipping(self, optimizer: int, limit: float, *, by_value: bool) -> None:
+        """Learn how the optimizer of this index clips, unless ``max_norm`` has said so."""
+        self._spikes.follow(optimizer, limit, by_value=by_value)
+
+    def follow_windows(self, ends_window: Callable[[], bool]) -> None:
+        """Reduce a sharded model only when this says so, for a loop that sets no flag of FSDP2."""
+        if self._reduction.replicas is not None:
+            self._reduction.replicas.ends_window = ends_window
+
+    def close_window(self) -> None:
+        """Average what was put off for a last backward pass that never reached the model."""
+        if self._reduction.replicas is not None:
+            self._reduction.replicas.catch_up()
+
+    def synchronize_buffers(self) -> None:
+        """Send batch norm's statistics, for an evaluation that bypasses DDP. Call on all ranks."""
+        if self._buffers is not None:
+            self._buffers.catch_up()
+
+    def detach(self) -> None:
+        """Take off the hooks and move the state to the host, once the model is not trained."""
+        self._reduction.remove()
+        self._reduction.context.declare_memory(_DECLARED_AS, None)
+        if self._buffers is not None:
+            self._buffers.remove()
+
+    def end_run(self) -> None:
+        """Detach, and remember the weights to which the residual belongs, for ``take_over``."""
+        self.detach()
+        trained = self._compressor.residuals.names() or self._parameters
+        self._last_weights = saving.fingerprints({n: self._parameters[n] for n in trained})
+
+    def reduce(self, bucket: torch_ops.GradBucket) -> torch.futures.Future[Tensor]:
+        """Take a bucket from DDP. All results are ready once the step's last has been taken."""
+        return self._reduction.reduce(bucket)
+
+    def all_ranks_call(self) -> bool:
+        """Whether ``state_dict`` can synchronize, when the others might not call it."""
+        return self.is_shared or self._everyone.roll_call()
+
+    def state_dict(self, *, synchronize: bool = True) -> dict[str, Any]:
+        """Return the state, the same on every rank. **Call this on all ranks.**
+
+        Every rank first adopts the ranks' mean residual. That keeps the sum, makes the state
+        independent of the number of ranks, and lets a resumed run match this one exactly.
+
+        Args:
+            synchronize: False communicates nothing, for use when other ranks may be gone. The
+                result then lacks their residuals.
+        """
+        with self._reduction.discards.without_unapplied():
+            if synchronize:
+                before = self.sent_bytes
+                self._compressor.share()
+                self.checkpoint_bytes += self.sent_bytes - before
+            held, spikes = self._compressor.state_dict(), self._spikes.state_dict()
+        return {
+            "version": saving.FORMAT_VERSION,
+            "shapes": saving.shapes_of(self._parameters),
+            "spikes": spikes,
+            **(self._shards.joined(held, synchronize=synchronize) if self._shards else held),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from ``state``, which any number of ranks may have saved."""
+        state = saving.checked_state(state, self._parameters)
+        self._reduction.discards.take_back_unapplied()
+        self._compressor.load_state_dict(self._shards.own_part(state) if self._shards else state)
+        self._spikes.load_state_dict(state["spikes"])
+
+    def take_over(self, earlier: "CompressionState") -> None:
+        """Continue an earlier run, if the weights are as it left them. Call this on all ranks."""
+        then = earlier._last_weights
+        now = saving.fingerprints({n: p for n, p in self._parameters.items() if n in (then or ())})
+        if not self._everyone.uncounted().any([now != then]).item():
+            self.load_state_dict(earlier.state_dict())
+
+    def _footprint(self) -> Footprint:
+        buffers = Footprint() if self._buffers is None else self._buffers.footprint()
+        return Footprint(*map(sum, zip(self._reduction.footprint(), buffers, strict=True)))
+
+
+def _refuse_set_up(model: nn.Module, scaler: object, *, idle: bool) -> None:
+    if scaler is not None and not hasattr(scaler, "get_scale"):
+        raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
+    if not (idle or (dist.is_available() and dist.is_initialized())):
+        raise RuntimeError(
+            "CompressionState needs a process group. Call "
+            "`torch.distributed.init_process_group` first, on every rank."
+            if dist.is_available()
+            else f"CompressionState needs `torch.distributed`, and torch {torch.__version__} "
+            "was built without it. Install a build that has it, or remove the compression."
+        )
+    if context_of(model).local_steps is not None:
+        raise ValueError(
+            "This model's updates are compressed, so no gradient is sent that gradient "
+            "compression could act on. Keep one of the two."
+        )
+    if getattr(unwrap(model).ddp, "skip_all_reduce_unused_params", False):
+        raise ValueError(
+            "Gradient compression must see every bucket of a step, but DDP was given "
+            "`skip_all_reduce_unused_params=True`. Remove it: unused parameters send nothing."
+        )

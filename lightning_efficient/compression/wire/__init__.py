@@ -1,0 +1,1 @@
+"""What travels between ranks: its format, its transport, and the count of its bytes."""

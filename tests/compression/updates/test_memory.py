@@ -1,0 +1,79 @@
+"""What update compression holds beside the model and its optimizer."""
+
+import gc
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import lightning_efficient as le
+from lightning_efficient._shared.context import context_of
+
+WIDTH = 512
+
+
+def live_bytes():
+    """Of every tensor that Python can reach, so that it asks nothing of the package."""
+    gc.collect()
+    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter))
+    storages = (each.untyped_storage() for each in tensors if each.layout == torch.strided)
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+def bytes_a_trained_parameter(**settings):
+    torch.manual_seed(torch.distributed.get_rank())
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH).requires_grad_(False), nn.Linear(WIDTH, WIDTH))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train(steps):
+        for _ in range(steps):
+            model(torch.randn(4, WIDTH)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    train(1)
+    before = live_bytes()
+    handle = le.compress_updates(model, optimizer, sync_every=4, **settings)
+    train(10)  # the second exchange has just landed
+    between = live_bytes()
+    handle.synchronize()
+    in_use = live_bytes()
+    (declared,) = context_of(model).footprints().values()
+    handle.close()
+    return [each / WIDTH**2 for each in (between - before, in_use - before, declared.lasting)]
+
+
+@pytest.mark.parametrize(
+    ("world_size", "settings", "expected"),
+    [(2, {}, 8), (3, {}, 8), (2, {"outer_momentum": 0.5}, 12)],
+)
+def test_it_holds_eight_bytes_a_trained_parameter(ranks, world_size, settings, expected):
+    for sizes in ranks(world_size).run(bytes_a_trained_parameter, **settings):
+        assert all(expected <= each < expected + 0.5 for each in sizes), sizes
+
+
+def resident(key):
+    return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_of_a_save():
+    """Each tensor is so large that the allocator takes it from the kernel, and hands it back."""
+    model = nn.Embedding(3 << 10, 3 << 10)
+    optimizer = torch.optim.AdamW(model.parameters())
+    handle = le.compress_updates(model, optimizer, measure_link=False)
+    for steps in (3, 2):  # the first save compiles the kernels
+        for _ in range(steps):
+            model.weight.grad = torch.randn_like(model.weight)
+            optimizer.step()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = resident("VmRSS")
+        handle.state_dict()
+    handle.close()
+    return (resident("VmHWM") - before) / model.weight.numel()
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's counters")
+def test_a_save_takes_four_more_bytes_a_parameter(ranks):
+    assert max(ranks(2).run(peak_of_a_save)) < 5.5
