@@ -32,7 +32,10 @@ from benchmarks.report import median_and_quartiles, write_plot, write_table
 from benchmarks.timing import keep_freed_memory
 from lightning_efficient import checkpoint_modules
 from lightning_efficient._shared.context import context_of
-from lightning_efficient.accumulation.parts import AutomaticSplitter
+from lightning_efficient.accumulation.passes import Passes
+from lightning_efficient.accumulation.settings import Settings
+from lightning_efficient.accumulation.splitting.splitter import Splitter
+from lightning_efficient.accumulation.window import Window
 from lightning_efficient.activations.blocks import choose_blocks
 from lightning_efficient.activations.handle import CheckpointHandle
 from lightning_efficient.activations.planner.budget import parse_budget
@@ -84,12 +87,14 @@ def split_and_planned(workload: Workload, budget: str) -> Entry:
     """What the two callbacks do for each batch, without a Trainer's own time."""
     model = twin(workload.model)
     handle = CheckpointHandle(model, None, parse_budget(budget), verify=True)
-    splitter = AutomaticSplitter(model, lambda: list(model.parameters()), None, None)
+    splitter = Splitter(model, lambda: list(model.parameters()), "auto", None, None)
+    window = Window(model, model.parameters, Settings(None, True, "micro_batch"))
+    passes = Passes(model, window, workload.batch[0].device)
     context_of(model).splitter = splitter
 
     def loss(*batch: Tensor) -> Tensor:
         handle.plan_for(lambda part: model(*part), batch, loop=Loop("before forward"))
-        return splitter.run(batch, 1, lambda _, part: model(*part)).output
+        return splitter.run(lambda _, part: model(*part), batch, 1, passes).output
 
     loss(*workload.batch).backward()
     name = f"memory_budget={budget}, micro_batch_size=auto ({handle.plan.micro_batch_size})"

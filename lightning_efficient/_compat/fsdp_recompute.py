@@ -53,14 +53,14 @@ def parameter_tables(units: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def as_in_backward(units: Sequence[Any]) -> Iterator[None]:
+def as_in_backward(units: Sequence[Any], record: Callable[[list[Any]], Any]) -> Iterator[None]:
     """Have the units' forward hooks only cast, and gather weights that are missing.
 
     They then neither prefetch nor free weights, and leave nothing half done if a call stops early.
     FSDP2's own state for a recomputation would do, but under it torch 2.9 leaves the casts out.
     """
     states = [unit._get_fsdp_state() for unit in units]
-    before, patches = Containers([state._modules_to_run_forward for state in states]), Patches()
+    before, patches = record([state._modules_to_run_forward for state in states]), Patches()
     for state in states:
         patches.replace(state, "_training_state", type(state._training_state).IDLE)
         patches.replace(state, "_states_to_forward_prefetch", [])

@@ -22,6 +22,16 @@ def loss_in(output: Any) -> Tensor | None:
     return loss.to(torch.promote_types(loss.dtype, torch.float32))
 
 
+def checked_loss(output: Any) -> Tensor:
+    """The same, or an error."""
+    if (loss := loss_in(output)) is None or loss.numel() != 1:
+        raise TypeError(
+            "The step must return a tensor of one element, a mapping with it under 'loss', or "
+            f"None, got {output!r}."
+        )
+    return loss
+
+
 def scalar_nodes(loss: Tensor) -> Iterator[Any]:
     """The autograd nodes of the operators on scalars that end in the loss."""
     return _nodes(loss, lambda node: torch_ops.output_shape(node, 0).numel() == 1)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_efficient._compat import fsdp, torch_ops
-from lightning_efficient._shared.context import StepContext, context_of, unwrap
-from lightning_efficient._shared.gradients import gradient_values
+from lightning_efficient._shared.context import context_of, unwrap
+from lightning_efficient._shared.gradients import average_over_ranks, gradient_values
 from lightning_efficient._shared.saved_state import Each, Expected, SomeOf
 from lightning_efficient._shared.sharding import named_parameters
-from lightning_efficient.accumulation.reduction import ReduceScatter, ShardedReduction
-from lightning_efficient.accumulation.scalars import Scalar, is_zero, nonzero_or, where
-from lightning_efficient.accumulation.weights import GIVEN, CommonUnit
+from lightning_efficient.accumulation.settings import Settings
+from lightning_efficient.accumulation.sharded_reduction import ShardedReduction
+from lightning_efficient.accumulation.weights.scalars import Scalar, is_zero, nonzero_or, where
+from lightning_efficient.accumulation.weights.weigher import GIVEN, CommonUnit
 
 _NO_UNIT = -1  # of a rank that has no weight yet
 
@@ -29,7 +30,6 @@ class Window:
 
     Args:
         parameters: Lists those that receive the gradients.
-        normalize: False leaves the sum undivided.
         may_be_scaled: Whether a scaler that the model's context does not know may scale the loss.
     """
 
@@ -37,15 +37,14 @@ class Window:
         self,
         model: nn.Module,
         parameters: Callable[[], Iterable[Tensor]],
-        normalize: bool,
-        reduce_scatter: ReduceScatter = "micro_batch",
+        settings: Settings,
         *,
         may_be_scaled: bool = False,
     ) -> None:
         self._module, self._context = unwrap(model).module, context_of(model)
-        self._parameters, self._normalize = parameters, normalize
+        self._parameters, self._normalize = parameters, settings.normalize
         self._may_be_scaled = may_be_scaled
-        self.reduction = ShardedReduction(self._module, reduce_scatter)
+        self.reduction = ShardedReduction(self._module, settings.reduce_scatter)
         self.clear()
 
     def clear(self) -> None:
@@ -56,7 +55,7 @@ class Window:
         self._divisor: Scalar = 0.0
         self._total_weight: Scalar = 0.0
         self._ranks = 1  # as `count_ranks` found them
-        self._is_closed = False
+        self._is_closed = self._is_guess_fixed = False
         self._losses: list[tuple[Scalar, Scalar]] = []  # each with its weight
         self._shared_by = 0  # this many ranks hold their mean, until the next micro-batch
         self._set_aside: dict[str, Tensor] | None = None
@@ -87,27 +86,29 @@ class Window:
         """Whether every rank holds the ranks' mean."""
         return self._shared_by > 0
 
-    def add(self, loss: Tensor, weight: Scalar, length: int | None) -> None:
-        """Count a micro-batch, before its backward pass.
-
-        ``length`` is how many are expected in all, or None if ``expect`` or ``close`` follows.
-        """
+    def add(self, loss: Tensor, weight: Scalar) -> None:
+        """Count a micro-batch, before its backward pass."""
         self._micro_batches += 1
         self._weight = self._weight + weight
         self._is_open, self._shared_by = True, 0
         loss = loss.detach().reshape(()) if loss.ndim or loss.requires_grad else loss
         self._losses.append((loss, weight))
-        if length:
-            self.expect(weight * length)
 
     def expect(self, total: Scalar) -> None:
         """Take a guess at the window's weight."""
+        if self._is_guess_fixed:
+            return
         # A new guess costs a pass over the gradients, so make one only if the old is far too low.
         # When only the device knows that, the pass always runs, which only fp16 is worth.
         is_scaled = self._may_be_scaled or self._context.scaler is not None
         is_too_low = total > 2 * self._divisor
         if is_scaled or is_zero(self._divisor) or not isinstance(is_too_low, Tensor):
-            self.set_divisor(where(is_too_low, total, self._divisor))
+            self._set_divisor(where(is_too_low, total, self._divisor))
+
+    def fix_guess(self, total: float) -> None:
+        """Take this guess, and no other."""
+        self._is_guess_fixed = True
+        self._set_divisor(total)
 
     def leave_out(self) -> None:
         """Note a micro-batch without a loss. The other ranks may have added theirs."""
@@ -134,7 +135,7 @@ class Window:
     def close(self) -> None:
         """Make the divisor exact: after ``count_ranks``, and before the pass that DDP reduces."""
         self._is_closed = True
-        self.set_divisor(self._total_weight / self._ranks)  # as DDP divides
+        self._set_divisor(self._total_weight / self._ranks)  # as DDP divides
 
     def factor(self, weight: Scalar) -> Scalar:
         """What ``weighing`` multiplies a loss by."""
@@ -184,6 +185,11 @@ class Window:
         for parameter in self._sheltered:
             parameter.grad = None
 
+    def move_to_host(self) -> None:
+        """Free the device of what was set aside, which a later save may still want."""
+        if self._set_aside is not None:
+            self._set_aside = {name: each.cpu() for name, each in self._set_aside.items()}
+
     def bring_back(self) -> None:
         """Replace all gradients with those that were set aside or loaded, if there are any."""
         if self._set_aside is not None:
@@ -214,12 +220,12 @@ class Window:
         own = [weight, float(self._divisor), loss_sum, self._micro_batches]
         weights, divisors, loss_sums, counts = self._context.gather(own, device)
         self._micro_batches = int(max(counts))
-        self.set_divisor(max(divisors))
+        self._set_divisor(max(divisors))
         self._set_totals(sum(weights) / ranks, sum(loss_sums) / ranks, ranks)
         unit = int(units.pop()) if units else None
         self.unit = CommonUnit(unit, self._weight, self._micro_batches)
         if not is_sharded:
-            _average_gradients(list(self._module.parameters()), self._context, device)
+            average_over_ranks(list(self._module.parameters()), self._context, device)
         if was_aside or is_sharded:
             self.set_aside()
 
@@ -256,7 +262,7 @@ class Window:
         self._set_aside, self._is_open = dict(state["gradients"]), True
         self.unit = CommonUnit(state["unit"], state["weight"], self._micro_batches)
 
-    def set_divisor(self, divisor: Scalar) -> None:
+    def _set_divisor(self, divisor: Scalar) -> None:
         """Rescale the gradients so far. Zero, for no weight yet, changes nothing."""
         previous = self._divisor
         is_first_on_device = isinstance(divisor, Tensor) and is_zero(previous)
@@ -319,30 +325,3 @@ def _times(factor: Scalar, gradient: Tensor | None) -> Tensor | None:
     if isinstance(factor, Tensor):
         return gradient * factor.to(gradient)
     return gradient * factor if factor else torch.zeros_like(gradient)
-
-
-@torch.no_grad()
-def _average_gradients(
-    parameters: list[nn.Parameter], context: StepContext, device: torch.device
-) -> None:
-    """With dense collectives alone, because NCCL has no others."""
-    own = [[p.grad is not None, p.grad is not None and p.grad.is_sparse] for p in parameters]
-    layouts = context.sum_over_ranks(torch.tensor(own, dtype=torch.int32, device=device)).tolist()
-    scale = context.gradient_scale()  # which differs on a rank that has run no backward pass
-    for parameter, (holders, sparse_holders) in zip(parameters, layouts, strict=True):
-        if not holders:
-            continue
-        gradient = parameter.grad
-        dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-        share = (dense / (context.world_size * scale)).to(device).contiguous()
-        dense.copy_(context.sum_over_ranks(share)).mul_(scale)
-        if sparse_holders == holders:
-            # The rows that any rank holds, since a sparse optimizer also steps a row of zeros.
-            used = torch.zeros(len(parameter), dtype=torch.int32, device=device)
-            if gradient is not None:
-                used[gradient.coalesce().indices()[0].to(device)] = 1
-            rows = context.sum_over_ranks(used).nonzero().T.to(dense.device)
-            dense = torch.sparse_coo_tensor(
-                rows, dense[rows[0]], dense.shape, check_invariants=True
-            )
-        parameter.grad = dense

@@ -17,7 +17,7 @@ from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp_recompute import as_in_backward, parameter_tables
 from lightning_efficient._shared.generators import Autocast
 from lightning_efficient.activations import verify
-from lightning_efficient.activations.history import History
+from lightning_efficient.activations.history import Containers, History
 from lightning_efficient.activations.samples import Samples
 from lightning_efficient.activations.selective import KeptResults
 from lightning_efficient.activations.snapshot import Snapshot
@@ -204,7 +204,7 @@ class Recomputation:
             )
         collector = _Collector(len(self._saved))
         try:
-            with as_in_backward(self._units):
+            with as_in_backward(self._units, Containers):
                 self._recompute(collector)
             self._compare(collector.saved)
             self._saved, self._versions = collector.saved, collector.versions

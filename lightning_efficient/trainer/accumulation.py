@@ -14,17 +14,22 @@ from lightning_efficient._compat.requirements import require
 from lightning_efficient._shared.arguments import check_flag, check_integer
 from lightning_efficient._shared.context import unwrap
 from lightning_efficient._shared.saved_state import Expected, OrNone, check_entries, check_format
-from lightning_efficient.accumulation.loop import refuse_static_graph
-from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
-from lightning_efficient.accumulation.schedule import check_schedule, count_windows, steps_in_epoch
-from lightning_efficient.accumulation.splitting import Split, count_samples
-from lightning_efficient.accumulation.weights import GIVEN, Weight, check_weight
+from lightning_efficient.accumulation.passes import refuse_static_graph
+from lightning_efficient.accumulation.settings import (
+    Settings,
+    check_schedule,
+    count_windows,
+    steps_in_epoch,
+)
+from lightning_efficient.accumulation.sharded_reduction import ReduceScatter
+from lightning_efficient.accumulation.splitting.cutting import Split, samples_in
+from lightning_efficient.accumulation.weights.weigher import GIVEN, Weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_instance, rank_zero_warn
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
 from lightning_efficient.trainer.signals import defer_signals
-from lightning_efficient.trainer.windows import WindowDriver
+from lightning_efficient.trainer.windows import TrainerWindows
 
 FORMAT_VERSION = 3
 
@@ -48,10 +53,6 @@ class GradientAccumulator(Callback):
         enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
     """
 
-    _micro_batch_size: int | Literal["auto"] | None = None  # older pickles lack these three
-    _split: Split | None = None
-    _reduce_scatter: ReduceScatter = "micro_batch"
-    _samples: int | None = None  # in the largest micro-batch: 0 if unknown, None before the first
     _plain_function = "accumulate(model, micro_batches, loss_fn)"
     _charts: ClassVar[Charts] = {
         "Accumulation": {
@@ -74,23 +75,9 @@ class GradientAccumulator(Callback):
     ) -> None:
         self._enable_summary = check_flag("enable_summary", enable_summary)
         self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
-        self._normalize = check_flag("normalize", normalize)
-        self._weight = check_weight(weight, normalize)
-        if isinstance(micro_batch_size, str):
-            if micro_batch_size != "auto":
-                raise ValueError(
-                    f"`micro_batch_size` must be an integer or 'auto', got {micro_batch_size!r}."
-                )
-            self._micro_batch_size = "auto"
-        elif micro_batch_size is not None:
-            self._micro_batch_size = check_integer("micro_batch_size", micro_batch_size, 1)
-        if split is not None and not callable(split):
-            raise TypeError(f"`split` must be a function of a batch and a size, got {split!r}.")
-        if split is not None and micro_batch_size is None:
-            raise ValueError("`split` is used only with a `micro_batch_size`. Give one.")
-        self._split = split
-        self._reduce_scatter = check_reduce_scatter(reduce_scatter)
-        self._run: WindowDriver | None = None
+        self._settings = Settings(weight, normalize, reduce_scatter, micro_batch_size, split)
+        self._samples: int | None = None  # in the largest micro-batch: 0 if unknown
+        self._run: TrainerWindows | None = None
 
     def estimated_stepping_batches(self, trainer: Trainer) -> float:
         """The Trainer's property of this name, which knows of no schedule, corrected for it."""
@@ -106,8 +93,7 @@ class GradientAccumulator(Callback):
         if stage == "fit":
             self.teardown(trainer, pl_module, stage)
             self._refuse_conflicts(trainer, pl_module)
-            passes = self._micro_batch_size, self._split, self._reduce_scatter
-            self._run = WindowDriver(trainer, self._normalize, self._weight, *passes)
+            self._run = TrainerWindows(trainer, self._settings)
             self._set_length(epoch=0)
             self._samples = None
 
@@ -118,7 +104,7 @@ class GradientAccumulator(Callback):
         longest = max((self._schedule or {0: trainer.accumulate_grad_batches}).values())
         ddp = unwrap(pl_module).ddp
         refuse_static_graph(ddp, longest, f"GradientAccumulator({longest})")
-        if self._micro_batch_size is not None:
+        if self._settings.micro_batch_size is not None:
             refuse_static_graph(ddp, 2, "`micro_batch_size`")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -155,10 +141,8 @@ class GradientAccumulator(Callback):
             largest = max(splitter.last_largest, self._samples or 0)
             self._samples = min(largest, splitter.size or largest)  # "auto" may have come down
         elif self._samples != 0:
-            try:
-                self._samples = max(count_samples(batch, None), self._samples or 0)
-            except Exception:  # a batch may be anything, and this is only for the summary
-                self._samples = 0
+            samples = samples_in(batch)
+            self._samples = 0 if samples is None else max(samples, self._samples or 0)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Share an open window while all ranks are here, so that one alone can save it later."""
@@ -225,13 +209,15 @@ class GradientAccumulator(Callback):
             self._run.set_length(steps_in_epoch(self._schedule, epoch))
 
     def _arithmetic(self) -> dict[str, Any]:
-        weight = "a function" if callable(self._weight) else self._weight
-        return {"normalize": self._normalize, "weight": weight}
+        weight = "a function" if callable(self._settings.weight) else self._settings.weight
+        return {"normalize": self._settings.normalize, "weight": weight}
 
     def _can_continue(self, arithmetic: dict[str, Any]) -> bool:
         """A window of equal weights ends with those under "auto" too: its unit sees to that."""
-        is_equal = self._weight == "auto" and arithmetic == self._arithmetic() | {"weight": None}
-        return is_equal or arithmetic == self._arithmetic()
+        own = self._arithmetic()
+        return arithmetic == own or (
+            own["weight"] == "auto" and arithmetic == own | {"weight": None}
+        )
 
     def _refuse_conflicts(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refuse_duplicate(trainer, self)

@@ -15,8 +15,8 @@ from lightning_efficient._compat import lightning_loops
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._compat.torch_ops import version as version_of
 from lightning_efficient.accumulation.graph import loss_in
-from lightning_efficient.accumulation.merging import weighted_mean
-from lightning_efficient.accumulation.parts import PartStep, Whole
+from lightning_efficient.accumulation.splitting.results import BatchResult, weighted_mean
+from lightning_efficient.accumulation.splitting.splitter import PartStep
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -34,8 +34,8 @@ class _Call(NamedTuple):
 
 
 def logging_once(
-    module: LightningModule, step: Callable[[Any], Any], run: Callable[[PartStep], Whole]
-) -> Whole:
+    module: LightningModule, step: Callable[[Any], Any], run: Callable[[PartStep], BatchResult]
+) -> BatchResult:
     """Hold the parts' calls back, and make each once. ``sync_dist`` then matches on all ranks."""
     logs, patches = _PartLogs(), Patches()
 
@@ -78,7 +78,7 @@ class _PartLogs:
         self._calls[name, self._repeats[name]].append(_Call(self._part, value, version, arguments))
         self._repeats[name] += 1
 
-    def replay(self, log: Callable[..., None], whole: Whole) -> None:
+    def replay(self, log: Callable[..., None], whole: BatchResult) -> None:
         """Log each value as the whole batch would have."""
         for calls in self._calls.values():
             # Any later parts were repeats, which kept this rank in step with the others.
@@ -87,7 +87,7 @@ class _PartLogs:
         self._calls.clear()
 
 
-def _merged(calls: Sequence[_Call], whole: Whole) -> dict[str, Any]:
+def _merged(calls: Sequence[_Call], whole: BatchResult) -> dict[str, Any]:
     arguments, parts = calls[-1].arguments, [whole.parts[call.part] for call in calls]
     weights = [part.divisor for part in parts]
     sizes: list[Any] = [call.arguments.get("batch_size") for call in calls]
@@ -112,7 +112,7 @@ def _merged(calls: Sequence[_Call], whole: Whole) -> dict[str, Any]:
     return arguments | {"value": value}
 
 
-def _is_loss(calls: Sequence[_Call], whole: Whole) -> bool:
+def _is_loss(calls: Sequence[_Call], whole: BatchResult) -> bool:
     """Whether each part that returned a loss logged that very tensor, and did not add to it."""
     logged = {
         call.part: tensor

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_efficient._shared.context import context_of
-from lightning_efficient.accumulation.parts import Splitter
+from lightning_efficient.accumulation.splitting.splitter import Splitter
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer.namespaces import rank_zero_warn
 from lightning_efficient.trainer.run import step_context

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.activation_referee import peak_bytes
 from lightning_efficient import GradientAccumulator
-from lightning_efficient.accumulation.splitting import split_batch
+from lightning_efficient.accumulation.splitting.cutting import split_batch
 from tests.accumulation.regression import (
     Regression,
     assert_same_weights,

@@ -1,7 +1,7 @@
 """One window in a plain loop, under Fabric or in manual optimization."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
@@ -13,15 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient._compat import fsdp, torch_wrappers
 from lightning_efficient._compat.patches import Patches
-from lightning_efficient._shared.arguments import check_flag
 from lightning_efficient._shared.context import StepContext, context_of, unwrap
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
 from lightning_efficient._shared.sharding import named_parameters
-from lightning_efficient.accumulation.graph import leaves_of, loss_in
-from lightning_efficient.accumulation.lockstep import Lockstep
-from lightning_efficient.accumulation.reduction import ReduceScatter, check_reduce_scatter
-from lightning_efficient.accumulation.splitting import copied
-from lightning_efficient.accumulation.weights import Count, Weigher, Weight, check_weight
+from lightning_efficient.accumulation.driver import WindowDriver
+from lightning_efficient.accumulation.graph import checked_loss, leaves_of
+from lightning_efficient.accumulation.passes import DDPPasses, passes_of, refuse_static_graph
+from lightning_efficient.accumulation.settings import Settings
+from lightning_efficient.accumulation.sharded_reduction import ReduceScatter
+from lightning_efficient.accumulation.splitting.cutting import copied
+from lightning_efficient.accumulation.weights.weigher import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
 
 Batch = TypeVar("Batch")
@@ -63,50 +64,57 @@ def accumulate(
     module, ddp = unwrap(model)
     context_of(model).require("Gradient accumulation")
     batches = _check_window(micro_batches, loss_fn, backward)
-    settings = check_flag("normalize", normalize), check_reduce_scatter(reduce_scatter)
-    weigher = _weigher_for(module, loss_fn, check_weight(weight, normalize))
+    settings = Settings(weight, normalize, reduce_scatter)
+    weigher = _weigher_for(module, loss_fn, settings.weight)
     refuse_static_graph(ddp, len(batches), "accumulate")
     may_be_scaled = backward is not None
     backward = backward or _default_backward(module)
     (context := context_of(model)).refuse_join("`accumulate`")
-    is_sharded = context.look_for_sharding("accumulate") is not None
+    if context.look_for_sharding("accumulate") is not None and fsdp.held_gradients(module):
+        raise ValueError(
+            "FSDP2 still holds the gradients of a backward pass whose reduction was put off, and "
+            "`accumulate` would weigh them too. Make that batch one of `micro_batches`."
+        )
     gradients = _Gradients(module, context)
-    window = Window(model, gradients.parameters, *settings, may_be_scaled=may_be_scaled)
-    device = accelerator_of(gradients.parameters())
-    if is_sharded:
-        with closing(gradients):
-            _run_sharded(module, batches, loss_fn, backward, weigher, gradients, window)
-        return window.mean_loss(device)
-    reduction = _Reduction(module, ddp, reduces=context.group is not None)
-    ddp = None if context.group is None else ddp  # while steps are local, DDP is not ours to steer
+    window = Window(model, gradients.parameters, settings, may_be_scaled=may_be_scaled)
+    passes = passes_of(model, window, device := accelerator_of(gradients.parameters()))
+    driver = WindowDriver(context, passes, weigher, None)
+    reducer = passes.reducer if isinstance(passes, DDPPasses) else None
+    own, length = len(batches), passes.agree_on_number(len(batches))
+    batches += [copied(batches[-1]) for _ in range(length - own)]
 
-    with closing(reduction), closing(gradients):
-        for position, batch in enumerate(batches, start=1):
-            is_last = position == len(batches)
-            with nullcontext() if is_last or ddp is None else ddp.no_sync():
-                output, count = weigher.run(partial(loss_fn, batch), batch)
-                if (loss := _check_loss(output, ddp)) is not None:
-                    gradients.include(loss, rescaled=len(batches) > 1)
-                    items = window.unit.convert(count)
+    def step(_: int, batch: Batch) -> Any:
+        if (output := loss_fn(batch)) is not None:
+            gradients.include(checked_loss(output), rescaled=length > 1)
+        elif reducer is not None:
+            raise ValueError(
+                "`loss_fn` returned None, but DDP waits for every rank's backward pass. Return the "
+                "loss, and give the batch a weight of 0."
+            )
+        return output
+
+    with ExitStack() as stack:
+        stack.enter_context(closing(gradients))
+        check = stack.enter_context(closing(_ReductionCheck(model, reducer)))
+        stack.push(lambda failure, *_: window.reduction.discard() if failure else None)
+        for index, batch in enumerate(batches):
+            is_last, is_filler = index == length - 1, index >= own
+            with nullcontext() if is_last else passes.without_reduction():
+                result = driver.forward(step, batch, length, is_last=is_last, is_filler=is_filler)
+                loss = result.last_pass.loss
+                if result.output is None and loss is not None:
+                    gradients.include(loss, rescaled=length > 1)
+                if gradients.reach_outside and context.world_size > 1 and not is_last:
                     # Another DDP wrapper may reduce on every pass, so all ranks need one divisor.
-                    is_fixed = gradients.reach_outside and context.world_size > 1
-                    if is_fixed and not is_last:
-                        window.set_divisor(len(batches))
-                    window.add(loss, items, None if is_last or is_fixed else len(batches))
-                context.dropped_batch |= loss is None
-                if is_last:
-                    window.count_ranks(device)
-                    window.close()
-                    gradients.close()
+                    window.fix_guess(length)
                 if loss is not None:
-                    with (
-                        _expecting_backward(loss),
-                        window.weighing(loss, items),
-                        reduction.checking(),
-                        torch.autocast(device.type, enabled=False),
-                    ):
-                        backward(loss)
-                del output, loss  # the next forward pass needs the memory
+                    with _expecting_backward(loss), driver.backward(loss), check.around_backward():
+                        if is_last:
+                            gradients.close()
+                        with torch.autocast(device.type, enabled=False):
+                            backward(loss)
+                del result, loss  # the next forward pass needs the memory
+        driver.close()
     return window.mean_loss(device)
 
 
@@ -117,66 +125,6 @@ def _weigher_for(module: nn.Module, loss_fn: Callable[..., Any], weight: Weight)
     function = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
     key = weight, getattr(function, "__code__", type(function))
     return _WEIGHERS.setdefault(module, {}).setdefault(key, Weigher(weight))
-
-
-def refuse_static_graph(ddp: DistributedDataParallel | None, length: int, piece: str) -> None:
-    """Refuse a window of several micro-batches where DDP cannot hold a reduction back."""
-    if length > 1 and ddp is not None and ddp.static_graph:
-        raise ValueError(
-            f"{piece} cannot run with `static_graph=True`: DDP learns the graph from a first "
-            "backward pass that it must reduce, and crashes when accumulation holds that back. "
-            "Remove `static_graph=True`."
-        )
-
-
-def _run_sharded(
-    module: nn.Module,
-    batches: list[Batch],
-    loss_fn: Callable[[Batch], Any],
-    backward: Callable[[Tensor], object],
-    weigher: Weigher,
-    gradients: "_Gradients",
-    window: Window,
-) -> None:
-    """A rank with fewer micro-batches than another repeats its last, without weight."""
-    context, device = context_of(module), accelerator_of(gradients.parameters())
-    lockstep = Lockstep(module, window, device)
-    if fsdp.held_gradients(module):
-        raise ValueError(
-            "FSDP2 still holds the gradients of a backward pass whose reduction was put off, and "
-            "`accumulate` would weigh them too. Make that batch one of `micro_batches`."
-        )
-    length = lockstep.most(len(batches))
-    pads = [copied(batches[-1]) for _ in range(length - len(batches))]
-
-    def step(index: int) -> tuple[Any, Count]:
-        if index >= len(batches):
-            return loss_fn(pads.pop()), Count(0.0)
-        return weigher.run(partial(loss_fn, batches[index]), batches[index])
-
-    try:
-        for index in range(length):
-            output, agreed = lockstep.forward(partial(step, index), length)
-            gradients.include(agreed.loss, rescaled=length > 1)
-            if index < len(batches) and output is not None:
-                window.add(agreed.loss, agreed.weight, None)
-            context.dropped_batch |= output is None
-            is_needed = agreed.has_loss
-            if is_last := index == length - 1:
-                is_needed = window.count_ranks(device)
-                window.close()
-                gradients.close()
-            if is_needed:
-                with (
-                    _expecting_backward(agreed.loss),
-                    lockstep.backward(agreed, agreed.loss, is_last=is_last),
-                    torch.autocast(device.type, enabled=False),
-                ):
-                    backward(agreed.loss)
-            del output, agreed  # the next forward pass needs the memory
-    except BaseException:
-        window.reduction.discard()
-        raise
 
 
 class _Gradients:
@@ -231,13 +179,12 @@ class _Gradients:
         self._earlier.clear()
 
 
-class _Reduction:
+class _ReductionCheck:
     """Raises if the gradients are reduced otherwise than ``accumulate`` was told."""
 
-    def __init__(
-        self, module: nn.Module, ddp: DistributedDataParallel | None, *, reduces: bool
-    ) -> None:
-        self._ddp, self._ran_ddp, self._hook = ddp if reduces else None, False, None
+    def __init__(self, model: nn.Module, reducer: DistributedDataParallel | None) -> None:
+        module, ddp = unwrap(model)
+        self._ddp, self._ran_ddp, self._hook = reducer, False, None
         # A `training_step` runs inside DDP's forward pass, and `manual_backward` asks it to reduce.
         self._in_training_step = ddp is not None and torch_wrappers.running_ddp() is ddp
         if ddp is not None:
@@ -253,7 +200,7 @@ class _Reduction:
             self._hook.remove()
 
     @contextmanager
-    def checking(self) -> Iterator[None]:
+    def around_backward(self) -> Iterator[None]:
         """Surrounds each backward pass."""
         ddp, ran_ddp, self._ran_ddp = self._ddp, self._ran_ddp, False
         if ddp is not None and not (ran_ddp or self._in_training_step):
@@ -316,18 +263,6 @@ def _check_window(micro_batches: Iterable[Batch], loss_fn: object, backward: obj
     if not (batches := list(micro_batches)):
         raise ValueError("`micro_batches` is empty. A window needs one micro-batch or more.")
     return batches
-
-
-def _check_loss(output: Any, ddp: DistributedDataParallel | None) -> Tensor | None:
-    if output is None and ddp is not None:
-        raise ValueError(
-            "`loss_fn` returned None, but DDP waits for every rank's backward pass. Return the "
-            "loss, and give the batch a weight of 0."
-        )
-    loss = loss_in(output)
-    if output is not None and (loss is None or loss.numel() != 1):
-        raise TypeError(f"`loss_fn` must return a tensor of one element, got {output!r}.")
-    return loss
 
 
 def _default_backward(module: nn.Module) -> Callable[[Tensor], object]:

@@ -1,7 +1,6 @@
-"""Adding up the gradients of a batch's parts, where nothing else sees them."""
+"""Adding up the gradients of a batch's parts where nothing else sees them, not even DDP."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,54 +8,72 @@ from torch import Tensor, nn
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
-from lightning_efficient.accumulation.graph import leaves_of
-from lightning_efficient.accumulation.handover import (
+from lightning_efficient.accumulation.graph import leaves_of, loss_in
+from lightning_efficient.accumulation.passes import CountedStep, Pass, Passes
+from lightning_efficient.accumulation.splitting.shares import Totals
+from lightning_efficient.accumulation.stand_ins import (
     loss_with_gradients,
     sparse_parameters,
     zero_gradient,
 )
+from lightning_efficient.accumulation.weights.scalars import Scalar
 
 
-class GradientSum:
+class SummedParts:
     """The sum of divisor x gradient over a batch's parts, times the loss scale, over a guess.
 
     The guess keeps each backward pass at the size of the window's true mean, which fp16 needs.
+
+    Args:
+        abandoned: After an error, this gains the parameters that had got a gradient.
     """
 
     def __init__(
-        self, module: nn.Module, parameters: Sequence[Tensor], expected_parts: int
+        self,
+        module: nn.Module,
+        parameters: Sequence[Tensor],
+        passes: Passes,
+        abandoned: set[Tensor],
     ) -> None:
-        self._module, self._parameters, self._expected_parts = module, parameters, expected_parts
+        self._module, self._parameters = module, parameters
+        self._passes, self._abandoned = passes, abandoned
         self._scale, self._has_graph = context_of(module).loss_scale(), False
         self._guess = 0.0
         self._gradients: dict[Tensor, Tensor] = {}
         self._zeros: set[Tensor] = set()  # these get a gradient, if only one of zero
 
-    @contextmanager
-    def apart(self, abandoned: set[Tensor]) -> Iterator[None]:
-        """Lend ``.grad`` to the parts. After an error, list those that had got a gradient."""
+    def run(self, steps: Sequence[CountedStep], length: int) -> None:
+        """Lend ``.grad`` to the parts, and run both passes of each."""
         earlier = [parameter.grad for parameter in self._parameters]
         for parameter in self._parameters:
             parameter.grad = None
         try:
-            yield
-            self._gradients = {
-                each: each.grad for each in self._parameters if each.grad is not None
-            }
+            for step in steps:
+                self._add(step, len(steps) * length)
+            self._gradients = {x: x.grad for x in self._parameters if x.grad is not None}
         except BaseException:
-            abandoned.update(each for each in self._parameters if each.grad is not None)
+            self._abandoned.update(each for each in self._parameters if each.grad is not None)
             raise
         finally:
             for parameter, gradient in zip(self._parameters, earlier, strict=True):
                 parameter.grad = gradient
 
-    def add(self, loss: Tensor, divisor: float) -> None:
-        """Run a part's backward pass."""
+    def hand_over(self, value: Tensor | None, totals: Totals, length: int) -> tuple[Pass, Scalar]:
+        """A pass from a loss of this value, which moves the sum to ``.grad``, and its weight."""
+        loss = None if value is None else self._as_loss(value, totals.divisor)
+        _, coming = self._passes.forward(lambda: (loss, totals.weight), length)
+        return coming, coming.weight
+
+    def _add(self, step: CountedStep, expected_parts: int) -> None:
+        output, count = step()
+        if (loss := loss_in(output)) is None:
+            return
         self._has_graph |= loss.requires_grad
+        divisor = 1.0 if isinstance(count.value, Tensor) else count.value  # of a lone part
         if not (divisor and loss.requires_grad):  # with a divisor of 0, the loss may be NaN
             self._zeros.update(leaves_of(loss))
             return
-        if (guess := divisor * self._expected_parts) > 2 * self._guess:
+        if (guess := divisor * expected_parts) > 2 * self._guess:
             torch_ops.multiply_all(gradient_values(self._parameters), self._guess / guess)
             self._guess = guess
         torch.clear_autocast_cache()  # autocast is still open, and would keep its cast weights
@@ -66,8 +83,7 @@ class GradientSum:
         ):
             torch.autograd.backward(loss * (self._scale * divisor / self._guess))
 
-    def as_loss(self, value: Tensor, divisor: float) -> Tensor:
-        """A loss of this value, whose gradient is the sum over ``divisor``."""
+    def _as_loss(self, value: Tensor, divisor: float) -> Tensor:
         if zeros := self._zeros.intersection(self._parameters).difference(self._gradients):
             sparse = sparse_parameters(self._module)
             self._gradients |= {each: zero_gradient(each, sparse=each in sparse) for each in zeros}

@@ -1,4 +1,4 @@
-"""Losses without a model behind them, whose backward pass hands over gradients that are known.
+"""Stand-in losses, whose backward pass hands over gradients that are already known.
 
 DDP, a scaler and every hook treat such a loss like any other, and so need to know of no parts.
 """

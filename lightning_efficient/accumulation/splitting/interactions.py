@@ -1,8 +1,8 @@
 """Noticing that a batch's samples interact, so that its parts cannot add up to the whole."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from lightning_efficient.accumulation.graph import scalar_nodes
 
 # With fewer, ordinary labels would too often count from 0 by chance.
 _LEAST_CONTRASTED = 4
+
+Result = TypeVar("Result")
 
 
 class Interactions:
@@ -57,13 +59,12 @@ class Interactions:
                 )
         self._settled.add("loss")
 
-    @contextmanager
-    def watching_ranks(self) -> Iterator[None]:
-        """Surrounds a part's forward pass."""
+    def watching_ranks(self, step: Callable[[], Result]) -> Result:
+        """Run a part's forward pass."""
         before = torch_wrappers.collectives_so_far(self._context.group)
-        yield
+        result = step()
         if before == torch_wrappers.collectives_so_far(self._context.group):
-            return
+            return result
         message = (
             "`training_step` communicates with other ranks, as `all_gather` and SyncBatchNorm do. "
             "That mixes samples, and hangs as soon as ranks run different numbers of parts. Move "
@@ -73,6 +74,7 @@ class Interactions:
         if self._parts_may_differ:
             raise ValueError(message)
         self._warn("ranks", message)
+        return result
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._settled:

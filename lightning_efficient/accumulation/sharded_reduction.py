@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from lightning_efficient._compat import fsdp, torch_ops
 from lightning_efficient._compat.patches import Patches
-from lightning_efficient._shared.arguments import check_choice
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
 from lightning_efficient._shared.sharding import named_parameters
@@ -19,11 +18,6 @@ from lightning_efficient._shared.sharding import named_parameters
 ReduceScatter: TypeAlias = Literal["micro_batch", "window"]
 
 _BUCKET_BYTES = 25 * 2**20
-
-
-def check_reduce_scatter(setting: ReduceScatter) -> ReduceScatter:
-    """Return the setting, or refuse it."""
-    return check_choice("reduce_scatter", setting, ("micro_batch", "window"))
 
 
 class ShardedReduction:

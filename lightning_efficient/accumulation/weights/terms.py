@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from lightning_efficient._compat import torch_ops
-from lightning_efficient.accumulation.scalars import Scalar, as_count, where
+from lightning_efficient.accumulation.weights.scalars import Scalar, as_count, where
 
 IGNORED_LABEL = -100
 

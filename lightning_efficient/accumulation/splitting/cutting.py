@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
 
@@ -34,6 +35,16 @@ def count_samples(batch: Any, split: Split | None) -> int:
             "function that returns its parts: `split=lambda batch, size: [...]`."
         )
     return next(iter(lengths))
+
+
+def samples_in(batch: Any) -> int | None:
+    """The same for a batch that need not be cut, where only its tensors need agree. Or None."""
+    with suppress(Exception):  # a batch may be anything
+        columns = [column for _, column in _columns(batch, "batch", frozenset())]
+        tensors = [column for column in columns if isinstance(column, Tensor)]
+        (length,) = set(map(len, tensors or columns))
+        return length
+    return None
 
 
 def split_batch(batch: Any, size: int | None, split: Split | None) -> list[Part]:

@@ -3,19 +3,24 @@
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from lightning_efficient.accumulation.graph import loss_in
-from lightning_efficient.accumulation.scalars import Scalar, as_count, is_zero, nonzero_or, where
-from lightning_efficient.accumulation.splitting import count_samples
-from lightning_efficient.accumulation.terms import Term, terms_in_graph
-from lightning_efficient.accumulation.watcher import CallWatcher
+from lightning_efficient.accumulation.splitting.cutting import samples_in
+from lightning_efficient.accumulation.weights.scalars import (
+    Scalar,
+    as_count,
+    is_zero,
+    nonzero_or,
+    where,
+)
+from lightning_efficient.accumulation.weights.terms import Term, terms_in_graph
+from lightning_efficient.accumulation.weights.watcher import CallWatcher
 
 Weight: TypeAlias = Literal["auto", "samples", "tokens"] | Callable[[Any], float | Tensor] | None
 
@@ -51,17 +56,6 @@ class CommonUnit:
             weight = where(weight != 0, nonzero_or(mean, weight), 0.0)
         self._total, self._number = self._total + weight, self._number + 1
         return weight
-
-
-def check_weight(weight: Weight, normalize: bool) -> Weight:
-    """Return the setting as it applies, or refuse it. Without ``normalize``, "auto" just adds."""
-    if weight is None or callable(weight) or weight in ("auto", "samples", "tokens"):
-        return None if weight == "auto" and not normalize else weight
-    error = ValueError if isinstance(weight, str) else TypeError
-    raise error(
-        "`weight` must be 'auto', None, 'samples', 'tokens' or a function of the batch, got "
-        f"{weight!r}."
-    )
 
 
 class Weigher:
@@ -220,24 +214,3 @@ def as_weight(value: object) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"`weight` must return a finite number of at least 0, got {value!r}.")
     return float(value)
-
-
-def samples_in(batch: Any) -> int | None:
-    """The length that a batch's tensors share or, failing that, all its arrays and lists."""
-    with suppress(Exception):  # a batch may be anything
-        lengths = set(_tensor_lengths(batch))
-        return lengths.pop() if len(lengths) == 1 else count_samples(batch, None)
-    return None
-
-
-def _tensor_lengths(item: Any) -> Iterator[int]:
-    """Unlike ``count_samples``, this stays out of other objects, whose tensors may be anything."""
-    if isinstance(item, Tensor):
-        yield from [item.size(0)] if item.ndim else []
-    elif isinstance(item, list | tuple):
-        for member in item:
-            yield from _tensor_lengths(member)
-    elif isinstance(item, Mapping):
-        yield from _tensor_lengths(list(item.values()))
-    elif is_dataclass(item):
-        yield from _tensor_lengths([getattr(item, field.name) for field in fields(item)])

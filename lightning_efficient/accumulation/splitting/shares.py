@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_efficient.accumulation.splitting import Part
-from lightning_efficient.accumulation.terms import IGNORED_LABEL, LabelCounting
-from lightning_efficient.accumulation.weights import (
+from lightning_efficient.accumulation.splitting.cutting import Part
+from lightning_efficient.accumulation.weights.terms import IGNORED_LABEL, LabelCounting
+from lightning_efficient.accumulation.weights.weigher import (
     SAMPLES,
     SUMS,
     CommonUnit,
@@ -49,6 +49,11 @@ class Shares:
     def are_sums(self) -> bool:
         """Whether the parts' losses are not divided at all."""
         return self._unit.unit == SUMS
+
+    @property
+    def are_given(self) -> bool:
+        """Whether the user's function tells the divisors."""
+        return callable(self._weight)
 
     def begin(self, batch: Any, parts: Sequence[Part]) -> None:
         """Start a batch, before a step can change it."""

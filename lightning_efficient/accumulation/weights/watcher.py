@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_efficient.accumulation.scalars import as_count
-from lightning_efficient.accumulation.terms import IGNORED_LABEL, LabelCounting, Term
+from lightning_efficient.accumulation.weights.scalars import as_count
+from lightning_efficient.accumulation.weights.terms import IGNORED_LABEL, LabelCounting, Term
 
 _DIVISIONS = torch.div, torch.true_divide, Tensor.div, Tensor.true_divide, Tensor.__truediv__
 _DIVISIONS_IN_PLACE = Tensor.div_, Tensor.__itruediv__

@@ -1,0 +1,1 @@
+"""Running one batch in parts, for the loss and the gradient of the whole."""

@@ -1,0 +1,102 @@
+"""Joining what the parts of a batch returned into what the whole would have."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from lightning_efficient.accumulation.graph import loss_in
+from lightning_efficient.accumulation.passes import Pass
+from lightning_efficient.accumulation.splitting.shares import Shares, Totals
+from lightning_efficient.accumulation.weights.scalars import Scalar
+from lightning_efficient.accumulation.weights.weigher import Count
+
+
+class PartResult(NamedTuple):
+    """A part's output without its graph, what its loss was divided by, and its samples."""
+
+    output: Any
+    divisor: float
+    samples: int
+
+
+class BatchResult(NamedTuple):
+    """What the step would have returned for the whole batch, and the batch's weight."""
+
+    output: Any
+    weight: Scalar
+    last_pass: Pass
+    parts: list[PartResult]
+
+
+def detached(output: Any) -> Any:
+    """A step's output, without the graph that would keep its part's memory."""
+    output = dict(output) if isinstance(output, Mapping) else output
+    return apply_to_collection(output, Tensor, Tensor.detach, allow_frozen=True)
+
+
+def with_loss(output: Any, loss: Tensor | None) -> Any:
+    """A step's output with another loss."""
+    return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+
+def joined(
+    parts: list[PartResult], shares: Shares
+) -> tuple[Any, Tensor | None, Totals, list[PartResult]]:
+    """The whole batch's output, its loss's value, its totals, and the parts to weigh logs by."""
+    if not (kept := [each for each in parts if each.output is not None]):
+        return None, None, Totals(0.0, Count(0.0)), parts
+    outputs, divisors, samples = zip(*kept, strict=True)
+    totals = shares.totals(divisors, sum(samples), sum(each.samples for each in parts))
+    value = weighted_mean(list(map(loss_in, outputs)), divisors)
+    value = value * (sum(divisors) / totals.divisor) if totals.divisor else value
+    if shares.are_sums:  # but what is returned or logged beside the loss is a mean over samples
+        parts, divisors = [each._replace(divisor=each.samples) for each in parts], samples
+    return merged(outputs, divisors), value, totals, parts
+
+
+def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """Of numbers or tensors. One without weight may be NaN, so it is left out, unless all are."""
+    total = sum(weights)
+    if len(values) == 1 or not total:
+        return values[-1]
+    pairs = zip(values, weights, strict=True)
+    return sum(_widened(value) * (weight / total) for value, weight in pairs if weight)
+
+
+def merged(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """Concatenate rows, average floats and add up integer tensors. Of all else, take the last."""
+    last = values[-1]
+    if len(values) == 1 or any(type(value) is not type(last) for value in values):
+        return last
+    if isinstance(last, Mapping):
+        keys = dict.fromkeys(key for value in values for key in value)
+        return {
+            key: merged(
+                [value[key] for value in values if key in value],
+                [weight for value, weight in zip(values, weights, strict=True) if key in value],
+            )
+            for key in keys
+        }
+    if type(last) is list:
+        return [item for value in values for item in value]
+    if type(last) is tuple and len(set(map(len, values))) == 1:
+        return tuple(merged(column, weights) for column in zip(*values, strict=True))
+    if isinstance(last, Tensor):
+        return _merged_tensors(values, weights)
+    return weighted_mean(values, weights) if isinstance(last, float) else last
+
+
+def _merged_tensors(values: Sequence[Tensor], weights: Sequence[float]) -> Any:
+    if len({(value.ndim, value.shape[1:]) for value in values}) > 1:
+        return list(values)
+    if values[0].ndim:
+        return torch.cat(list(values))
+    return weighted_mean(values, weights) if values[0].is_floating_point() else sum(values)
+
+
+def _widened(value: Any) -> Any:
+    is_tensor = isinstance(value, Tensor)
+    return value.to(torch.promote_types(value.dtype, torch.float32)) if is_tensor else value
