@@ -458,7 +458,9 @@ def accumulate_compiled(shape):
     window = [batch_of(index, rank, 3) for index in range(2) for rank in range(2)]
     assert_close(gradients_of(network), big_gradient(window))
     assert 0 < counts[0] == counts[-1]
-    accumulate(compiled, batches, lambda batch: [compiled(batch), None][dist.get_rank()])
+    accumulate(
+        compiled, batches, lambda batch: [compiled(batch), None][dist.get_rank()], weight=None
+    )
     assert len(graphs) == counts[0]
     torch.compiler.reset()
 

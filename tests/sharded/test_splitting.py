@@ -89,20 +89,20 @@ class TooLarge(Sharded):
 
 
 def split_other_losses(shape):
-    weights = fit(Shifted(shape), own(2), GradientAccumulator(micro_batch_size=2))
-    assert_close(
-        weights, trained([[*map(shifted, each)] for each in windows_of(2, 1)], weight=None)
-    )
+    windows = [[*map(shifted, each)] for each in windows_of(2, 1)]
+    for weight, true_weight in (None, None), ("auto", tokens):
+        accumulator = GradientAccumulator(weight=weight, micro_batch_size=2)
+        assert_close(fit(Shifted(shape), own(2), accumulator), trained(windows, weight=true_weight))
 
     def fails(error, message, model, *callbacks, size=2):
         trainer = sharded_trainer(
-            callbacks=[GradientAccumulator(micro_batch_size=size), *callbacks]
+            callbacks=[GradientAccumulator(weight=None, micro_batch_size=size), *callbacks]
         )
         with pytest.raises(error, match=message):
             trainer.fit(model, loader([batch_of(0, dist.get_rank(), 1 + 5 * dist.get_rank())]))
         assert trainer.global_step == 0
 
-    fails(ValueError, "each part's share.*weight=lambda", Masking(shape))
+    fails(ValueError, "each part's share.*weight='auto'", Masking(shape))
     fails(RuntimeError, "only the last part", Sharded(shape), Doubling())
     with pytest.warns(UserWarning, match="memory_budget"):
         fails(torch.OutOfMemoryError, "cannot start a batch over", TooLarge(shape), size="auto")

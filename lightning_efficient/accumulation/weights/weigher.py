@@ -75,16 +75,15 @@ class Weigher:
     def run(
         self, step: Callable[[], Any], batch: Any, samples: int | None = None
     ) -> tuple[Any, Count]:
-        """The step's output and its count. The batch is read before the step can change it.
+        """The step's output and its count. A weight function sees the batch before the step does.
 
         ``samples`` is their number, if it is known.
         """
         if self._weight is None or callable(self._weight):
             count = Count(1.0 if self._weight is None else as_weight(self._weight(batch)))
             return step(), count
-        samples = samples_in(batch) if samples is None else samples
         if self._weight == "samples":
-            return self._run_by_samples(step, samples)
+            return self._run_by_samples(step, samples_in(batch) if samples is None else samples)
         watcher = CallWatcher() if self._watches else None
         with watcher or nullcontext():
             output = step()
@@ -92,6 +91,8 @@ class Weigher:
             return output, Count(0.0)
         self.terms = self._find_terms(loss, watcher)
         peers = _peers(self.terms)
+        if samples is None and not (len(peers) == 1 and peers[0].reduction == "mean"):
+            samples = samples_in(batch)  # which takes a while for long lists
         self._has_heads |= 1 < len(peers) != samples
         if 1 < len(peers) == samples and samples in peers[0].divisors and not self._has_heads:
             count = Count(float(len(peers)), SAMPLES)  # a loop over the samples
@@ -197,7 +198,7 @@ def _count(terms: list[Term], peers: list[Term], loss: Tensor, samples: int | No
         ratio = other.coefficient / main.coefficient
         value = nonzero_or(value, _known(other.divided_by()) * ratio)
     # A whole number may be the batch's size, which would make a mean a sum again.
-    whole_factors = [each for each in main.factors if each > 1 and each == int(each)]
+    whole_factors = [each for each in main.factors if each > 1 and each % 1 == 0]
     return Count(value, zlib.crc32(f"mean {main.kernel} {whole_factors}".encode()))
 
 

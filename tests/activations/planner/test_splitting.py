@@ -154,7 +154,7 @@ def train_on_uneven_ranks():
     rank = torch.distributed.get_rank()
     torch.manual_seed(0)
     task, batches = Task(Stack(depth=4)), [torch.randn(16, 8 + 120 * rank, WIDTH)] * 2
-    fit(plain := copy.deepcopy(task), batches)
+    fit(plain := copy.deepcopy(task), batches, le.GradientAccumulator())
     plan = plan_for(task, batches, "600kB")
     torch.testing.assert_close(task.state_dict(), plain.state_dict())
     return plan.micro_batch_size
