@@ -106,6 +106,16 @@ def test_imports_go_one_way():
                 assert member == own or LAYERS.get(member, 0) > LAYERS[own], (path, name)
 
 
+def test_only_peers_calls_collectives_and_creates_groups():
+    harmless = {"ProcessGroup", "is_available", "is_initialized", "get_world_size"}
+    for path in set(SOURCES) - {ROOT / "lightning_efficient/_shared/peers.py"}:
+        tree = ast.parse(path.read_text())
+        attributes = (ast.unparse(node) for node in ast.walk(tree) if type(node) is ast.Attribute)
+        for name in (*imports_of(tree), *attributes):
+            if found := re.match(r"(?:dist|torch\.distributed)\.(\w+)", name):
+                assert found[1] in {*harmless, "tensor"}, (path, name)
+
+
 def test_no_class_of_lightning_is_tested_for_in_one_namespace_only():
     for path in SOURCES:
         tree = ast.parse(path.read_text())

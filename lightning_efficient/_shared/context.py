@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._compat.requirements import Feature, require
+from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient._shared.sharding import Sharding, find_sharding
 
 
@@ -112,7 +113,7 @@ class StepContext:
         if self.local_steps is not None and not self._is_together:
             return None if self.sharding is None else self.sharding.shard_group
         if self.sharding is not None:
-            return dist.group.WORLD
+            return world_group()
         ddp = unwrap(self._model).ddp
         return self._group_without_ddp if ddp is None else ddp.process_group
 
@@ -120,6 +121,10 @@ class StepContext:
     def group(self, group: dist.ProcessGroup | None) -> None:
         """Name the ranks where no DDP wrapper shows them, as under a custom strategy."""
         self._group_without_ddp = group
+
+    def peers(self, device: torch.device) -> Peers:
+        """The ranks of the group, for collectives on ``device``."""
+        return Peers(self.group, device)
 
     def require(self, feature: Feature) -> None:
         """Each core calls this first. It refuses a torch that lacks one of the feature's names."""
@@ -208,21 +213,6 @@ class StepContext:
         """The factor on the gradients that FSDP2 has yet to reduce."""
         scale = getattr(self.scaler, "held_scale", None)
         return self.loss_scale() if scale is None else float(scale)
-
-    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
-        """Sum in place over the group."""
-        if self.world_size > 1:
-            dist.all_reduce(tensor, group=self.group)
-        return tensor
-
-    def gather(self, numbers: Sequence[float], device: torch.device) -> list[list[float]]:
-        """For each of this rank's numbers, its values on all ranks."""
-        if (group := self.group) is None:
-            return [[number] for number in numbers]
-        table = torch.zeros(group.size(), len(numbers), dtype=torch.float64, device=device)
-        table[group.rank()] = table.new_tensor(numbers)
-        columns: list[list[float]] = self.sum_over_ranks(table).T.tolist()
-        return columns
 
 
 class Unwrapped(NamedTuple):

@@ -50,22 +50,23 @@ def average_over_ranks(
     parameters: list[nn.Parameter], context: StepContext, device: torch.device
 ) -> None:
     """With dense collectives alone, because NCCL has no others."""
+    peers = context.peers(device)
     own = [[p.grad is not None, p.grad is not None and p.grad.is_sparse] for p in parameters]
-    layouts = context.sum_over_ranks(torch.tensor(own, dtype=torch.int32, device=device)).tolist()
+    layouts = peers.sum(torch.tensor(own, dtype=torch.int32, device=device)).tolist()
     scale = context.gradient_scale()  # which differs on a rank that has run no backward pass
     for parameter, (holders, sparse_holders) in zip(parameters, layouts, strict=True):
         if not holders:
             continue
         gradient = parameter.grad
         dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-        share = (dense / (context.world_size * scale)).to(device).contiguous()
-        dense.copy_(context.sum_over_ranks(share)).mul_(scale)
+        share = (dense / (peers.size * scale)).to(device).contiguous()
+        dense.copy_(peers.sum(share)).mul_(scale)
         if sparse_holders == holders:
             # The rows that any rank holds, since a sparse optimizer also steps a row of zeros.
             used = torch.zeros(len(parameter), dtype=torch.int32, device=device)
             if gradient is not None:
                 used[gradient.coalesce().indices()[0].to(device)] = 1
-            rows = context.sum_over_ranks(used).nonzero().T.to(dense.device)
+            rows = peers.sum(used).nonzero().T.to(dense.device)
             dense = torch.sparse_coo_tensor(
                 rows, dense[rows[0]], dense.shape, check_invariants=True
             )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_efficient._compat import fsdp
 from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.peers import Peers, world_group
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -43,8 +44,7 @@ class Sharding(NamedTuple):
         rows = shard.detach().to(self.mesh.device_type).movedim(dim, 0)
         padded = rows.new_zeros(size, *rows.shape[1:])
         padded[: len(rows)] = rows
-        gathered = [torch.empty_like(padded) for _ in range(self.shard_group.size())]
-        dist.all_gather(gathered, padded, self.shard_group)
+        gathered = Peers(self.shard_group).gather_tensors(padded)
         return torch.cat([each.cpu() for each in gathered])[:length].movedim(0, dim).clone()
 
     def shard_of(self, whole: Tensor, parameter: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Sharding(NamedTuple):
 
 def find_sharding(module: nn.Module, piece: str) -> Sharding | None:
     """The sharding of a model, or None if it has none. Refuses every kind but plain FSDP2's."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if (world := world_group()) is None:
         return None
     parameters = named_parameters(module)
     if any(map(fsdp.is_flattened, parameters.values())):
@@ -81,9 +81,9 @@ def find_sharding(module: nn.Module, piece: str) -> Sharding | None:
                 f"{piece} needs all parameters on one mesh, but {name!r} is on another than "
                 f"{next(iter(sharded))!r}. Give every call of `fully_shard` the same `mesh`."
             )
-    if mesh.size() != dist.get_world_size():
+    if mesh.size() != world.size():
         raise ValueError(
-            f"{piece} needs a mesh of all {dist.get_world_size()} ranks, but the model is sharded "
+            f"{piece} needs a mesh of all {world.size()} ranks, but the model is sharded "
             f"over {mesh.size()}, as under tensor or pipeline parallelism. Give `fully_shard` a "
             "mesh of all ranks: (shards,) or (replicas, shards)."
         )

@@ -7,7 +7,6 @@ from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,6 +14,7 @@ from lightning_efficient._compat import fsdp, torch_wrappers
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import StepContext, context_of, unwrap
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
+from lightning_efficient._shared.peers import world_group
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.accumulation.driver import WindowDriver
 from lightning_efficient.accumulation.graph import checked_loss, leaves_of
@@ -189,7 +189,7 @@ class _ReductionCheck:
         self._in_training_step = ddp is not None and torch_wrappers.running_ddp() is ddp
         if ddp is not None:
             self._hook = ddp.register_forward_pre_hook(self._note_ddp)
-        elif dist.is_available() and dist.is_initialized():
+        elif world_group() is not None:
             self._refuse_running_ddp()
             if any(isinstance(each, DistributedDataParallel) for each in module.modules()):
                 _refuse_hidden_ddp()

@@ -117,7 +117,7 @@ class ShardedPasses(Passes):
         self._outermost = _outermost(self._module, set(fsdp.units(self._module)))
 
     def agree_on_number(self, own: int) -> int:
-        return int(max(self._context.gather([own], self.device)[0]))
+        return int(max(self._context.peers(self.device).gather([own])[0]))
 
     def forward(self, step: CountedStep, length: int) -> tuple[Any, Pass]:
         returned: list[Tensor] = []
@@ -138,11 +138,12 @@ class ShardedPasses(Passes):
         loss = loss_through(returned, self.device) if output is None else checked_loss(output)
         returned.clear()
         own = [0.0 if output is None else float(count.value), count.unit, output is not None]
-        values, units, losses = self._context.gather(own, self.device)
+        peers = self._context.peers(self.device)
+        values, units, losses = peers.gather(own)
         # Each rank converts the counts of all, and so they stay in one unit.
         counts = map(Count, values, map(int, units))
         weights = [float(self.window.unit.convert(each)) for each in counts]
-        weight = weights[0 if (group := self._context.group) is None else group.rank()]
+        weight = weights[peers.rank]
         if not any(losses):
             loss = torch.zeros((), device=self.device, requires_grad=True)
             reshard(self._module)  # or gathered weights would miss the optimizer's step
@@ -168,7 +169,7 @@ class ShardedPasses(Passes):
         sharded = fsdp.sharded_by_gathered(self._module)
         reached = {sharded[each] for each in leaves_of(loss) if each in sharded}
         flags = bytes(each in reached for each in named_parameters(self._module).values())
-        (digests,) = self._context.gather([zlib.crc32(flags)], self.device)
+        (digests,) = self._context.peers(self.device).gather([zlib.crc32(flags)])
         if len(set(digests)) > 1:
             raise ValueError(
                 "The step returned None on some ranks, but the others' losses do not train the "

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_efficient._compat import fsdp, torch_ops
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
+from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient._shared.sharding import named_parameters
 
 ReduceScatter: TypeAlias = Literal["micro_batch", "window"]
@@ -70,7 +70,7 @@ class ShardedReduction:
                 self._inside_shard_groups(),
             ):
                 fsdp.end_backward(self._module, only_holding=True)
-        if self._context.world_size == dist.get_world_size():  # or replicas take steps apart
+        if self._context.group is world_group():  # or replicas take steps apart
             with self._scaled_by(1):  # those that have done so each have their own loss scale
                 self._average_replicas()
         self._replicas_differ = False
@@ -126,18 +126,17 @@ class ShardedReduction:
     @torch.no_grad()
     def _average_replicas(self) -> None:
         sharding, parameters = self._context.sharding, self._parameters()
-        if sharding is None or (group := sharding.replicate_group) is None:
+        if sharding is None or sharding.replicate_group is None:
             return
+        peers = Peers(sharding.replicate_group)
         self._wait()
         held = [parameter.grad is not None for parameter in parameters]
         holders = torch.tensor(held, dtype=torch.int32, device=accelerator_of(parameters))
-        dist.all_reduce(holders, group=group)
-        for parameter, count in zip(parameters, holders.tolist(), strict=True):
+        for parameter, count in zip(parameters, peers.sum(holders).tolist(), strict=True):
             if count and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         for bucket in _buckets(gradient_values(parameters)):
-            flat = torch.cat([each.flatten() for each in bucket]).div_(group.size())
-            dist.all_reduce(flat, group=group)
+            flat = peers.mean(torch.cat([each.flatten() for each in bucket]))
             pieces = flat.split([each.numel() for each in bucket])
             torch_ops.copy_all(bucket, list(map(Tensor.view_as, pieces, bucket)))
 

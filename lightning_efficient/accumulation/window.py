@@ -125,7 +125,7 @@ class Window:
         if self._ranks == 1:
             return number > 0
         own = [weight := float(weight), number, self._unit_code()]
-        weights, numbers, units = self._context.gather(own, device)
+        weights, numbers, units = self._context.peers(device).gather(own)
         self._total_weight = sum(weights)
         if weight and len(set(units) - {_NO_UNIT}) > 1:  # then ranks count by their micro-batches
             weighted = (each for each, its in zip(numbers, weights, strict=True) if its)
@@ -164,7 +164,7 @@ class Window:
         if self._context.world_size == 1:
             return total
         # In float64, because a rank without a loss cannot know the others' dtype.
-        return self._context.sum_over_ranks(total.double()).to(total.dtype)
+        return self._context.peers(device).sum(total.double()).to(total.dtype)
 
     def set_aside(self) -> None:
         """Keep an open window's gradients, in true units, safe from ``zero_grad``."""
@@ -213,12 +213,12 @@ class Window:
         is_sharded = self._context.sharding is not None
         self.bring_back()
         weight, loss_sum = float(self._weight), float(self._loss_sum())
-        units = set(self._context.gather([self._unit_code()], device)[0]) - {_NO_UNIT}
+        units = set(self._context.peers(device).gather([self._unit_code()])[0]) - {_NO_UNIT}
         if len(units) > 1:  # as in `count_ranks`, each micro-batch then counts as 1
             units, mean = {GIVEN}, weight / self._micro_batches if weight else 1
             weight, loss_sum, self._divisor = weight / mean, loss_sum / mean, self._divisor / mean
         own = [weight, float(self._divisor), loss_sum, self._micro_batches]
-        weights, divisors, loss_sums, counts = self._context.gather(own, device)
+        weights, divisors, loss_sums, counts = self._context.peers(device).gather(own)
         self._micro_batches = int(max(counts))
         self._set_divisor(max(divisors))
         self._set_totals(sum(weights) / ranks, sum(loss_sums) / ranks, ranks)

@@ -221,7 +221,7 @@ def _failing_together(context: StepContext, parameters: Sequence[Tensor]) -> Ite
 
     def failures_given(has_failed: bool) -> list[float]:
         with context.together():
-            return context.gather([has_failed], accelerator_of(parameters))[0]
+            return context.peers(accelerator_of(parameters)).gather([has_failed])[0]
 
     try:
         yield

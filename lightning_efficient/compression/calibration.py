@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.torch_kernels import exact_root, next_second_moment
 from lightning_efficient.compression.wire.layout import (
@@ -19,7 +20,6 @@ from lightning_efficient.compression.wire.layout import (
     enumerate_runs,
     to_device,
 )
-from lightning_efficient.compression.wire.transport import Transport
 
 _SAMPLED_HITS = 4000  # which puts the density within about 2%
 _LARGEST_SAMPLE = 1 << 22
@@ -29,19 +29,17 @@ def calibrate(
     groups: Sequence[tuple[BucketGroup, Criterion]],
     density: float,
     step: int,
-    transport: Transport,
-    shards: Transport,
+    peers: Peers,
 ) -> float:
     """The geometric mean of the replicas' own thresholds, or infinity if all have only zeros.
 
-    ``shards`` joins the ranks that hold one replica between them. They pool their samples.
+    The ranks of a replica pool their samples.
     """
-    entries = int(shards.table([sum(group.layout.length for group, _ in groups)]).sum())
-    scores = torch.cat(sample_scores(groups, density, step, transport, entries))
-    if shards.world_size > 1:
-        scores = shards.gather(scores)[0]
-    own = threshold_for_density(scores, density).repeat(transport.world_size)
-    return typical_threshold(transport.swap_rows(own).cpu().numpy().tolist())
+    entries = int(peers.replica.table([sum(group.layout.length for group, _ in groups)]).sum())
+    scores = torch.cat(sample_scores(groups, density, step, peers, entries))
+    scores = peers.replica.concatenate(scores)[0]
+    own = threshold_for_density(scores, density).repeat(peers.size)
+    return typical_threshold(peers.swap_rows(own).cpu().numpy().tolist())
 
 
 def typical_threshold(thresholds: Iterable[float]) -> float:
@@ -54,7 +52,7 @@ def sample_scores(
     groups: Sequence[tuple[BucketGroup, Criterion]],
     density: float,
     step: int,
-    transport: Transport,
+    peers: Peers,
     entries: int | None = None,
 ) -> list[Tensor]:
     """From each group, an even sample of the thresholds that its entries would just reach.
@@ -63,9 +61,9 @@ def sample_scores(
     """
     entries = entries or sum(group.layout.length for group, _ in groups)
     if groups[0][1].as_owner:
-        entries //= transport.world_size
+        entries //= peers.size
     stride = int(max(entries * density / _SAMPLED_HITS, entries / _LARGEST_SAMPLE)) | 1
-    return [_scores(*each, stride, step).to(transport.device) for each in groups]
+    return [_scores(*each, stride, step).to(peers.device) for each in groups]
 
 
 def calibration_bytes(entries: int, density: float) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_efficient.compression.wire.transport import Transport
+from lightning_efficient._shared.peers import Peers
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
 _SMALLEST_TRIAL = 2**16
@@ -49,30 +49,28 @@ class LinkSpeed(NamedTuple):
         return self.latency + exposed + hidden * self.processor_share
 
 
-def measure_link(transport: Transport, everyone: Transport, model_bytes: int) -> LinkSpeed:
+def measure_link(peers: Peers, model_bytes: int) -> LinkSpeed:
     """Time all-reduces of growing size, until one takes long enough. Call it on all ranks.
 
-    Together they are smaller than the model, and on a slow link take about a second.
-
-    Args:
-        everyone: The ranks that take their trials together: all shards, which share the link.
+    Together they are smaller than the model, and on a slow link take about a second. All ranks of a
+    replica take their trials at once, since they share the link.
     """
-    largest = min(int(everyone.table([model_bytes]).max()) // 4, BUCKET_BYTES)
+    largest = min(int(peers.everyone.table([model_bytes]).max()) // 4, BUCKET_BYTES)
     sizes = [max(largest, 4)]
     while sizes[0] >= 4 * _SMALLEST_TRIAL:
         sizes.insert(0, sizes[0] // 4)
     # The middle of three, because the first collective of a group may have to connect it.
-    latency = sorted(_trial(transport, everyone, 4).seconds for _ in range(3))[1]
+    latency = sorted(_trial(peers, 4).seconds for _ in range(3))[1]
     for size in sizes:
-        trials = [_trial(transport, everyone, size)]
+        trials = [_trial(peers, size)]
         if trials[0].seconds - latency > _LONG_ENOUGH:  # unless something else held it up
-            trials.append(_trial(transport, everyone, size))
+            trials.append(_trial(peers, size))
             if (trial := min(trials)).seconds - latency > _LONG_ENOUGH:
                 break
     else:
-        trials += [_trial(transport, everyone, size) for _ in range(3 - len(trials))]
+        trials += [_trial(peers, size) for _ in range(3 - len(trials))]
         trial = sorted(trials)[1]
-    busy = min(trial.processor_seconds / trial.seconds, 1) if transport.device.type == "cpu" else 0
+    busy = min(trial.processor_seconds / trial.seconds, 1) if peers.device.type == "cpu" else 0
     seconds_a_byte = max(trial.seconds - latency, 0) / trial.sent_bytes
     is_clear = trial.seconds > 2 * latency and trial.sent_bytes >= _SMALLEST_TRIAL
     return LinkSpeed(latency, seconds_a_byte, busy, 1 / seconds_a_byte if is_clear else None)
@@ -84,13 +82,13 @@ class _Trial(NamedTuple):
     sent_bytes: int
 
 
-def _trial(transport: Transport, everyone: Transport, size: int) -> _Trial:
+def _trial(peers: Peers, size: int) -> _Trial:
     """The result is the same on all ranks, so that they all go on or all stop."""
-    zeros = torch.zeros(max(size // 4, 1), dtype=torch.float32, device=transport.device)
-    everyone.table([0])  # a barrier, for the device too
+    zeros = torch.zeros(max(size // 4, 1), dtype=torch.float32, device=peers.device)
+    peers.everyone.table([0])  # a barrier, for the device too
     start = time.perf_counter(), time.process_time()
-    transport.start_reduce(zeros).wait()
+    peers.sum(zeros)
     zeros[0].item()
     own = time.perf_counter() - start[0], time.process_time() - start[1]
-    seconds, processor_seconds = np.median(everyone.table(own), axis=0).tolist()
-    return _Trial(seconds, processor_seconds, transport.dense_bytes(zeros))
+    seconds, processor_seconds = np.median(peers.everyone.table(own), axis=0).tolist()
+    return _Trial(seconds, processor_seconds, peers.dense_bytes(zeros))

@@ -11,11 +11,11 @@ from lightning_efficient._shared.arguments import (
     check_integer,
     check_number,
 )
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.rules import FixedThreshold, ThresholdRule, default_rule
 from lightning_efficient.compression.wire.codec import Encoding
-from lightning_efficient.compression.wire.transport import Transport
 
 Momentum = Literal["auto", "keep"]
 
@@ -103,12 +103,12 @@ def check_settings(
 
 
 def agree(
-    described: Mapping[str, str], outline: object, kernels: KernelChoice, transport: Transport
+    described: Mapping[str, str], outline: object, kernels: KernelChoice, peers: Peers
 ) -> None:
     """Raise on all ranks unless their settings and parameters agree. Kernels may differ."""
     checksum = f"{zlib.crc32(repr(outline).encode()):08x}"
     ours = {**described, "kernels": "", "the checksum of sizes and optimizers": checksum}
-    everyone, faults = zip(*transport.handshake([ours, kernels.fault]), strict=True)
+    everyone, faults = zip(*peers.handshake([ours, kernels.fault]), strict=True)
     for rank, theirs in enumerate(everyone):
         for name, first in everyone[0].items():
             if theirs.get(name) != first:
@@ -117,7 +117,7 @@ def agree(
                     f"{theirs.get(name)} on rank {rank}. Give every rank the same settings, "
                     "model and optimizers."
                 )
-    kernels.fall_back_together(faults, transport.rank)
+    kernels.fall_back_together(faults, peers.rank)
 
 
 def _as_rule(threshold: ThresholdRule | float | None) -> ThresholdRule:

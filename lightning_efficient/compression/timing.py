@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient._compat import fsdp
+from lightning_efficient._shared.peers import Peers
+from lightning_efficient._shared.stopwatch import Lap, Reading, Stopwatch
 from lightning_efficient.compression.link_speed import BUCKET_BYTES, LinkSpeed, measure_link
-from lightning_efficient.compression.stopwatch import Lap, Reading, Stopwatch
-from lightning_efficient.compression.wire.transport import Transport
 
 _LOG = logging.getLogger(__name__)
 
@@ -54,10 +54,9 @@ class _Ended(NamedTuple):
 
 
 class Timekeeper:
-    """Reads the laps of a transport's stopwatch, and says once if compression is losing.
+    """Reads the laps of the peers' stopwatch, and says once if compression is losing.
 
     Args:
-        everyone: All ranks, including those that hold the other shards of a model.
         parameters: The model's. Frozen ones too, since they may be thawed.
 
     Attributes:
@@ -66,14 +65,12 @@ class Timekeeper:
         latest: Of the latest lap that the device has finished.
     """
 
-    def __init__(
-        self, name: str, transport: Transport, everyone: Transport, parameters: Iterable[Tensor]
-    ) -> None:
+    def __init__(self, name: str, peers: Peers, parameters: Iterable[Tensor]) -> None:
         self._name, self._model_bytes = name, sum(fsdp.local(each).nbytes for each in parameters)
-        self._transport, self._everyone = transport, everyone
+        self._peers = peers
         self._hooks: list[RemovableHandle] = []
         self._ended: deque[_Ended] = deque()
-        self._settling_steps, self._sent_bytes = _SETTLING_STEPS, transport.sent_bytes
+        self._settling_steps, self._sent_bytes = _SETTLING_STEPS, peers.sent_bytes
         self._is_settled = self._has_warned = False
         self.link: LinkSpeed | None = None
         self.link_test_bytes = 0
@@ -101,10 +98,10 @@ class Timekeeper:
         self._ended.clear()
         self._forget()
         self._has_warned = False
-        if self._transport.world_size > 1:
-            both = self._transport.uncounted(), self._everyone.uncounted()
-            self.link = measure_link(*both, self._model_bytes)
-            self.link_test_bytes += sum(each.sent_bytes for each in both)
+        if self._peers.size > 1:
+            peers = self._peers.uncounted()
+            self.link = measure_link(peers, self._model_bytes)
+            self.link_test_bytes += sum(each.sent_bytes for each in {peers, peers.everyone})
 
     def watch_backward(self, module: nn.Module, parameters: Iterable[Tensor]) -> None:
         """Learn when dense buckets would be ready, where no communication hook tells."""
@@ -112,8 +109,8 @@ class Timekeeper:
         groups = map(fsdp.parameters_of, fsdp.parameter_groups(module))
         buckets = [[each for each in group if each in trained] for group in groups]
         for key, bucket in enumerate(filter(None, buckets or _buckets_of_ddp(trained))):
-            size = sum(self._transport.dense_bytes(fsdp.local(each)) for each in bucket)
-            hook = partial(torch.compiler.disable(_note), self._transport.stopwatch, key, size)
+            size = sum(self._peers.dense_bytes(fsdp.local(each)) for each in bucket)
+            hook = partial(torch.compiler.disable(_note), self._peers.stopwatch, key, size)
             self._hooks.append(bucket[-1].register_post_accumulate_grad_hook(hook))
 
     def remove(self) -> None:
@@ -123,7 +120,7 @@ class Timekeeper:
 
     def end_lap(self, steps: int, dense_bytes: int, *, is_warmup: bool = False) -> None:
         """Close the lap of so many steps, or drop it if there were none."""
-        lap, sent = self._transport.stopwatch.end_lap(), self._transport.sent_bytes
+        lap, sent = self._peers.stopwatch.end_lap(), self._peers.sent_bytes
         if steps:
             self._ended.append(_Ended(lap, steps, sent - self._sent_bytes, dense_bytes, is_warmup))
         self._sent_bytes = sent
@@ -164,7 +161,7 @@ class Timekeeper:
 
     def _judge(self, *, has_lost: bool) -> None:
         self._laps, self._lost_laps = self._laps + 1, self._lost_laps + has_lost
-        if self._has_warned or self._everyone.rank or not self.is_losing:
+        if self._has_warned or self._peers.everyone.rank or not self.is_losing:
             return
         self._has_warned = True
         if mean := self.mean:

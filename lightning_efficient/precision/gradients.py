@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -19,6 +18,7 @@ from lightning_efficient._shared.gradients import (
     gradient_values,
     optimized_parameters,
 )
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.precision.accounting import Verdict
 from lightning_efficient.precision.fp32 import refuse_reduced_weights
@@ -191,7 +191,7 @@ class Check:
         self._world_size, self._device = self._context.world_size, found.device
         values = torch.stack([loss.to(found) for loss in losses] or [torch.zeros_like(found)])
         figures = torch.stack([found, (~values.isfinite()).any().to(found), values[-1]])
-        self._figures = self._context.sum_over_ranks(figures)
+        self._figures = self._context.peers(self._device).sum(figures)
         self.overflowed = self._figures[0] > 0
         self._copied = None
         if magnitudes is None:
@@ -229,7 +229,7 @@ class Check:
             self._magnitudes = _magnitudes(self._parameters, self._device)
         flags = (~self._magnitudes.isfinite()).float()
         if sharding is not None:  # any one shard may hold the overflow
-            dist.all_reduce(flags, group=sharding.shard_group)
+            Peers(sharding.shard_group).sum(flags)
         named = named_parameters(unwrap(self._model).module)
         names = {id(each): name for name, each in named.items()}
         return sources or [

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Trainer, strategies
 from lightning.pytorch.strategies.xla import XLAStrategy
 from torch.amp import GradScaler
@@ -10,6 +9,7 @@ from torch.amp import GradScaler
 from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient._compat.torch_wrappers import stock_scaler
 from lightning_efficient._shared.context import StepContext, context_of, unwrap
+from lightning_efficient._shared.peers import world_group
 from lightning_efficient._shared.sharding import (
     USE_FSDP2,
     named_parameters,
@@ -31,7 +31,7 @@ def step_context(trainer: Trainer) -> StepContext:
     if is_instance(trainer.strategy, strategies.ModelParallelStrategy):
         _refuse_whole_model(trainer)
         keep_unstepped_optimizers(trainer.strategy)
-    context.group = dist.group.WORLD if is_custom else None
+    context.group = world_group() if is_custom else None
     stock = stock_scaler(trainer.lightning_module)
     if stock is not None or isinstance(context.scaler, GradScaler):  # an earlier Trainer's
         context.scaler = stock

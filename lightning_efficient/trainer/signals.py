@@ -10,11 +10,11 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_efficient._compat import lightning_loops
 from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient.trainer.namespaces import sigterm_exception
 
 # Asking all ranks makes each wait for the slowest, so that is done only this often. A signal to
@@ -34,6 +34,7 @@ def defer_signals(trainer: Trainer) -> None:
 class _DeferredSignals:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._patches = trainer, Patches()
+        self._peers = Peers(world_group())
         self._sigterms = self._requeues = self._requeues_agreed = self._requeues_done = 0
         self._validation_batches, self._next_poll = 0, time.monotonic() + _POLL_SECONDS
         connector, fit_loop = lightning_loops.signal_connector(trainer), trainer.fit_loop
@@ -60,8 +61,7 @@ class _DeferredSignals:
         is_due = self._sigterms > 0 or self._requeues > self._requeues_done
         if self._trainer.world_size > 1:
             flag = self._tensor(is_due or time.monotonic() > self._next_poll)
-            dist.broadcast(flag, src=0)
-            is_due = bool(flag)
+            is_due = bool(self._peers.broadcast(flag))
         if is_due:
             self._poll()
         if self._trainer.received_sigterm:
@@ -95,8 +95,7 @@ class _DeferredSignals:
         """Agree on the signals that any rank has had. Return whether any is still validating."""
         news = [self._sigterms, self._requeues, is_validating]
         if self._trainer.world_size > 1:
-            dist.all_reduce(tensor := self._tensor(*news), dist.ReduceOp.MAX)
-            news = tensor.tolist()
+            news = self._peers.max(self._tensor(*news)).tolist()
         lightning_loops.signal_connector(self._trainer).received_sigterm |= news[0] > 0
         self._requeues_agreed = news[1]
         self._next_poll = time.monotonic() + _POLL_SECONDS

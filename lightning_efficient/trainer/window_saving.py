@@ -70,5 +70,5 @@ class WindowSaver:
     def share_size(self, splitter: Splitter | None) -> None:
         """All ranks take the smallest, and so go on as they would after resuming."""
         if splitter is not None and splitter.is_automatic:
-            size = min(self._context.gather([splitter.size or math.inf], self._device)[0])
+            size = min(self._context.peers(self._device).gather([splitter.size or math.inf])[0])
             splitter.limit(None if math.isinf(size) else int(size))

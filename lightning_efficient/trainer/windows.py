@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,6 +17,7 @@ from lightning_efficient._compat.torch_wrappers import unscales_in_step
 from lightning_efficient._shared.closures import single_use
 from lightning_efficient._shared.context import Footprint, context_of
 from lightning_efficient._shared.gradients import gradient_values, optimized_parameters
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.accumulation.driver import WindowDriver
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.passes import DDPPasses, Passes, ShardedPasses, passes_of
@@ -278,11 +278,10 @@ def _report_window(trainer: Trainer, window: Window, splitter: Splitter | None) 
     norm = torch.nn.utils.get_total_norm(gradients)
     if context.sharding is not None:
         squares = norm.to(device, torch.float64).square()
-        dist.all_reduce(squares, group=context.sharding.shard_group)
-        norm = squares.sqrt()
+        norm = Peers(context.sharding.shard_group).sum(squares).sqrt()
     scalars = {"micro_batches": window.micro_batches, "weight": window.total_weight}
     if splitter is not None:
-        scalars["micro_batch_size"] = min(context.gather([splitter.last_size], device)[0])
+        scalars["micro_batch_size"] = min(context.peers(device).gather([splitter.last_size])[0])
     if norm.isfinite():  # an overflowed step is skipped, and should draw no spike
         scalars["grad_norm"] = float(norm) / context.gradient_scale()
         if scalars["weight"]:

@@ -15,11 +15,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_efficient as le
+from lightning_efficient._shared.peers import Peers
+from lightning_efficient._shared.stopwatch import Stopwatch, clock_of
 from lightning_efficient.compression import link_speed
 from lightning_efficient.compression.link_speed import LinkSpeed
-from lightning_efficient.compression.stopwatch import Stopwatch, clock_of
 from lightning_efficient.compression.timing import Timekeeper, Timing
-from lightning_efficient.compression.wire.transport import Transport
 from tests.sharded.models import mesh_of
 
 CPU = torch.device("cpu")
@@ -47,13 +47,14 @@ class Device:
 
     def __init__(self):
         self.ms = self.behind = 0
-        self.transport = Transport(None, CPU, Stopwatch(lambda: Event(self)))
-        self.keeper = Timekeeper("Compression", self.transport, self.transport, ())
+        self.peers = Peers(None)
+        self.peers.stopwatch = Stopwatch(lambda: Event(self))
+        self.keeper = Timekeeper("Compression", self.peers, ())
         self.keeper.link = MS_A_BYTE
 
     def step(self, compute, wait, **settings):
         """Two buckets, 4 ms of backward apart. Dense would wait 28 ms."""
-        stopwatch = self.transport.stopwatch
+        stopwatch = self.peers.stopwatch
         stopwatch.bucket_is_ready(0, 10)
         with stopwatch.working():
             self.ms += compute
@@ -148,13 +149,13 @@ def test_the_link_is_measured_with_few_bytes_in_little_time(
 ):
     trials = []
 
-    def trial(transport, everyone, size):
+    def trial(peers, size):
         hiccup = 0.5 * (len(trials) == hiccup_at)
         trials.append(link_speed._Trial(0.003 + size / speed + hiccup, 0, size))
         return trials[-1]
 
     monkeypatch.setattr(link_speed, "_trial", trial)
-    link = link_speed.measure_link(Transport(None, CPU), Transport(None, CPU), model_bytes)
+    link = link_speed.measure_link(Peers(None), model_bytes)
     assert link.seconds(model_bytes) == pytest.approx(0.003 + model_bytes / speed, rel=0.01)
     is_clear = min(model_bytes / 4, link_speed.BUCKET_BYTES) / speed > 0.003
     assert link.bytes_a_second == (pytest.approx(speed, 0.01) if is_clear else None)
@@ -253,7 +254,7 @@ def with_a_late_peer(kind, key):
     """The last replica starts a step only 50 ms after rank 0 has begun to wait for it."""
     run, store = Run(kind), dist.group.WORLD.get_group_store()
     run.step(7)
-    stopwatch = run.timing._transport.stopwatch
+    stopwatch = run.timing._peers.stopwatch
     waiting, buckets = stopwatch.waiting, []
 
     @contextmanager
@@ -286,7 +287,7 @@ def test_waiting_for_a_peer_is_a_wait(ranks, kind, world_size):
 def synchronized_before_every_exchange():
     run, ticks = Run("updates"), itertools.count()
     run.step(4)
-    device, waits = Device(), run.timing._transport.stopwatch
+    device, waits = Device(), run.timing._peers.stopwatch
 
     def now():
         device.ms = next(ticks)

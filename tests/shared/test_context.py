@@ -31,7 +31,7 @@ def look_through_wrappers():
         context = context_of(model)
         assert unwrap(model).module is module
         assert (context.world_size, context.loss_scale()) == (2, 8)
-        assert context.sum_over_ranks(torch.ones(())) == 2
+        assert context.peers(torch.device("cpu")).sum(torch.ones(())) == 2
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # in torch.compile
@@ -46,7 +46,7 @@ def sum_in_a_group():
     bare = context_of(module)  # as another piece may ask, in the middle of a step
     bare.overflow_sources = ["bias"]
     assert (bare.world_size, wrapped.overflow_sources) == (1, ["bias"])
-    return wrapped.sum_over_ranks(torch.tensor(10 ** dist.get_rank())).item()
+    return wrapped.peers(torch.device("cpu")).sum(torch.tensor(10 ** dist.get_rank())).item()
 
 
 def test_the_group_is_the_wrappers_whoever_else_asks(ranks):

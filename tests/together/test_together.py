@@ -85,9 +85,7 @@ def save_on_rank_0_alone(names, path, last_batch):
     with warnings.catch_warnings(record=True, action="always") as caught:
         if trainer.is_global_zero:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(
-                    "lightning_efficient.compression.wire.transport._ROLL_CALL_SECONDS", 0.1
-                )
+                patch.setattr("lightning_efficient._shared.peers._ROLL_CALL_SECONDS", 0.1)
                 trainer.save_checkpoint(path)
         else:
             deadline = time.monotonic() + 30

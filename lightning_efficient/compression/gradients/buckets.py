@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_efficient._compat.torch_ops import GradBucket
@@ -26,25 +25,25 @@ class BackwardPass:
     """Hands dense buckets to the compressor in groups, and averages the others as they are."""
 
     def __init__(self, compressor: Compressor, model_bytes: int, *, is_warmup: bool) -> None:
-        self._compressor, self._transport = compressor, compressor.transport
+        self._compressor, self._peers = compressor, compressor.peers
         self._model_bytes, self._is_warmup = model_bytes, is_warmup
         self._waiting: defaultdict[Any, list[Bucket]] = defaultdict(list)
         self._waiting_bytes: Counter[Any] = Counter()
-        self._uncompressed: list[tuple[Tensor, dist.Work | None]] = []
+        self._uncompressed: list[tuple[Tensor, Any]] = []
         self._results: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
         self.dense_bytes = 0
         """What dense DDP would have sent for these buckets."""
 
     def add(self, bucket: GradBucket, is_last: bool) -> torch.futures.Future[Tensor]:
         """Take a bucket. Its future completes in ``complete``."""
-        buffer, transport = bucket.buffer(), self._transport
-        self.dense_bytes += (dense_bytes := transport.dense_bytes(buffer))
-        transport.stopwatch.bucket_is_ready(len(self._results), dense_bytes)
+        buffer, peers = bucket.buffer(), self._peers
+        self.dense_bytes += (dense_bytes := peers.dense_bytes(buffer))
+        peers.stopwatch.bucket_is_ready(len(self._results), dense_bytes)
         if buffer.is_sparse:
-            buffer = transport.sum_sparse(buffer / transport.world_size)
+            buffer = peers.sum_sparse(buffer / peers.size)
             self._uncompressed.append((buffer.values(), None))
         elif self._is_warmup:
-            work = transport.start_reduce(buffer.div_(transport.world_size))
+            work = peers.start_mean(buffer)
             self._uncompressed.append((buffer, work))
         else:
             kind = buffer.device, buffer.dtype
@@ -66,8 +65,8 @@ class BackwardPass:
         checks = []
         for mean, work in self._uncompressed:
             if work is not None:
-                self._transport.wait(work)
-            checks.append(mean.isfinite().all().to(self._transport.device))
+                self._peers.wait(work)
+            checks.append(mean.isfinite().all().to(self._peers.device))
         # The means are equal on all ranks, and so is the answer.
         is_finite = not checks or bool(torch.stack(checks).all())
         return self._compressor.finish(is_finite, around_commit)

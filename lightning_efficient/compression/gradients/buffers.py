@@ -18,8 +18,8 @@ from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import Footprint
 from lightning_efficient._shared.hooks import WeakHook
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.wire.traffic import Meter
-from lightning_efficient.compression.wire.transport import Transport
 
 _BROADCAST = "_default_broadcast_coalesced"
 _STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
@@ -30,9 +30,9 @@ _NEGLIGIBLE = 1 / 2000
 class BufferBroadcast:
     """Stands in for DDP's broadcast, whenever DDP would make one, and counts the bytes."""
 
-    def __init__(self, ddp: DistributedDataParallel, transport: Transport, meter: Meter) -> None:
+    def __init__(self, ddp: DistributedDataParallel, peers: Peers, meter: Meter) -> None:
         # The reducer holds the hook's state where the garbage collector cannot see it.
-        self._ddp, self._transport, self._meter = weakref.ref(ddp), transport, meter
+        self._ddp, self._peers, self._meter = weakref.ref(ddp), peers, meter
         self._negligible_bytes = _NEGLIGIBLE * torch_wrappers.reduced_size(ddp)[1]
         self._last_sent: dict[str, Tensor] = {}
         self._norms = [_BatchNorm(each) for each in _plain_batch_norms(ddp.module)]
@@ -80,7 +80,7 @@ class BufferBroadcast:
         read = {name: each for name, each in buffers.items() if id(each) not in unread}
         unchanged = self._unchanged(read)
         own = [name in read for name in buffers] + [name not in unchanged for name in buffers]
-        is_read, has_changed = self._transport.any(own).view(2, -1).tolist()
+        is_read, has_changed = self._peers.any(own).view(2, -1).tolist()
         flags = zip(buffers.items(), is_read, has_changed, strict=True)
         due = dict(item for item, *both in flags if all(both))
         self._send(due)
@@ -95,7 +95,7 @@ class BufferBroadcast:
     def _unchanged(self, buffers: dict[str, Tensor]) -> set[str]:
         """By value: neither a write through ``.data`` nor batch norm's kernel leaves a trace."""
         same = {
-            name: (buffer == last).all().to(self._transport.device)
+            name: (buffer == last).all().to(self._peers.device)
             for name, buffer in buffers.items()
             if (last := self._last_sent.get(name)) is not None
             and (last.shape, last.dtype, last.device) == (buffer.shape, buffer.dtype, buffer.device)
@@ -105,13 +105,13 @@ class BufferBroadcast:
 
     def _send(self, buffers: dict[str, Tensor], source: int = 0) -> None:
         if buffers:
-            self._transport.count(self._share_of(buffers))
+            self._peers.count(self._share_of(buffers))
             broadcast = getattr(DistributedDataParallel, _BROADCAST)
             broadcast(self._ddp(), [*buffers.values()], authoritative_rank=source)
 
     def _share_of(self, buffers: dict[str, Tensor]) -> int:
         """All ranks count equal shares of a broadcast."""
-        return sum(map(self._transport.dense_bytes, buffers.values())) // 2
+        return sum(map(self._peers.dense_bytes, buffers.values())) // 2
 
 
 class _BatchNorm:

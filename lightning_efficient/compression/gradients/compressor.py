@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.calibration import calibrate
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.gradients.exchange import Exchange, Forecast
@@ -27,7 +27,6 @@ from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.settings import Settings, agree
 from lightning_efficient.compression.wire.layout import Array, BucketGroup, ThresholdKind, to_device
-from lightning_efficient.compression.wire.transport import Transport
 
 AroundCommit: TypeAlias = Callable[[Sequence[Exchange]], AbstractContextManager[None]]
 Mark: TypeAlias = tuple[int, list[tuple[object, dict[str, Any]]]]
@@ -56,10 +55,10 @@ class Compressor:
     Args:
         parameters: All that a bucket may hold. Kernels are chosen for those that require grad.
         relative: The names of those whose threshold is relative.
-        group: None for a single process, which can only load and save.
+        peers: If they form a grid, ``parameters`` are this rank's slices, whose buffers are new on
+            each step. A replica's ranks judge norms, densities and overflows as those of one model.
+        idle: For a single process or replica, which can only load and save.
         has_unused: Whether ``begin`` will be told which parameters were used.
-        shard_group: The ranks that hold the other shards of ``parameters``, whose buffers are then
-            new on each step. They judge norms, densities and overflows as those of one model.
     """
 
     def __init__(
@@ -67,23 +66,17 @@ class Compressor:
         settings: Settings,
         parameters: Mapping[str, Tensor],
         relative: Container[str],
-        group: dist.ProcessGroup | None,
+        peers: Peers,
         *,
+        idle: bool = False,
         has_unused: bool = False,
         spikes: SpikeClip | None = None,
-        shard_group: dist.ProcessGroup | None = None,
     ) -> None:
         self._settings, self._spikes = settings, spikes or SpikeClip(None, 0)
-        trained = {name: each for name, each in parameters.items() if each.requires_grad}
-        device = next(iter((trained or parameters).values()), torch.empty(0)).device
-        self.transport = Transport(group, device)
-        self.shards = Transport(shard_group, device, self.transport.stopwatch)
-        self.residuals = Residuals(
-            parameters, relative, self.transport, buffers_move=shard_group is not None
-        )
-        self._parameters, self._is_alone, self.has_unused = parameters, group is None, has_unused
+        self.peers, self.residuals = peers, Residuals(parameters, relative, peers)
+        self._parameters, self._is_idle, self.has_unused = parameters, idle, has_unused
         self._thresholds: dict[ThresholdKind, Thresholds] = {}
-        self._prepare(relative, self.transport)
+        self._prepare(relative)
         self._exchanges: list[Exchange] = []
         self._loaded: Mapping[str, Any] | None = None  # until a step, for `make_relative`
         self._steps = 0
@@ -109,7 +102,7 @@ class Compressor:
     def make_relative(self, relative: Container[str]) -> None:
         """Change whose threshold is relative, between steps and on all ranks."""
         self.residuals.make_relative(relative)
-        self._prepare(relative, self.transport.uncounted())
+        self._prepare(relative)
         if self._loaded is not None:
             self.load_state_dict(self._loaded)
 
@@ -132,7 +125,6 @@ class Compressor:
         self.residuals.settle_seeds(keep=False)
         self.residuals.park("cpu")
         self._exchanges, self._factors = [], torch.empty(0, device="cpu")
-        self.transport.let_go()
 
     def calibration_densities(self) -> list[float]:
         """What the senders will calibrate to on the next step, if they will."""
@@ -145,7 +137,7 @@ class Compressor:
         self._used, self._exchanges, self._loaded = used, [], None
         if not isinstance(scale, Tensor):
             scale = torch.tensor(scale, dtype=torch.float64, device="cpu")
-        device, world_size = self.transport.device, self.transport.world_size
+        device, world_size = self.peers.device, self.peers.size
         scale = scale.to(torch.float32 if device.type == "mps" else torch.float64)
         # Beyond this, the ranks' scaled sum could overflow after the residuals were committed.
         ceiling = torch.finfo(torch.float32).max / (4 * world_size) / scale.clamp(min=1)
@@ -161,14 +153,14 @@ class Compressor:
             used, layout = None, group.layout
             if self._used is not None:  # DDP would discard what is sent for a parameter of no rank
                 flags = [name in self._used for name in layout.names]
-                used = self.transport.any(flags).to(layout.device)
+                used = self.peers.any(flags).to(layout.device)
             control = self._thresholds[group.threshold_kind].sender
             factors = self._factors.to(layout.device)
             criterion = Criterion(control.threshold, self._settings.encoding, factors, used)
             self._exchanges.append(exchange := self._exchange(group, criterion))
             self.residuals.seed(group, factors[INTO_RESIDUAL], self._used)
             if not (is_last or control.needs_calibration):
-                exchange.send(early=self.transport.world_size > 1)
+                exchange.send(early=self.peers.size > 1)
 
     def finish(
         self, others_are_finite: bool = True, around_commit: AroundCommit | None = None
@@ -197,7 +189,7 @@ class Compressor:
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state after ``share``. Before it, the other ranks' residuals count as zero."""
-        divisor = 1 if self.is_shared else self.transport.world_size
+        divisor = 1 if self.is_shared else self.peers.size
         held: dict[str, Any] = self.residuals.copies(divisor)
         held["thresholds"] = {kind: each.state_dict() for kind, each in self._thresholds.items()}
         return {"steps": self._steps, "held": {kind: [*held[kind]] for kind in held}, **held}
@@ -213,17 +205,17 @@ class Compressor:
             if saved := state["thresholds"].get(kind):
                 thresholds.load_state_dict(saved)
 
-    def _prepare(self, relative: Container[str], transport: Transport) -> None:
-        settings, parameters, ranks = self._settings, self._parameters, transport.world_size
+    def _prepare(self, relative: Container[str]) -> None:
+        settings, parameters, ranks = self._settings, self._parameters, self.peers.size
         alike = settings.encoding, ranks, self.has_unused
         cases = (
             Case(each.device, as_real(each).dtype, name in relative, *alike)
             for name, each in parameters.items()
             if each.requires_grad
         )
-        self.kernels = KernelChoice(settings.kernels, () if self._is_alone else cases)
+        self.kernels = KernelChoice(settings.kernels, () if self._is_idle else cases)
         outline = [(each.numel(), name in relative) for name, each in parameters.items()]
-        agree(settings.describe(), outline, self.kernels, transport)
+        agree(settings.describe(), outline, self.kernels, self.peers)
         kinds: set[ThresholdKind] = {
             "relative" if name in relative else "absolute" for name in parameters
         }
@@ -236,7 +228,7 @@ class Compressor:
     def _commit_rounds(self, senders: Sequence[Exchange]) -> Outcome:
         outcome, owners = self._decode_and_commit(senders), senders
         self._spikes.record(self._norms)
-        if self.transport.world_size > 2:
+        if self.peers.size > 2:
             owners = [self._as_owner(sender) for sender in senders]
             self._encode(owners)
             self._decode_and_commit(owners)
@@ -249,7 +241,7 @@ class Compressor:
         if (key := (criterion.as_owner, *group.layout.names)) not in self._forecasts:
             self._forecasts[key] = Forecast(group.layout.length)
         kernels = self.kernels.for_layout(group.layout)
-        return Exchange(group, criterion, kernels, self._forecasts[key], self.transport)
+        return Exchange(group, criterion, kernels, self._forecasts[key], self.peers)
 
     def _as_owner(self, sender: Exchange) -> Exchange:
         threshold = self._thresholds[sender.group.threshold_kind].owner.threshold
@@ -263,7 +255,7 @@ class Compressor:
             if control.needs_calibration:
                 groups = [(each.group, each.criterion) for each in alike]
                 density = control.wanted_density
-                threshold = calibrate(groups, density, self._steps, self.transport, self.shards)
+                threshold = calibrate(groups, density, self._steps, self.peers)
                 for each in alike:
                     each.restart(each.criterion._replace(threshold=threshold))
         restarted = [True]
@@ -281,11 +273,11 @@ class Compressor:
         while True:
             self._encode(senders)
             own = np.append(_squared_norms(senders), sum(e.group.layout.length for e in senders))
-            whole = self.shards.table(own).sum(axis=0)
+            whole = self.peers.replica.table(own).sum(axis=0)
             self._norms, entries = np.sqrt(whole[:-1]), int(whole[-1])
             if np.isnan(self._norms).any():
                 return False
-            clip = self._spikes.factor(self._norms, self.transport.rank, entries)
+            clip = self._spikes.factor(self._norms, self.peers.rank, entries)
             if clip is None or not any(each.criterion.threshold for each in senders):
                 return True
             self.residuals.settle_seeds(keep=False)
@@ -302,7 +294,7 @@ class Compressor:
         totals = []
         for kind, alike in _by_kind(exchanges).items():
             counts = np.sum([each.commit() for each in alike], axis=0)
-            selected, offered = self.shards.table(counts).sum(axis=0).tolist()
+            selected, offered = self.peers.replica.table(counts).sum(axis=0).tolist()
             threshold, as_owner = alike[0].criterion.threshold, alike[0].criterion.as_owner
             if offered:
                 self._thresholds[kind].update(as_owner, threshold, selected / offered)
@@ -316,8 +308,8 @@ class Compressor:
         finite = {name: flag for each in senders for name, flag in each.abandon().items()}
         if not finite:
             return []
-        in_shard = self.transport.any((~torch.stack([*finite.values()])).tolist()).tolist()
-        at_fault = self.shards.table(in_shard).max(axis=0)
+        in_shard = self.peers.any((~torch.stack([*finite.values()])).tolist()).tolist()
+        at_fault = self.peers.replica.table(in_shard).max(axis=0)
         return [name for name, flag in zip(finite, at_fault, strict=True) if flag]
 
 

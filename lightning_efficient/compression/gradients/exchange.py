@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import chain, compress
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.kernels import CEILING, INTO_RESIDUAL, Code, Criterion, Kernels
-from lightning_efficient.compression.wire.codec import DamagedMessageError, Entries, find_blocks
+from lightning_efficient.compression.wire.codec import (
+    DamagedMessageError,
+    Entries,
+    Messages,
+    find_blocks,
+)
 from lightning_efficient.compression.wire.layout import Array, BucketGroup, Layout, to_device
-from lightning_efficient.compression.wire.transport import Transfer, Transport
 
 # A header gives the sender's totals, and then the size of the receiver's own message if those
 # differ. The norm is a float32 in an integer's bits.
@@ -38,6 +44,62 @@ class Forecast:
         self.head = int(0.85 * mean_words)  # short of the mean, because a longer one is padded
 
 
+class Transfer:
+    """This rank's messages on their way: one for each rank, or a single one for all.
+
+    Their lengths are on the device, and asking for those during backward would stall it. So the
+    first ``head`` words of each, a number that all ranks know, leave at once, and the rest once
+    the step's headers have been read. All collectives start on the calling thread, in one order.
+    """
+
+    def __init__(self, peers: Peers, messages: Messages, head: int) -> None:
+        self._peers, self._words, self._head = peers, messages.words, head
+        self._is_scatter = len(messages.bounds) > 2
+        self._works: list[Any] = []
+        if head:
+            heads = self._words[:head]
+            if self._is_scatter:
+                bounds = messages.bounds
+                starts = torch.cat([bounds[: peers.rank], bounds[peers.rank + 1 : -1]])
+                heads = self._words.unfold(0, head, 1)[starts].flatten()
+            sizes = head * peers.is_other
+            self._heads = self._start(heads, sizes, sizes)
+
+    def send_rest(self, outgoing: Array, incoming: Array) -> None:
+        """Send what the heads left out, given the words of each rank's message out and in."""
+        self._rests = np.maximum(incoming - self._head, 0)
+        rests = np.maximum(outgoing - self._head, 0)
+        if not self._is_scatter:
+            data = self._words[self._head : self._head + int(rests.max())]
+            data = data.expand(int((rests > 0).sum()), -1).flatten()
+        elif self._head:
+            cuts = np.stack([outgoing - rests, rests], axis=1).flatten()
+            data = torch.cat(self._words[: int(cuts.sum())].split(cuts.tolist())[1::2])
+        else:
+            data = self._words[: int(rests.sum())]
+        self._received = self._start(data, rests, self._rests)
+
+    def wait(self) -> None:
+        """Leave no collective unfinished. Raises if a peer has died."""
+        while self._works:
+            self._peers.wait(self._works.pop())
+
+    def receive(self) -> tuple[Tensor, Array]:
+        """The words that arrived, and where each rank's message starts in them."""
+        self.wait()
+        words, heads = self._received, self._head * self._peers.is_other
+        if self._head:
+            parts = self._heads.split(heads.tolist()), words.split(self._rests.tolist())
+            words = torch.cat(list(chain.from_iterable(zip(*parts, strict=True))))
+        sizes = heads + self._rests
+        return words, sizes.cumsum() - sizes
+
+    def _start(self, data: Tensor, outgoing: Array, incoming: Array) -> Tensor:
+        received, work = self._peers.start_swap(data, outgoing, incoming)
+        self._works.append(work)
+        return received
+
+
 class Exchange:
     """The methods are in the order of their calls. Only ``commit`` changes the group."""
 
@@ -51,10 +113,10 @@ class Exchange:
         criterion: Criterion,
         kernels: Kernels,
         forecast: Forecast,
-        transport: Transport,
+        peers: Peers,
     ) -> None:
         self.group, self.criterion = group, criterion
-        self._kernels, self._forecast, self._transport = kernels, forecast, transport
+        self._kernels, self._forecast, self._peers = kernels, forecast, peers
         self._transfer: Transfer | None = None
 
     def restart(self, criterion: Criterion) -> None:
@@ -70,26 +132,26 @@ class Exchange:
         group, criterion, forecast = self.group, self.criterion, self._forecast
         self._selection = selection = self._kernels.select(group, criterion, forecast.capacity)
         messages = self._kernels.encode(selection, group.layout, criterion.wire_encoding(group))
-        self._transfer = Transfer(self._transport, messages, forecast.head if early else 0)
+        self._transfer = Transfer(self._peers, messages, forecast.head if early else 0)
         norm = selection.squared_norm.float().view(1).view(torch.int32)
         columns = [selection.bounds[-1:], messages.bounds[-1:], norm]
         if len(messages.bounds) > 2:
             columns += [selection.bounds.diff(), messages.bounds.diff()]
-        rows = torch.stack([column.expand(self._transport.world_size) for column in columns], dim=1)
-        self._headers = rows.to(self._transport.device)
+        rows = torch.stack([column.expand(self._peers.size) for column in columns], dim=1)
+        self._headers = rows.to(self._peers.device)
 
     @staticmethod
     def swap_headers(exchanges: Sequence["Exchange"]) -> None:
         """Tell all ranks the sizes of all messages. This is a round's one wait for the device."""
-        transport = exchanges[0]._transport
+        peers = exchanges[0]._peers
         outgoing = torch.stack([each._headers for each in exchanges], dim=1)
         if all(each.group.layout.position_dtype == torch.int32 for each in exchanges):
             outgoing = outgoing.int()
-        parts = [outgoing.flatten(), transport.swap_rows(outgoing).flatten()]
+        parts = [outgoing.flatten(), peers.swap_rows(outgoing).flatten()]
         for each in exchanges:
             if (used := each.criterion.used) is not None:
                 entries = (used * each.group.layout.device_lengths).sum()
-                parts.append(entries[None].to(transport.device))
+                parts.append(entries[None].to(peers.device))
         numbers = torch.cat(parts).cpu().numpy().astype(np.int64)
         headers = numbers[: 2 * outgoing.numel()].reshape(2, *outgoing.shape)
         if outgoing.shape[-1] == _ENTRIES:
@@ -114,14 +176,14 @@ class Exchange:
     def send_rest(self) -> None:
         """An owner also sends its sums to itself, so that all decode into one ordered list."""
         assert self._transfer is not None
-        is_sent = self._transport.is_peer | self.criterion.as_owner
+        is_sent = self._peers.is_other | self.criterion.as_owner
         sizes = self._outgoing[:, _WORDS] * is_sent, self._incoming[:, _WORDS] * is_sent
         self._transfer.send_rest(*sizes)
 
     def _receive(self) -> Entries:
         assert self._transfer is not None
         (words, starts), layout = self._transfer.receive(), self.group.layout
-        is_read = self._transport.is_peer | (layout.shards > 1)
+        is_read = self._peers.is_other | (layout.shards > 1)
         table = starts[is_read], self._incoming[is_read, _WORDS], self._incoming[is_read, _ENTRIES]
         code = Code(self.criterion.wire_encoding(self.group), self.criterion.magnitude)
         return decode(self._kernels, words, *table, layout, code)
@@ -132,7 +194,7 @@ class Exchange:
         Returns how many entries all ranks selected, and out of how many.
         """
         received = self._receive()
-        world_size, shards = self._transport.world_size, self.group.layout.shards
+        world_size, shards = self._peers.size, self.group.layout.shards
         if self.criterion.as_owner:
             self._kernels.commit_sums(self.group, self.criterion, received)
         else:
@@ -172,7 +234,7 @@ class Exchange:
             if is_used:
                 peak = torch.linalg.vector_norm(gradient, math.inf).to(criterion.factors.dtype)
                 is_finite = peak * factors[INTO_RESIDUAL] <= factors[CEILING]
-                were_finite[name] = is_finite.to(self._transport.device)
+                were_finite[name] = is_finite.to(self._peers.device)
                 gradient.fill_(math.nan)
         return were_finite
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_efficient._compat.torch_ops import GradBucket
 from lightning_efficient._shared.context import Scaler, context_of, unwrap
+from lightning_efficient._shared.peers import is_single_process
 from lightning_efficient.compression.gradients.replicas import NO_REPLICAS
 from lightning_efficient.compression.gradients.state import CompressionState
 
@@ -48,7 +48,7 @@ def compress_gradients(
     """
     ddp = unwrap(model).ddp
     sharding = context_of(model).look_for_sharding("`compress_gradients`")
-    is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+    is_alone = is_single_process()
     if ddp is None and sharding is None and not is_alone:
         raise ValueError(
             "`compress_gradients` needs the model that DDP wraps. Pass what "

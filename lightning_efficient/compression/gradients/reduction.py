@@ -97,7 +97,7 @@ class Reduction:
         if self.meter.last_step is None:
             self._seen_tensors += len(bucket.parameters())
         is_last = bucket.is_last() or self._seen_tensors == self._tensors
-        with self._compressor.transport.stopwatch.working():
+        with self._compressor.peers.stopwatch.working():
             future = backward.add(bucket, is_last)
             outcome = backward.finish(self.discards.around_commit) if is_last else None
         if outcome is None:
@@ -145,7 +145,7 @@ class Reduction:
             )
         self.optimizers.search()
         self.discards.settle()
-        self.meter.begin(self._compressor.transport.sent_bytes)
+        self.meter.begin(self._compressor.peers.sent_bytes)
         return self._compressor.steps < self._settings.warmup_steps
 
     def _begin_buckets(self) -> BackwardPass:
@@ -164,7 +164,7 @@ class Reduction:
     def _loss_scale(self) -> Tensor | float:
         scaler = self._scaler or self.context.scaler
         if isinstance(scaler, GradScaler):  # whose `get_scale` would wait for the device
-            device = self._compressor.transport.device
+            device = self._compressor.peers.device
             return scaler.scale(torch.ones((), dtype=torch.float32, device=device))
         return 1.0 if scaler is None else float(scaler.get_scale())
 
@@ -173,7 +173,7 @@ class Reduction:
         is_warmup = self._compressor.steps <= self._settings.warmup_steps
         self._timing.end_lap(0 if self.has_overflowed else 1, dense_bytes, is_warmup=is_warmup)
         clean = outcome if isinstance(outcome, Outcome) else None
-        self.meter.end(self._compressor.transport.sent_bytes, dense_bytes, clean)
+        self.meter.end(self._compressor.peers.sent_bytes, dense_bytes, clean)
         self.non_finite_parameters = [*outcome.parameters] if isinstance(outcome, Overflow) else []
         self.context.overflow_sources = self.non_finite_parameters
         self.discards.end_pass()

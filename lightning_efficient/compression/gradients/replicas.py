@@ -144,7 +144,7 @@ class ShardedGradients:
         around_commit: AroundCommit,
     ) -> None:
         self._around_commit = around_commit
-        self._compressor, self._transport = compressor, compressor.transport
+        self._compressor, self._peers = compressor, compressor.peers
         self._parameters, self._stand_ins = parameters, stand_ins
 
     @torch.no_grad()
@@ -157,19 +157,19 @@ class ShardedGradients:
             used: This replica's parameters with a gradient. It becomes those of any replica.
             scale: The loss scale, or None to hold nothing back.
         """
-        with self._transport.stopwatch.working():
+        with self._peers.stopwatch.working():
             if not (names := self._used_by_any_replica(used)):
                 return None
             used.clear()
             used |= {name: self._parameters[name] for name in names}
             outcome = self._average(names) if scale is None else self._compress(names, scale)
-        return outcome, sum(self._transport.dense_bytes(self._stand_ins[name]) for name in names)
+        return outcome, sum(self._peers.dense_bytes(self._stand_ins[name]) for name in names)
 
     def _used_by_any_replica(self, used: Collection[str]) -> list[str]:
         """Those that this replica did not use get a gradient of zeros."""
         parameters = self._parameters.items()
         own = [name in used and parameter.grad is not None for name, parameter in parameters]
-        flags = self._transport.any(own).tolist()
+        flags = self._peers.any(own).tolist()
         names = [name for name, flag in zip(self._parameters, flags, strict=True) if flag]
         for parameter in map(self._parameters.__getitem__, names):
             if parameter.grad is None:
@@ -178,11 +178,11 @@ class ShardedGradients:
 
     def _average(self, used: Collection[str]) -> Outcome | Overflow:
         self._compressor.begin()
-        buffers, transport = [self._buffer(name) for name in used], self._transport
-        for work in [transport.start_reduce(each.div_(transport.world_size)) for each in buffers]:
-            transport.wait(work)
-        own = [each.isfinite().all().to(transport.device) for each in buffers]
-        is_finite = self._compressor.shards.table(torch.stack(own).tolist()).all(axis=0)
+        buffers, peers = [self._buffer(name) for name in used], self._peers
+        for work in [peers.start_mean(each) for each in buffers]:
+            peers.wait(work)
+        own = [each.isfinite().all().to(peers.device) for each in buffers]
+        is_finite = peers.replica.table(torch.stack(own).tolist()).all(axis=0)
         for buffer in () if is_finite.all() else buffers:
             buffer.fill_(torch.nan)
         return self._compressor.finish(bool(is_finite.all()))

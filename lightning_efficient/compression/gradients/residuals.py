@@ -5,12 +5,11 @@ from itertools import accumulate
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.kernels import LARGEST_SQUARE
 from lightning_efficient.compression.wire.layout import TILE, BucketGroup, Layout, Member
-from lightning_efficient.compression.wire.transport import Transport
 
 Kind: TypeAlias = Literal["residual", "second_moment"]
 KINDS: tuple[Kind, Kind] = ("residual", "second_moment")
@@ -40,16 +39,10 @@ class Residuals:
     """
 
     def __init__(
-        self,
-        parameters: Mapping[str, Tensor],
-        relative: Container[str],
-        transport: Transport,
-        *,
-        buffers_move: bool = False,
+        self, parameters: Mapping[str, Tensor], relative: Container[str], peers: Peers
     ) -> None:
-        """``buffers_move`` if each step brings new buffers, as under FSDP2."""
-        self._parameters, self._relative, self._transport = parameters, relative, transport
-        self._buffers_move = buffers_move
+        self._parameters, self._relative, self._peers = parameters, relative, peers
+        self._buffers_move = peers.is_grid  # each step then brings new ones
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         tiles = (-(-as_real(parameter).numel() // TILE) for parameter in parameters.values())
         self._first_tiles = dict(zip(parameters, accumulate(tiles, initial=0), strict=False))
@@ -151,7 +144,7 @@ class Residuals:
             *(group.residual for group in self._all_groups()),
             *self._parked[KINDS[0]].values(),
         ]
-        norms = [torch.linalg.vector_norm(array).to(self._transport.device) for array in arrays]
+        norms = [torch.linalg.vector_norm(array).to(self._peers.device) for array in arrays]
         return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
 
     def sizes(self) -> tuple[int, int, int]:
@@ -180,7 +173,7 @@ class Residuals:
                     arrays.append(parked[name].view(-1))
             for array in arrays:
                 for part in () if array is None else array.split(_REDUCED_AT_ONCE):
-                    part.copy_(self._shared(kind, part.to(self._transport.device)))
+                    part.copy_(self._shared(kind, part.to(self._peers.device)))
 
     def copies(self, divisor: int) -> dict[str, dict[str, Tensor]]:
         """On the host: residuals over ``divisor``, and second moments as their exponents."""
@@ -225,10 +218,8 @@ class Residuals:
 
     def _shared(self, kind: Kind, part: Tensor) -> Tensor:
         if kind == "residual":
-            self._transport.start_reduce(part.div_(self._transport.world_size)).wait()
-            return part
-        self._transport.start_reduce(exponents := _to_exponents(part), dist.ReduceOp.MAX).wait()
-        return _from_exponents(exponents)
+            return self._peers.mean(part)
+        return _from_exponents(self._peers.max(_to_exponents(part)))
 
     def _all_groups(self) -> list[BucketGroup]:
         return [group for groups in self._groups.values() for group in groups]
@@ -256,7 +247,7 @@ class Residuals:
             start += length
 
     def _claim(self, members: Sequence[Member]) -> BucketGroup:
-        layout = Layout(members, self._transport.rank, self._transport.world_size)
+        layout = Layout(members, self._peers.rank, self._peers.size)
 
         def array(kind: Kind, dtype: torch.dtype) -> Tensor:
             whole = torch.zeros(layout.length, dtype=dtype, device=layout.device)

@@ -4,23 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.sharding import Sharding
 from lightning_efficient.compression.gradients.residuals import KINDS, as_real
-from lightning_efficient.compression.kernels.choice import KernelChoice
-from lightning_efficient.compression.settings import Settings, agree
-from lightning_efficient.compression.wire.transport import Transport
-
-
-def meet_all_ranks(settings: Settings, parameters: Mapping[str, Tensor]) -> Transport:
-    """Compare settings over the whole mesh. A compressor does so with its own shard's ranks."""
-    everyone = Transport(dist.group.WORLD, next(iter(parameters.values())).device)
-    sizes = [each.numel() for each in parameters.values()]
-    agree(settings.describe(), sizes, KernelChoice("torch", ()), everyone)
-    return everyone
 
 
 class Shards:

@@ -10,19 +10,21 @@ from torch.optim import Optimizer
 
 from lightning_efficient._compat import torch_ops, torch_wrappers
 from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
+from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.compression.gradients import saving
 from lightning_efficient.compression.gradients.buffers import BufferBroadcast
 from lightning_efficient.compression.gradients.compressor import Compressor
 from lightning_efficient.compression.gradients.reduction import Reduction
 from lightning_efficient.compression.gradients.replicas import hybrid_sharding
-from lightning_efficient.compression.gradients.shards import Shards, meet_all_ranks
+from lightning_efficient.compression.gradients.shards import Shards
 from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.optimizers import as_optimizers, relative_parameters
 from lightning_efficient.compression.parameters import reducible
 from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.settings import Momentum, Settings, check_settings
+from lightning_efficient.compression.settings import Momentum, Settings, agree, check_settings
 from lightning_efficient.compression.timing import Timekeeper
 from lightning_efficient.compression.wire.codec import Encoding
 from lightning_efficient.compression.wire.traffic import Traffic, summarize
@@ -97,29 +99,33 @@ class CompressionState:
         module, ddp = unwrap(model)
         _refuse_set_up(model, scaler, idle=idle)
         sharding = None if idle else hybrid_sharding(model, process_group)
-        if sharding is not None:
-            process_group = sharding.replicate_group
-        elif ddp is None and not idle:  # the module inside DDP
-            context_of(model).group = process_group or dist.group.WORLD
+        if sharding is None and ddp is None and not idle:  # the module inside DDP
+            context_of(model).group = process_group or world_group()
         # torch.compile adds a level to the names, and a checkpoint must not depend on it.
         parameters = {n.replace("_orig_mod.", ""): p for n, p in named_parameters(module).items()}
         self._parameters, trainable = parameters, reducible(parameters, ddp)
         self._spikes = SpikeClip(settings.max_norm, len(optimizers))
         self._shards = None if sharding is None else Shards(sharding, trainable)
-        everyone = None if sharding is None else meet_all_ranks(settings, trainable)
+        trained = [each for each in trainable.values() if each.requires_grad]
+        device = next(iter(trained or trainable.values()), torch.empty(0)).device
+        if sharding is None:
+            peers = Peers(None if idle else process_group or context_of(model).group, device)
+        else:
+            peers = Peers(sharding.replicate_group, device, sharding.shard_group)
+            # The compressor compares only the ranks that hold the same shard.
+            sizes = [each.numel() for each in trainable.values()]
+            agree(settings.describe(), sizes, KernelChoice("torch", ()), peers.everyone)
+        self._peers = peers
         self._compressor = compressor = Compressor(
             settings,
             trainable if self._shards is None else self._shards.stand_ins,
             relative_parameters(optimizers, trainable, settings),
-            None if idle else process_group or context_of(model).group,
+            peers,
+            idle=idle,
             has_unused=ddp is None or ddp.find_unused_parameters or ddp.static_graph,
             spikes=self._spikes,
-            shard_group=None if sharding is None else sharding.shard_group,
         )
-        self._everyone = everyone or compressor.transport
-        self.timing = Timekeeper(
-            _DECLARED_AS, compressor.transport, self._everyone, trainable.values()
-        )
+        self.timing = Timekeeper(_DECLARED_AS, peers, trainable.values())
         if settings.measure_link:
             self.timing.measure_link()
         self.checkpoint_bytes = 0
@@ -136,7 +142,7 @@ class CompressionState:
         if may_discard and not settings.is_lossless:
             reduction.discards.start()
         if ddp is not None:
-            self._buffers = BufferBroadcast(ddp, compressor.transport, reduction.meter)
+            self._buffers = BufferBroadcast(ddp, peers, reduction.meter)
         reduction.context.declare_memory(_DECLARED_AS, self._footprint)
 
     @property
@@ -167,7 +173,7 @@ class CompressionState:
     @property
     def sent_bytes(self) -> int:
         """What this rank has sent, with headers, buffers, warm-up, skipped steps and saves."""
-        return self._compressor.transport.sent_bytes
+        return self._peers.sent_bytes
 
     @property
     def kernels(self) -> list[str]:
@@ -247,7 +253,7 @@ class CompressionState:
 
     def all_ranks_call(self) -> bool:
         """Whether ``state_dict`` can synchronize, when the others might not call it."""
-        return self.is_shared or self._everyone.roll_call()
+        return self.is_shared or self._peers.everyone.roll_call()
 
     def state_dict(self, *, synchronize: bool = True) -> dict[str, Any]:
         """Return the state, the same on every rank. **Call this on all ranks.**
@@ -283,7 +289,7 @@ class CompressionState:
         """Continue an earlier run, if the weights are as it left them. Call this on all ranks."""
         then = earlier._last_weights
         now = saving.fingerprints({n: p for n, p in self._parameters.items() if n in (then or ())})
-        if not self._everyone.uncounted().any([now != then]).item():
+        if not self._peers.everyone.uncounted().any([now != then]).item():
             self.load_state_dict(earlier.state_dict())
 
     def _footprint(self) -> Footprint:
@@ -294,7 +300,7 @@ class CompressionState:
 def _refuse_set_up(model: nn.Module, scaler: object, *, idle: bool) -> None:
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
-    if not (idle or (dist.is_available() and dist.is_initialized())):
+    if not idle and world_group() is None:
         raise RuntimeError(
             "CompressionState needs a process group. Call "
             "`torch.distributed.init_process_group` first, on every rank."

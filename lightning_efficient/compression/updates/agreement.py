@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_efficient._compat import torch_ops, torch_wrappers
 from lightning_efficient._compat.fsdp import held_gradients, is_dtensor, local
 from lightning_efficient._shared.gradients import gradient_values
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.compression.gradients.residuals import as_real
-from lightning_efficient.compression.wire.transport import Transport
 
 _CHUNK = 1 << 20  # entries, which bounds the temporaries
 _SMALL = 256  # entries, of a tensor that is not worth a message of its own
@@ -36,14 +35,14 @@ def saved_tensors(module: nn.Module, ignored: Collection[str] = ()) -> dict[str,
     return {name: local(tensor).detach() for tensor, name in found.items()}
 
 
-def equalize(tensors: Mapping[str, Tensor], transport: Transport, *, average: bool) -> None:
+def equalize(tensors: Mapping[str, Tensor], peers: Peers, *, average: bool) -> None:
     """Give all ranks the mean, or the first rank's, of those that differ. Only they are sent."""
     if not tensors:
         return
-    sizes = torch.tensor([each.numel() for each in tensors.values()], device=transport.device)
-    sums = torch.stack([_checksum(each).to(transport.device) for each in tensors.values()])
+    sizes = torch.tensor([each.numel() for each in tensors.values()], device=peers.device)
+    sums = torch.stack([_checksum(each).to(peers.device) for each in tensors.values()])
     extremes = torch.stack([sizes, sums, ~sizes, ~sums])  # the maximum of ~x is ~ of x's minimum
-    transport.start_reduce(extremes, dist.ReduceOp.MAX).wait()
+    peers.max(extremes)
     unlike_sizes, unlike_values = (extremes[:2] != ~extremes[2:]).tolist()
     if any(unlike_sizes):
         raise ValueError(
@@ -56,38 +55,34 @@ def equalize(tensors: Mapping[str, Tensor], transport: Transport, *, average: bo
         if differs:
             kinds.setdefault(as_real(tensor).dtype, []).append(as_real(tensor))
     for dtype, alike in kinds.items():  # in one message, since BatchNorm has many small ones
-        flat = torch.cat([each.flatten().to(transport.device) for each in alike])
+        flat = torch.cat([each.flatten().to(peers.device) for each in alike])
         if average and dtype.is_floating_point:
             flat = flat.to(torch.promote_types(dtype, torch.float32))
-            adopt_mean([flat], transport)
+            adopt_mean([flat], peers)
         else:
-            transport.broadcast(flat.view(torch.uint8))
+            peers.broadcast(flat.view(torch.uint8))
         for tensor, part in zip(alike, flat.split([each.numel() for each in alike]), strict=True):
             tensor.copy_(part.view_as(tensor))
 
 
-def adopt_mean(tensors: Sequence[Tensor], transport: Transport) -> None:
+def adopt_mean(tensors: Sequence[Tensor], peers: Peers) -> None:
     """Replace each tensor with the ranks' mean."""
-
-    def average(chunk: Tensor) -> None:
-        transport.start_reduce(chunk.div_(transport.world_size)).wait()
-
     for tensor in tensors:
-        _in_chunks(tensor, transport.device, average)
+        _in_chunks(tensor, peers.device, peers.mean)
 
 
-def adopt_states(stateful: Sequence[Any], transport: Transport, mesh: Any = None) -> None:
+def adopt_states(stateful: Sequence[Any], peers: Peers, mesh: Any = None) -> None:
     """Load the first rank's ``state_dict`` into each, as a run that resumed from a file would."""
     for each in stateful:
-        state = _first_ranks(each.state_dict(), transport, mesh)
-        if transport.rank:
+        state = _first_ranks(each.state_dict(), peers, mesh)
+        if peers.rank:
             each.load_state_dict(state)
 
 
-def adopt_scaler(scaler: Any, module: nn.Module, transport: Transport) -> None:
+def adopt_scaler(scaler: Any, module: nn.Module, peers: Peers) -> None:
     """Go on with the first rank's loss scale."""
     scale = scaler.get_scale()
-    adopt_states([scaler], transport)
+    adopt_states([scaler], peers)
     if scale and not hasattr(scaler, "gradient_scale"):
         # A GradScaler takes the gradients of an open window to carry its present scale.
         gradients = gradient_values(named_parameters(module).values()) + held_gradients(module)
@@ -102,7 +97,7 @@ class _Outline(NamedTuple):
     layout: dict[str, Any] | None
 
 
-def _first_ranks(value: Any, transport: Transport, mesh: Any) -> Any:
+def _first_ranks(value: Any, peers: Peers, mesh: Any) -> Any:
     """The first rank's state dict. It overwrites the tensors of this rank's ``value`` that fit.
 
     Its DTensors arrive as this rank's, on ``mesh``.
@@ -131,32 +126,32 @@ def _first_ranks(value: Any, transport: Transport, mesh: Any) -> Any:
         tensor = own.get(path)
         if tensor is None or (tensor.shape, tensor.dtype) != leaf[:2]:
             tensor = torch.empty(leaf.shape, dtype=leaf.dtype)
-        _in_chunks(tensor, transport.device, lambda c: transport.broadcast(c.view(torch.uint8)))
+        _in_chunks(tensor, peers.device, lambda c: peers.broadcast(c.view(torch.uint8)))
         return tensor if leaf.layout is None else _on_mesh(tensor, mesh, leaf.layout)
 
-    filled = _map(fill, _first_ranks_object(_map(outline, value), transport))
-    return filled if transport.rank else value
+    filled = _map(fill, _first_ranks_object(_map(outline, value), peers))
+    return filled if peers.rank else value
 
 
-def all_ranks(value: Any, transport: Transport) -> list[Any]:
+def all_ranks(value: Any, peers: Peers) -> list[Any]:
     """Every rank's small ``value``, which may hold tensors."""
     torch.save(value, file := io.BytesIO())
     own = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-    data, lengths = transport.gather(own.to(transport.device))
+    data, lengths = peers.concatenate(own.to(peers.device))
     files = (io.BytesIO(part.numpy().tobytes()) for part in data.cpu().split(lengths))
     return [torch.load(each, map_location="cpu", weights_only=False) for each in files]
 
 
-def _first_ranks_object(value: Any, transport: Transport) -> Any:
+def _first_ranks_object(value: Any, peers: Peers) -> Any:
     file = io.BytesIO()
-    if transport.rank == 0:
+    if peers.rank == 0:
         torch.save(value, file)
-    size = transport.broadcast(torch.tensor([file.tell()], device=transport.device))
+    size = peers.broadcast(torch.tensor([file.tell()], device=peers.device))
     data = (
         np.frombuffer(file.getbuffer(), np.uint8) if file.tell() else np.empty(int(size), np.uint8)
     )
-    _in_chunks(torch.from_numpy(data), transport.device, transport.broadcast)
-    if transport.rank == 0:
+    _in_chunks(torch.from_numpy(data), peers.device, peers.broadcast)
+    if peers.rank == 0:
         return value
     return torch.load(io.BytesIO(data.data), map_location="cpu", weights_only=False)
 

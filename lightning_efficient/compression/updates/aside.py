@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.updates import agreement
 from lightning_efficient.compression.updates.followers import Followers
 from lightning_efficient.compression.updates.values import own_values
 from lightning_efficient.compression.updates.weights import SharedWeights
-from lightning_efficient.compression.wire.transport import Transport
 
 
 def members(arrays: Iterable[SharedWeights]) -> Iterator[tuple[SharedWeights, int, str]]:
@@ -17,18 +17,18 @@ def members(arrays: Iterable[SharedWeights]) -> Iterator[tuple[SharedWeights, in
 
 
 def put_aside(
-    arrays: Sequence[SharedWeights], followers: Followers, gain: float, transport: Transport | None
+    arrays: Sequence[SharedWeights], followers: Followers, gain: float, peers: Peers | None
 ) -> None:
-    """Make the parameters the shared weights. Only a ``transport`` makes written ones agree."""
+    """Make the parameters the shared weights. Only a ``peers`` makes written ones agree."""
     with followers.in_training_mode():
         for array in arrays:
             array.measure()
-        written = _written_on_any_rank(arrays, transport) if transport and arrays else {}
+        written = _written_on_any_rank(arrays, peers) if peers and arrays else {}
         with followers.moving_with(each for array in arrays for each in array.parameters.values()):
             for array in arrays:
                 array.write_shared()
-            if transport:  # the first rank's, since a mean would not keep a unit norm
-                agreement.equalize(written, transport, average=False)
+            if peers:  # the first rank's, since a mean would not keep a unit norm
+                agreement.equalize(written, peers, average=False)
         for array in arrays:
             array.put_aside(gain)
             for pair, average in zip(array.parameters.items(), array.averages, strict=False):
@@ -56,15 +56,13 @@ def inherit(earlier: dict[SharedWeights, float], arrays: dict[SharedWeights, flo
     return bool(kept)
 
 
-def _written_on_any_rank(
-    arrays: Sequence[SharedWeights], transport: Transport
-) -> dict[str, Tensor]:
+def _written_on_any_rank(arrays: Sequence[SharedWeights], peers: Peers) -> dict[str, Tensor]:
     flags = []
     for array, index, name in members(arrays):
         # A rank that has never stepped a parameter has no copy from which to make its average.
         lacks_copy = bool(array.averages) and not array.followers(array.parameters[name])
         flags += [index in array.writes, index in array.writes.constrained, lacks_copy]
-    written, rows = {}, transport.any(flags).view(-1, 3).tolist()
+    written, rows = {}, peers.any(flags).view(-1, 3).tolist()
     for (array, index, name), (is_written, is_constrained, lacks_copy) in zip(
         members(arrays), rows, strict=True
     ):

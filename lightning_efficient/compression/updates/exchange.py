@@ -15,8 +15,7 @@ from lightning_efficient.compression.calibration import (
 )
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.kernels import Criterion
-from lightning_efficient.compression.updates.link import Link
-from lightning_efficient.compression.updates.rounds import Header, Part, Round
+from lightning_efficient.compression.updates.rounds import Coordinator, Header, Part, Round
 from lightning_efficient.compression.updates.weights import SharedWeights
 from lightning_efficient.compression.wire.codec import Entries
 from lightning_efficient.compression.wire.layout import to_device
@@ -54,7 +53,7 @@ class UpdateExchange:
 
     def __init__(
         self,
-        link: Link,
+        coordinator: Coordinator,
         arrays: Sequence[SharedWeights],
         rates: Sequence[float],
         thresholds: Thresholds,
@@ -63,7 +62,7 @@ class UpdateExchange:
         *,
         calibrates: bool,
     ) -> None:
-        self._link, self.arrays, self._rates = link, list(arrays), rates
+        self._coordinator, self.arrays, self._rates = coordinator, list(arrays), rates
         self._thresholds, self._number, self._calibrates = thresholds, number, calibrates
         self._header, self.sent_bytes = header, 0
         self._results: list[Result] | None = None
@@ -81,22 +80,22 @@ class UpdateExchange:
         """Ranks differ in it if one has skipped a step, or has left a parameter unused."""
         retained = [array.retained for array in self.arrays]
         if len({header.decay for header in self.headers}) > 1:
-            before = self._link.transport.sent_bytes
-            mean = self._link.transport.table(np.concatenate(retained)).mean(axis=0)
-            self.sent_bytes += self._link.transport.sent_bytes - before
+            before = self._coordinator.peers.sent_bytes
+            mean = self._coordinator.peers.table(np.concatenate(retained)).mean(axis=0)
+            self.sent_bytes += self._coordinator.peers.sent_bytes - before
             retained = np.split(mean, np.cumsum(list(map(len, retained)))[:-1])
         for array, factors in zip(self.arrays, retained, strict=True):
             array.begin_exchange(factors)
 
     def start(self) -> None:
         """Send this round's messages, without waiting for them."""
-        before = self._link.transport.sent_bytes
+        before = self._coordinator.peers.sent_bytes
         self._round.start()
-        self.sent_bytes += self._link.transport.sent_bytes - before
+        self.sent_bytes += self._coordinator.peers.sent_bytes - before
 
     def relay(self) -> None:
         """With more than two ranks: add what arrived to the own shard, and send on from there."""
-        if self._link.transport.world_size <= 2 or self._results is not None:
+        if self._coordinator.peers.size <= 2 or self._results is not None:
             return
         self._results, earlier = [], []
         for array, part, (positions, values) in self._arrivals():
@@ -123,7 +122,7 @@ class UpdateExchange:
             results = []
             for array, part, received in self._arrivals():
                 sent, theirs = array.by_offset(part.sent), array.by_offset(received)
-                is_first = self._link.transport.rank == 0
+                is_first = self._coordinator.peers.rank == 0
                 results.append(Result([sent], [sent, theirs] if is_first else [theirs, sent]))
             return results
         for result, (array, part, sums) in zip(self._results, self._arrivals(), strict=True):
@@ -138,9 +137,9 @@ class UpdateExchange:
 
     def _announce(self, steps: float, *, as_owner: bool) -> tuple[Round, float, float]:
         """Select, and swap headers. Returns the round, its threshold and its density."""
-        link, control = self._link, self._thresholds.of(as_owner)
+        coordinator, control = self._coordinator, self._thresholds.of(as_owner)
         # An early exchange, as for validation, sends in proportion, and so adds no bytes.
-        share = min(steps / link.settings.sync_every, 1.0)
+        share = min(steps / coordinator.settings.sync_every, 1.0)
         wanted, threshold = control.wanted_density * share, control.threshold
         criteria = [self._criterion(array, threshold, as_owner) for array in self.arrays]
         is_calibrated = self._calibrates or control.needs_calibration
@@ -149,40 +148,42 @@ class UpdateExchange:
             pairs = zip(criteria, self._rates, strict=True)
             criteria = [each._replace(threshold=threshold * rate) for each, rate in pairs]
         parts = [
-            Part(array.group, criterion, link.kernels.for_layout(array.group.layout), wanted)
+            Part(array.group, criterion, coordinator.kernels.for_layout(array.group.layout), wanted)
             for array, criterion in zip(self.arrays, criteria, strict=True)
         ]
         header = self._header._replace(
-            place=self._header.place + as_owner, has_failed=link.has_failed, threshold=threshold
+            place=self._header.place + as_owner,
+            has_failed=coordinator.has_failed,
+            threshold=threshold,
         )
-        before = link.transport.sent_bytes
-        announced = Round(link.transport, header, parts, to_itself=as_owner)
-        self.sent_bytes += link.transport.sent_bytes - before
-        link.check(announced.headers)
+        before = coordinator.peers.sent_bytes
+        announced = Round(coordinator.peers, header, parts, to_itself=as_owner)
+        self.sent_bytes += coordinator.peers.sent_bytes - before
+        coordinator.check(announced.headers)
 
-        ranks = link.transport.world_size
+        ranks = coordinator.peers.size
         # An entry is offered by its owner, by all ranks but its owner, or by all.
         offers = 1 if as_owner else ranks - (ranks > 2)
         entries = sum(array.group.layout.length for array in self.arrays)
         density = sum(each.entries for each in announced.headers) / max(offers * entries, 1)
         thresholds = [each.threshold for each in announced.headers]
         threshold = min(thresholds) and typical_threshold(thresholds)
-        if min(each.steps for each in announced.headers) >= link.settings.sync_every:
+        if min(each.steps for each in announced.headers) >= coordinator.settings.sync_every:
             self._thresholds.update(as_owner, threshold, density)
         return announced, threshold if math.isfinite(threshold) else 0.0, density
 
     def _criterion(self, array: SharedWeights, threshold: float, as_owner: bool) -> Criterion:
         # The kernels select from residual + factor x gradient, and here the residual is all.
-        ceiling = torch.finfo(torch.float32).max / (4 * self._link.transport.world_size)
+        ceiling = torch.finfo(torch.float32).max / (4 * self._coordinator.peers.size)
         factors = to_device(np.array([0.0, 1.0, 1.0, ceiling]), array.group.layout.device)
-        return Criterion(threshold, self._link.settings.encoding, factors, None, as_owner)
+        return Criterion(threshold, self._coordinator.settings.encoding, factors, None, as_owner)
 
     def _calibrate(self, criteria: Sequence[Criterion], density: float) -> float:
         """From this rank's own sample, which saves a round trip."""
         if not criteria:
             return math.inf
         groups = [(array.group, each) for array, each in zip(self.arrays, criteria, strict=True)]
-        scores = sample_scores(groups, density, self._number, self._link.transport)
+        scores = sample_scores(groups, density, self._number, self._coordinator.peers)
         scaled = [each / rate for each, rate in zip(scores, self._rates, strict=True)]
         return float(threshold_for_density(torch.cat(scaled), density)) or math.inf
 

@@ -11,23 +11,23 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient._shared.hooks import WeakHook
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters, reshard, separate_replicas
 from lightning_efficient.compression.optimizers import as_optimizers
 from lightning_efficient.compression.override import innermost
 from lightning_efficient.compression.parameters import reducible
 from lightning_efficient.compression.timing import Timekeeper
-from lightning_efficient.compression.updates import agreement, aside, isolation
-from lightning_efficient.compression.updates.link import Link
-from lightning_efficient.compression.updates.replica import Replica
+from lightning_efficient.compression.updates import agreement, aside, isolation, saving
+from lightning_efficient.compression.updates.rounds import Coordinator
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
 from lightning_efficient.compression.updates.settings import UpdateSettings
 from lightning_efficient.compression.updates.stepping import OuterLoops
 from lightning_efficient.compression.wire.traffic import Traffic, summarize
-from lightning_efficient.compression.wire.transport import Transport
 
 _NAME: Final = "Update compression"
 
@@ -75,24 +75,25 @@ class UpdateHandle:
         device = accelerator_of(self._parameters.values())
         if group is not None:
             isolation.refuse_conflicts(model, wrappers, optimizers)
-        self._transport = Transport(group and isolation.side_group(group, device), device)
-        self._replica = Replica(sharding, self._transport) if sharding and group else None
+        self._sharding = sharding = sharding if group else None
+        self._peers = Peers(group, device, sharding and sharding.shard_group).on_side_group()
         kinds = [type(inner).__name__ for each in optimizers for inner in innermost(each)]
-        shard_group = self._replica.transport if self._replica else None
-        self._link = Link(settings, self._transport, self._parameters.values(), kinds, shard_group)
-        self._mesh = self._replica.mesh if self._replica else None
-        self._loops = OuterLoops(self._link, self._parameters, self._on_step, self._mesh)
+        self._coordinator = Coordinator(settings, self._peers, self._parameters.values(), kinds)
+        self._mesh = sharding and sharding.mesh
+        self._loops = OuterLoops(self._coordinator, self._parameters, self._on_step, self._mesh)
         if self.is_idle:
             return
         self._equalize(self._module, self._ignored, average=False)
-        self._link.buffer_bytes = sum(isolation.buffer_bytes(w, self._transport) for w in wrappers)
+        self._coordinator.buffer_bytes = sum(
+            isolation.buffer_bytes(w, self._peers) for w in wrappers
+        )
         self._loops.watch(optimizers)
         self._is_open = True
         self.timing.watch_backward(self._module, self._parameters.values())
         for each in wrappers:
             isolation.silence(each, self._patches)
         self._may_be_wrapped_later = not wrappers
-        if self._replica:
+        if self._sharding:
             self._separation.enter_context(separate_replicas(self._module))
         if self._scaler is not None:
             self._patches.wrap(self._scaler, "step", self.counting_step)
@@ -108,7 +109,7 @@ class UpdateHandle:
     @property
     def is_idle(self) -> bool:
         """Whether this is a single process or a single replica, where it does nothing."""
-        return self._transport.world_size == 1
+        return self._peers.size == 1
 
     @property
     def is_shared(self) -> bool:
@@ -128,7 +129,7 @@ class UpdateHandle:
     @property
     def sent_bytes(self) -> int:
         """What this rank has sent in the whole run, for validation and saves too."""
-        return self._earlier_sent + self._transport.sent_bytes
+        return self._earlier_sent + self._peers.sent_bytes
 
     @property
     def dense_bytes(self) -> int:
@@ -148,7 +149,7 @@ class UpdateHandle:
     @property
     def timing(self) -> Timekeeper:
         """The time a step of the ``latest`` exchange and the ``mean``, beside dense DDP's."""
-        return self._link.timing
+        return self._coordinator.timing
 
     def residual_norm(self) -> float:
         """How far this rank's weights were from the shared ones at the latest exchange."""
@@ -171,7 +172,7 @@ class UpdateHandle:
             with torch.inference_mode(False), torch.no_grad():
                 for loop in self._loops:
                     before = loop.exchanges
-                    with self._transport.stopwatch.working():  # it replaces a step's exchange
+                    with self._peers.stopwatch.working():  # it replaces a step's exchange
                         loop.pause()
                     self._is_shared &= loop.exchanges == before  # another rank may have stepped
                 self._equalize(self._module, self._ignored, average=True)
@@ -215,13 +216,14 @@ class UpdateHandle:
             before = self.sent_bytes
             self._share(adopted)
             self.checkpoint_bytes += self.sent_bytes - before
-        share = 1.0 if self._is_shared else 1 / self._transport.world_size
+        share = 1.0 if self._is_shared else 1 / self._peers.size
         states = [loop.state_dict(share) for loop in self._loops]
-        if self._replica and synchronize:
-            states = [self._replica.join(each, self._parameters) for each in states]
-        elif self._replica:  # one rank's shards make up no parameter
+        if self._sharding and synchronize:
+            layout = self._parameters, self._sharding, self._peers.replica
+            states = [saving.join_shards(each, *layout) for each in states]
+        elif self._sharding:  # one rank's shards make up no parameter
             states = [
-                each | {"arrays": [], "residual": {}, "velocity": {}, "lead": {}} for each in states
+                s | {"arrays": []} | {kind: {} for kind in saving.BY_PARAMETER} for s in states
             ]
         return {
             "version": FORMAT_VERSION,
@@ -246,7 +248,11 @@ class UpdateHandle:
             for loop in self._loops:
                 loop.release()
             for loop, saved in zip(self._loops, state_dict["optimizers"], strict=True):
-                own = self._replica.split(saved, self._parameters) if self._replica else saved
+                own = saved
+                if self._sharding:
+                    own = saving.own_shards(
+                        saved, self._parameters, self._sharding, self._peers.replica
+                    )
                 loop.load_state_dict(own, self._parameters)
         self._free_gathered()
         self._earlier_sent += state_dict["sent_bytes"] - self.sent_bytes
@@ -271,7 +277,7 @@ class UpdateHandle:
 
     def all_ranks_call(self) -> bool:
         """Whether every rank calls this within a few seconds. It never hangs on the others."""
-        return self._transport.roll_call()
+        return self._peers.everyone.roll_call()
 
     def close(self) -> None:
         """Leave the model with the shared weights, and DDP and the optimizers as they were.
@@ -311,7 +317,7 @@ class UpdateHandle:
 
     def fail_together(self, reason: str) -> None:
         """Raise ``LossScaleError`` on all ranks at the next exchange, when they can be told."""
-        self._link.fail(reason)
+        self._coordinator.fail(reason)
 
     def _on_step(self) -> None:
         if self._may_be_wrapped_later:
@@ -321,7 +327,7 @@ class UpdateHandle:
 
     def _free_gathered(self) -> None:
         """FSDP2 would go on computing with weights that it gathered before their shards changed."""
-        if self._replica:
+        if self._sharding:
             reshard(self._module)
 
     def _on_load(self) -> None:
@@ -330,20 +336,23 @@ class UpdateHandle:
                 array.writes.is_loading = True
 
     def _equalize(self, module: nn.Module, ignored: Sequence[str], *, average: bool) -> None:
-        if self._replica:
+        if self._sharding:
             reshard(module)
-            self._replica.equalize(module, average=average)
+            # What each rank holds whole, such as BatchNorm's statistics.
+            sharded = {name for name, each in named_parameters(module).items() if is_dtensor(each)}
+            whole = agreement.saved_tensors(module, sharded)
+            agreement.equalize(whole, self._peers.replica, average=average)
         tensors = agreement.saved_tensors(module, ignored)
-        agreement.equalize(tensors, self._transport, average=average)
+        agreement.equalize(tensors, self._peers, average=average)
 
     def _share(self, adopted: Sequence[Any]) -> None:
         scaler: Any = self._scaler or self._context.scaler
         if not self._is_shared:  # averaging a second time would round
             own = [tensor for loop in self._loops for tensor in loop.own_tensors()]
-            agreement.adopt_mean(own, self._transport)
-            agreement.adopt_states([*self._loops.optimizers, *adopted], self._transport, self._mesh)
+            agreement.adopt_mean(own, self._peers)
+            agreement.adopt_states([*self._loops.optimizers, *adopted], self._peers, self._mesh)
         if scaler is not None:
-            agreement.adopt_scaler(scaler, self._module, self._transport)
+            agreement.adopt_scaler(scaler, self._module, self._peers)
         self._is_shared = True
 
     def _footprint(self) -> Footprint:

@@ -2,10 +2,8 @@
 
 import gc
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -16,14 +14,10 @@ from lightning_efficient._compat.fsdp import has_separate_replicas
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import context_of, unwrap
 from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.peers import Peers, is_single_process, world_group
 from lightning_efficient._shared.sharding import refuse_part
 from lightning_efficient.compression.optimizers import trial_travel
 from lightning_efficient.compression.override import innermost
-from lightning_efficient.compression.wire.transport import Transport
-
-# One for all runs, since each would hold threads and sockets, or a communicator of NCCL's.
-_SIDE_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
-_SIDE_GROUPS = weakref.WeakKeyDictionary()
 
 
 class _IdleReducer:
@@ -48,18 +42,17 @@ def silence(ddp: DistributedDataParallel, patches: Patches) -> None:
     patches.replace(ddp, "will_sync_module_buffers", lambda: False)
 
 
-def buffer_bytes(ddp: DistributedDataParallel, transport: Transport) -> int:
+def buffer_bytes(ddp: DistributedDataParallel, peers: Peers) -> int:
     """A rank's share of the broadcast that ``silence`` spares on each step."""
     named = ddp.module.named_buffers() if ddp.will_sync_module_buffers() else ()
     sent = (each for name, each in named if name not in ddp.parameters_to_ignore)
-    return sum(map(transport.dense_bytes, sent)) // 2
+    return sum(map(peers.dense_bytes, sent)) // 2
 
 
 def find_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
     """All DDP wrappers that reduce the model's gradients, whether around it or inside it."""
     module, ddp = unwrap(model)
-    is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
-    if ddp is not None or is_alone or context_of(model).sharding:
+    if ddp is not None or is_single_process() or context_of(model).sharding:
         return [] if ddp is None else [ddp]
     own = set(module.parameters())
 
@@ -101,28 +94,8 @@ def find_group(
                 "`process_group` out."
             )
         return sharding.replicate_group
-    group = given or next((each.process_group for each in wrappers), None)
-    if group is None and dist.is_available() and dist.is_initialized():
-        group = dist.group.WORLD
+    group = given or next((each.process_group for each in wrappers), world_group())
     return group if group is not None and group.size() > 1 else None
-
-
-def side_group(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
-    """The same ranks over connections of their own, so that no other collective waits for ours.
-
-    A part of the world keeps its group, on which DDP or FSDP2 is now silent. NCCL may make a new
-    one by splitting the world's communicator, and would then wait for ranks that never call this.
-    """
-    if group.size() < dist.get_world_size():
-        return group
-    side = _SIDE_GROUPS.get(group)
-    if side is not None:
-        counts = Transport(group, device).table([torch_wrappers.collectives_so_far(side) or 0])
-        if counts.min() == counts.max():
-            return side
-        dist.destroy_process_group(side)  # a failure has left the ranks at different collectives
-    _SIDE_GROUPS[group] = dist.new_group(timeout=torch_wrappers.timeout_of(group))
-    return _SIDE_GROUPS[group]
 
 
 def refuse_conflicts(

@@ -16,9 +16,8 @@ from lightning_efficient.compression.rules import TargetDensityThreshold
 from lightning_efficient.compression.updates import aside
 from lightning_efficient.compression.updates.exchange import UpdateExchange, add_entries
 from lightning_efficient.compression.updates.followers import Followers
-from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.recipe import Recipe, default_update_rule
-from lightning_efficient.compression.updates.rounds import Header
+from lightning_efficient.compression.updates.rounds import Coordinator, Header
 from lightning_efficient.compression.updates.values import own_values
 from lightning_efficient.compression.updates.weights import SharedWeights
 from lightning_efficient.compression.wire.traffic import Traffic
@@ -44,11 +43,15 @@ class OuterLoop:
     """
 
     def __init__(
-        self, link: Link, index: int, unclaimed: dict[Tensor, str], *optimizers: Optimizer
+        self,
+        coordinator: Coordinator,
+        index: int,
+        unclaimed: dict[Tensor, str],
+        *optimizers: Optimizer,
     ) -> None:
         """``optimizers`` are the one that steps, and any that wraps it."""
-        self._link, self._index, self._unclaimed = link, index, unclaimed
-        settings, ranks = link.settings, link.transport.world_size
+        self._coordinator, self._index, self._unclaimed = coordinator, index, unclaimed
+        settings, ranks = coordinator.settings, coordinator.peers.size
         rule = settings.threshold or default_update_rule(ranks)
         self._rule = copy.deepcopy(rule) if index else rule
         self._thresholds = Thresholds(self._rule, ranks if settings.encoding == "sign" else 1)
@@ -128,7 +131,7 @@ class OuterLoop:
 
     def after_step(self) -> None:
         """Count a step, taken or skipped, and do the part of an exchange that is due."""
-        settings = self._link.settings
+        settings = self._coordinator.settings
         self.steps, self._unsent_steps = self.steps + 1, self._unsent_steps + 1
         self.dense_bytes += self._dense_bytes_a_step
         if not self._knows_state and self._exchanges < 2:  # before a copy can drift far
@@ -158,9 +161,9 @@ class OuterLoop:
 
     def put_aside(self, *, together: bool = False) -> None:
         """Make the parameters the shared weights. Unless ``together``, this sends nothing."""
-        self._exchange, transport = None, self._link.transport if together else None
+        self._exchange, peers = None, self._coordinator.peers if together else None
         arrays = [array for array in self.arrays if not array.is_aside]
-        aside.put_aside(arrays, self._followers, self.recipe.outer_lr, transport)
+        aside.put_aside(arrays, self._followers, self.recipe.outer_lr, peers)
 
     def own_tensors(self) -> list[Tensor]:
         """All of its state that differs between ranks, after ``pause``."""
@@ -241,15 +244,15 @@ class OuterLoop:
             self._unclaimed.pop(parameter, None)
         if not (held := {name: each for name, each in parameters.items() if local(each).numel()}):
             return
-        transport = self._link.transport
-        array = SharedWeights(held, self._followers, transport.rank, transport.world_size)
+        peers = self._coordinator.peers
+        array = SharedWeights(held, self._followers, peers.rank, peers.size)
         self.arrays.append(array)
-        if self._link.settings.outer_momentum:
+        if self._coordinator.settings.outer_momentum:
             self._velocities[array] = torch.zeros_like(array.group.residual)
         self._parameters |= held
         shards = map(local, self._parameters.values())
-        self._dense_bytes_a_step = sum(map(transport.dense_bytes, shards))
-        self._dense_bytes_a_step += 0 if self._index else self._link.buffer_bytes
+        self._dense_bytes_a_step = sum(map(peers.dense_bytes, shards))
+        self._dense_bytes_a_step += 0 if self._index else self._coordinator.buffer_bytes
 
     def _begin(self, *, is_pausing: bool) -> list[Header]:
         if self._unsent_steps:
@@ -262,7 +265,7 @@ class OuterLoop:
         rule = self._rule
         calibrates = type(rule) is TargetDensityThreshold and rule.initial_threshold is None
         exchange = UpdateExchange(
-            self._link,
+            self._coordinator,
             self.arrays,
             self._rates(),
             self._thresholds,
@@ -281,7 +284,7 @@ class OuterLoop:
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return
-        ranks, momentum = self._link.transport.world_size, self._link.settings.outer_momentum
+        ranks, momentum = self._coordinator.peers.size, self._coordinator.settings.outer_momentum
         outer_lr = self.recipe.outer_lr
         for array, result in zip(exchange.arrays, exchange.finish(), strict=True):
             with array.landing() as (shared, residual):

@@ -1,17 +1,24 @@
 """One round of an exchange: a header that all ranks wait for, and messages that travel on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_efficient._shared.errors import LossScaleError
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.gradients.exchange import decode
 from lightning_efficient.compression.kernels import Code, Criterion, Kernels
+from lightning_efficient.compression.kernels.choice import KernelChoice
+from lightning_efficient.compression.kernels.sample import Case
+from lightning_efficient.compression.settings import agree
+from lightning_efficient.compression.timing import Timekeeper
+from lightning_efficient.compression.updates.settings import UpdateSettings
+from lightning_efficient.compression.updates.values import own_values
 from lightning_efficient.compression.wire.codec import Entries
 from lightning_efficient.compression.wire.layout import Array, BucketGroup, to_device
-from lightning_efficient.compression.wire.transport import Transport
 
 
 class Header(NamedTuple):
@@ -82,29 +89,29 @@ class Round:
     """
 
     def __init__(
-        self, transport: Transport, header: Header, parts: Sequence[Part], *, to_itself: bool
+        self, peers: Peers, header: Header, parts: Sequence[Part], *, to_itself: bool
     ) -> None:
-        self._transport, self.parts = transport, parts
-        self._is_read = transport.is_peer | to_itself
-        self._payloads = [self._payload(rank) for rank in range(transport.world_size)]
+        self._peers, self.parts = peers, parts
+        self._is_read = peers.is_other | to_itself
+        self._payloads = [self._payload(rank) for rank in range(peers.size)]
         header = header._replace(
             is_finite=all(part.is_finite for part in parts),
             entries=sum(len(part.sent.values) for part in parts),
         )
         self._sizes = np.array([sum(map(len, payload)) for payload in self._payloads])
         rows = np.array([header._replace(words=size) for size in self._sizes], np.float64)
-        self.headers = list(map(Header._make, transport.swap_rows(torch.from_numpy(rows)).tolist()))
+        self.headers = list(map(Header._make, peers.swap_rows(torch.from_numpy(rows)).tolist()))
 
     def start(self) -> None:
         """Send the messages, without waiting for them."""
         self._incoming = np.array([header.words for header in self.headers], np.int64)
         data = torch.cat([piece for payload in self._payloads for piece in payload])
-        self._words, self._work = self._transport.start_swap(data, self._sizes, self._incoming)
+        self._words, self._work = self._peers.start_swap(data, self._sizes, self._incoming)
         self._payloads = []
 
     def wait(self) -> None:
         """Leave no collective unfinished. Raises if a peer has died."""
-        self._transport.wait(self._work)
+        self._peers.wait(self._work)
 
     def receive(self) -> list[Entries]:
         """For each part, what all senders selected from it."""
@@ -124,6 +131,71 @@ class Round:
         """A table that describes each part's message, and then the messages."""
         if not self._is_read[rank]:
             return []
-        device, described = self._transport.device, [part.message_for(rank) for part in self.parts]
+        device, described = self._peers.device, [part.message_for(rank) for part in self.parts]
         table = np.array([description for description, _ in described], np.int32).flatten()
         return [to_device(table, device), *(message.to(device) for _, message in described)]
+
+
+class Coordinator:
+    """Keeps the ranks on the same settings, kernels and exchange. Build it on all of them.
+
+    Args:
+        outline: Anything else that must be equal on all ranks.
+
+    Attributes:
+        buffer_bytes: This rank's share of what dense DDP would broadcast before each step.
+    """
+
+    def __init__(
+        self,
+        settings: UpdateSettings,
+        peers: Peers,
+        parameters: Collection[Tensor],
+        outline: object,
+    ) -> None:
+        self.settings, self.peers = settings, peers
+        kinds = {
+            (each.device, torch.promote_types(own_values(each).dtype, torch.float32))
+            for each in parameters
+        }
+        cases = (Case(*kind, False, settings.encoding, peers.size, False) for kind in kinds)
+        self.kernels = KernelChoice(settings.kernels, cases)
+        sizes = [(each.numel(), each.requires_grad) for each in parameters]
+        agree(settings.describe(), (sizes, outline), self.kernels, peers.everyone)
+        self.timing = Timekeeper("Update compression", peers, parameters)
+        if settings.measure_link:
+            self.timing.measure_link()
+        self.buffer_bytes = 0
+        self._failure: str | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether this rank has an error for all ranks to raise."""
+        return self._failure is not None
+
+    def fail(self, reason: str) -> None:
+        """Have the next ``check`` raise ``LossScaleError``."""
+        self._failure = self._failure or reason
+
+    def check(self, headers: Sequence[Header]) -> None:
+        """Raise, on all ranks alike, if their headers show that they cannot go on."""
+        peer = "replica" if self.peers.is_grid else "rank"
+        if failed := [rank for rank, header in enumerate(headers) if header.has_failed]:
+            reasons, self._failure = self.peers.gather_json(self._failure), None
+            raise LossScaleError(f"On {peer} {failed[0]}: {reasons[failed[0]]}")
+        faults = [len({each.place for each in headers}) > 1, *(not h.is_finite for h in headers)]
+        if self.peers.is_grid:  # a replica's ranks must fail together
+            faults = self.peers.replica.any(faults).tolist()
+        is_out_of_step, *are_broken = faults
+        if is_out_of_step:
+            raise RuntimeError(
+                "The ranks have reached different exchanges of update compression. With several "
+                "optimizers, all ranks must step each equally often, and all must thaw the same "
+                "parameters on the same step. Give a GradScaler of your own as `scaler=`."
+            )
+        if broken := [rank for rank, is_broken in enumerate(are_broken) if is_broken]:
+            raise FloatingPointError(
+                f"The weights of {peer} {broken[0]} are no longer finite, and were not exchanged. "
+                "LossScalingPrecision or LossScaler skips the steps that cause this, in bf16 too. "
+                "If the loss was rising, lower the learning rate or `outer_lr`."
+            )

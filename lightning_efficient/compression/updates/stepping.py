@@ -16,8 +16,8 @@ from lightning_efficient._compat.fsdp import is_creating_optimizer_state
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient.compression.override import Changes, StepOverride, innermost, wrap_closures
 from lightning_efficient.compression.updates.confinement import Confinement
-from lightning_efficient.compression.updates.link import Link
 from lightning_efficient.compression.updates.outer import OuterLoop
+from lightning_efficient.compression.updates.rounds import Coordinator
 
 
 class OuterLoops:
@@ -33,9 +33,13 @@ class OuterLoops:
     """
 
     def __init__(
-        self, link: Link, parameters: Mapping[str, Tensor], on_step: Callable[[], None], mesh: Any
+        self,
+        coordinator: Coordinator,
+        parameters: Mapping[str, Tensor],
+        on_step: Callable[[], None],
+        mesh: Any,
     ) -> None:
-        self._link, self._on_step = link, on_step
+        self._coordinator, self._on_step = coordinator, on_step
         self._unclaimed = {parameter: name for name, parameter in parameters.items()}
         self._confinement = None if mesh is None else Confinement(mesh)
         self.optimizers: list[Optimizer] = []
@@ -77,7 +81,9 @@ class OuterLoops:
             if index < len(self._loops):
                 self._loops[index].follow(inner, outer)
             else:
-                self._loops.append(OuterLoop(self._link, index, self._unclaimed, inner, outer))
+                self._loops.append(
+                    OuterLoop(self._coordinator, index, self._unclaimed, inner, outer)
+                )
             loop = self._loops[index]
             for each in {inner, outer}:
                 self._loops_of.setdefault(each, []).append(loop)
@@ -170,7 +176,7 @@ class OuterLoops:
         if self._confinement and is_creating_optimizer_state():
             return
         self._on_step()
-        with self._link.transport.stopwatch.working():
+        with self._coordinator.peers.stopwatch.working():
             for loop in loops:
                 for each in self._loops:
                     if each is loop or each.shares_with(loop.optimizer):
@@ -188,7 +194,7 @@ class OuterLoops:
         while self._stepping:
             groups = self._stepping.pop(loop := next(iter(self._stepping)))
             before = loop.dense_bytes
-            with self._link.transport.stopwatch.working():
+            with self._coordinator.peers.stopwatch.working():
                 if not getattr(loop.optimizer, "found_inf", 0):  # by which a fused step skips
                     for each in self._updating:
                         each.note_decay(loop, groups)
@@ -199,7 +205,7 @@ class OuterLoops:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _end_update(self) -> None:
-        with self._link.transport.stopwatch.working():
+        with self._coordinator.peers.stopwatch.working():
             while self._updating:
                 self._updating.popitem()[0].end_update()
 
@@ -207,8 +213,8 @@ class OuterLoops:
         """A lap is ``sync_every`` steps of the busiest optimizer, and so holds one exchange."""
         self._lap_steps[loop] += 1
         self._lap_dense_bytes += dense_bytes
-        if self._lap_steps[loop] >= self._link.settings.sync_every:
-            self._link.timing.end_lap(self._lap_steps[loop], self._lap_dense_bytes)
+        if self._lap_steps[loop] >= self._coordinator.settings.sync_every:
+            self._coordinator.timing.end_lap(self._lap_steps[loop], self._lap_dense_bytes)
             self._lap_steps, self._lap_dense_bytes = Counter(), 0
 
     def _changes(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:

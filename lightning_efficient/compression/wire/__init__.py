@@ -1,1 +1,1 @@
-"""What travels between ranks: its format, its transport, and the count of its bytes."""
+"""What travels between ranks: the format of a message, and where its entries lie."""

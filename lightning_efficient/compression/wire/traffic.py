@@ -19,7 +19,7 @@ class Traffic:
 
 
 class Meter:
-    """Splits a transport's growing count of bytes into steps.
+    """Splits a peers's growing count of bytes into steps.
 
     Attributes:
         dense_bytes: What dense DDP would have sent so far.

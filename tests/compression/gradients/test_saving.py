@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from benchmarks.activation_referee import peak_bytes
 from lightning_efficient import GradientCompression, compress_gradients
-from lightning_efficient.compression.wire import transport
+from lightning_efficient._shared import peers
 from tests.compression.gradients.test_callback import Descent, assert_conserved, fit
 from tests.compression.gradients.test_hook import TARGET
 from tests.compression.probe import Experiment, Probe, mean
@@ -149,7 +149,7 @@ def save_on_the_first_rank_alone(path):
     trainer.strategy.barrier = lambda *_: None  # stock Lightning waits here, after writing
     state = compression.state
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transport, "_ROLL_CALL_SECONDS", 0.1)
+        patch.setattr(peers, "_ROLL_CALL_SECONDS", 0.1)
         if dist.get_rank() == 0:
             with pytest.warns(UserWarning, match="lacks their compression residuals"):
                 trainer.save_checkpoint(path)

@@ -1,4 +1,4 @@
-"""Timing compression's work on a device, without ever waiting for that device."""
+"""Timing work on a device, and the waits for other ranks in it, without stalling that device."""
 
 import time
 from collections.abc import Callable, Iterator
