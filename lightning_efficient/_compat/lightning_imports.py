@@ -51,25 +51,23 @@ def _import_both() -> ModuleType | None:
     loaded = [name for name in ("lightning.pytorch", "pytorch_lightning") if sys.modules.get(name)]
     if not loaded:
         importlib.import_module("lightning.pytorch")
-    logger, formatter, filters = rank_zero.log, warnings.formatwarning, [*warnings.filters]
-    unified = importlib.import_module("lightning.pytorch")
-    try:
-        standalone = importlib.import_module("pytorch_lightning")
-    except ImportError:
-        return None
+    logger, formatter = rank_zero.log, warnings.formatwarning
+    with warnings.catch_warnings():  # the second one's filters would come before the user's own
+        unified = importlib.import_module("lightning.pytorch")
+        try:
+            standalone = importlib.import_module("pytorch_lightning")
+        except ImportError:
+            return None
     if len(loaded) < 2:
         # A filter on either namespace's class must match.
         both = [
             each.utilities.rank_zero.LightningDeprecationWarning for each in (unified, standalone)
         ]
         category = type(both[0].__name__, tuple(dict.fromkeys(both)), {})
-        # The second namespace's filter for its class would come before the user's own.
-        kept = [each for each in warnings.filters if each in filters or each[2] not in both]
         patches = Patches()  # for the life of the process, like the imports
         patches.replace(rank_zero, "log", _SendersLogger(logger))
         patches.replace(rank_zero, "rank_zero_deprecation_category", category)
         patches.replace(warnings, "formatwarning", formatter)
-        patches.replace(warnings, "filters", kept)
     return standalone if hasattr(standalone.plugins, "Precision") else None
 
 

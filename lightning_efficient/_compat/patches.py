@@ -10,7 +10,6 @@ REASONS: dict[str, str] = {
     "A LightningModule's own `log` has no switch to turn it off for a rehearsal or a batch's part.",
     "rank_zero_deprecation_category": "Each namespace also sets its own warning class there.",
     "formatwarning": "Each namespace wraps Python's warning format when it is imported.",
-    "filters": "Each namespace puts a filter for its deprecations first when it is imported.",
     "exec_module": "Python has no hook for the end of an import, such as Lightning's.",
     #
     # Signals

@@ -90,7 +90,7 @@ class TooLarge(Sharded):
 
 def split_other_losses(shape):
     windows = [[*map(shifted, each)] for each in windows_of(2, 1)]
-    for weight, true_weight in (None, None), ("auto", tokens):
+    for weight, true_weight in (None, None), ("auto", "tokens"):
         accumulator = GradientAccumulator(weight=weight, micro_batch_size=2)
         assert_close(fit(Shifted(shape), own(2), accumulator), trained(windows, weight=true_weight))
 

@@ -12,7 +12,7 @@ Scalar: TypeAlias = float | Tensor
 def as_count(value: Scalar) -> Scalar:
     """A finite number of at least 0: a float, unless it is on an accelerator."""
     if isinstance(value, Tensor):
-        value = value.detach()
+        value = value.detach().abs() if value.is_complex() else value.detach()
         if not value.is_cpu:
             widened = value.to(torch.promote_types(value.dtype, torch.float32))
             return widened.reshape(()).abs().nan_to_num(1.0, 1.0)

@@ -85,7 +85,7 @@ class Term(NamedTuple):
         """The same after a multiplication."""
         if not isinstance(factor, Tensor):
             return self._replace(factors=(*self.factors, factor))
-        if factor.requires_grad:
+        if factor.requires_grad or factor.dtype == torch.bool:
             return self
         return self._replace(tensor_factors=(*self.tensor_factors, factor))
 

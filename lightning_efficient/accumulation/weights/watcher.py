@@ -69,7 +69,7 @@ class CallWatcher(TorchFunctionMode):
         if torch.compiler.is_compiling():
             self.saw_compiler = True
         if func in _DEFAULT_REDUCTIONS:
-            if args and result.ndim == 0:
+            if args and isinstance(result, Tensor) and result.ndim == 0:
                 self._note_reduction(func, args, kwargs, result.requires_grad)
         elif func in _DIVISIONS or func in _DIVISIONS_IN_PLACE:
             is_of_loss = isinstance(result, Tensor) and result.ndim == 0 and result.requires_grad
