@@ -1,13 +1,20 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint test-oldest test-newest test-versions gpu gpu-tests gpu-benchmarks cuda
+.PHONY: demo test test-all lint test-oldest test-newest test-versions gpu gpu-tests gpu-benchmarks cuda
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo $(ARGS)
 
 # Two workers, whatever the cores: each keeps a dozen ranks of its own. ARGS="-n 0" turns them off.
+PYTEST = .venv/bin/python -m pytest -n 2 --dist worksteal
+
+# The quick tests, which touch every feature.
 test: .venv/installed
-	.venv/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# All the others.
+test-all: .venv/installed
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

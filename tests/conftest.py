@@ -30,6 +30,16 @@ def pytest_configure(config):
             config.addinivalue_line("filterwarnings", f"ignore::{category}")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("gpu"):
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
+
+
 def pytest_collection_finish():
     gc.freeze()  # the test modules and what they import
 
