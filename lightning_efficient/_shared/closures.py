@@ -5,21 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from lightning_efficient._compat import torch_ops
-from lightning_efficient._shared.gradients import (
-    gradient_values,
-    is_torchs_own,
-    optimized_parameters,
-)
+from lightning_efficient._shared.gradients import gradient_values, optimized_parameters
+from lightning_efficient._shared.optimizers import may_misuse_closure
 
 _LARGEST_COPY = 2**28  # bytes of weights
-
-
-def may_misuse(optimizer: Optimizer) -> bool:
-    """False for those that are known to pass ``single_use``, and so are spared its cost."""
-    return not is_torchs_own(optimizer) or isinstance(optimizer, LBFGS)
 
 
 def single_use(
@@ -40,7 +32,7 @@ def single_use(
             The copy that this takes lets a refusal leave the weights as they were.
         only_counts: Allow the one call at any weights, and with any gradients.
     """
-    if not may_misuse(optimizer):
+    if not may_misuse_closure(optimizer):
         return closure
     return _SingleUse(optimizer, closure, consequence, first_step, only_counts)
 

@@ -17,11 +17,6 @@ def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def is_torchs_own(optimizer: Optimizer) -> bool:
-    """Whether ``step`` is that of one of torch's optimizers, with nothing added by a subclass."""
-    return type(optimizer).step.__module__.startswith("torch.optim.")
-
-
 def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
     """A real, dense view of each gradient that exists, or of this rank's shard of it."""
     values = []

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_efficient._shared.arguments import check_choice, check_integer
 from lightning_efficient._shared.closures import single_use
 from lightning_efficient._shared.context import context_of, unwrap
+from lightning_efficient._shared.optimizers import skips_on_device, takes_closure
 from lightning_efficient._shared.selectors import Selectors, check_selectors
 from lightning_efficient.precision import stepping
 from lightning_efficient.precision.accounting import (
@@ -191,7 +192,7 @@ class LossScaler(Counted):
                     if local_steps := context_of(self._model).local_steps:
                         local_steps.count_skip(inner)
                     return result
-                if closure is not None and stepping.takes_closure(type(inner).step):
+                if closure is not None and takes_closure(type(inner).step):
                     first = index not in self._ever_stepped
                     replay = single_use(inner, lambda: result, _ONE_GRADIENT, first_step=first)
                     kwargs["closure"] = replay
@@ -317,7 +318,7 @@ class LossScaler(Counted):
             deferred = (
                 is_queued
                 and not self._gradients.is_sharded  # naming the culprits is then a collective
-                and stepping.skips_on_device(optimizer)
+                and skips_on_device(optimizer)
                 and self._buffers.is_small()
             )
             self._checks[index] = self._gradients.check(

@@ -1,8 +1,7 @@
 """Stepping an optimizer so that no overflow reaches the weights."""
 
-import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -15,8 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._compat.fsdp import is_creating_optimizer_state
 from lightning_efficient._compat.patches import Patches
-from lightning_efficient._compat.torch_wrappers import has_step_hooks
-from lightning_efficient._shared.gradients import is_torchs_own, optimized_parameters
+from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient.precision.gradients import ScaledGradients
 
 _GUARDED: weakref.WeakSet[ScaledGradients] = weakref.WeakSet()
@@ -59,31 +57,6 @@ def inner_optimizer(optimizer: Optimizer) -> Optimizer:
             "precision plugin, and run forward passes inside `scaler.autocast()`."
         )
     return inner
-
-
-def skips_on_device(optimizer: Optimizer) -> bool:
-    """Whether a flag on the device can skip this optimizer's step without a trace.
-
-    torch's fused kernels read one. A subclass's own code and hooks would run regardless, and a
-    parameter's first step creates its state, which fused SGD would leave uninitialised.
-    """
-    return (
-        torch_wrappers.unscales_in_step(optimizer)
-        and is_torchs_own(optimizer)
-        and not has_step_hooks(optimizer)
-        and all(group.get("fused") for group in optimizer.param_groups)
-        and all(
-            parameter.grad is None or optimizer.state.get(parameter)
-            for parameter in optimized_parameters(optimizer)
-        )
-    )
-
-
-@cache
-def takes_closure(step: Callable[..., object]) -> bool:
-    """Whether the ``step`` of an optimizer's class accepts a closure."""
-    parameters = inspect.signature(step).parameters.values()
-    return any(each.name == "closure" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 @cache

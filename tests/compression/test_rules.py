@@ -8,7 +8,7 @@ from lightning_efficient import (
     GradientCompression,
     TargetDensityThreshold,
 )
-from lightning_efficient.compression.optimizers import compressed_betas
+from lightning_efficient.compression.gradients.stepping import compressed_betas
 from lightning_efficient.compression.settings import check_settings
 
 

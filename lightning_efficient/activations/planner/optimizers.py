@@ -1,7 +1,6 @@
 """The memory that an optimizer will need, from trying its class on a few small tensors."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch.optim import AdamW, Optimizer
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.context import Footprint
 from lightning_efficient._shared.generators import global_generators
+from lightning_efficient._shared.optimizers import is_from_torch, new_optimizer
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.failures import unless_it_always_fails
 from lightning_efficient.activations.planner.guard import without_other_ranks
@@ -43,7 +43,7 @@ def optimizer_footprint(
             kind
             for kind in type(optimizer).__mro__
             if issubclass(kind, Optimizer) and kind is not Optimizer
-            if tries_any or kind.__module__.startswith("torch.optim.")
+            if tries_any or is_from_torch(kind)
         )
         for group in optimizer.param_groups:
             trained = [p for p in group["params"] if p.requires_grad and p.device == device]
@@ -106,9 +106,7 @@ def _try(
     weights = [nn.Parameter(torch.ones(_SHAPE, dtype=dtype, device=device)) for _ in range(count)]
     for weight in weights:
         weight.grad = torch.eye(*_SHAPE, dtype=dtype, device=device)
-    accepted = inspect.signature(kind).parameters
-    arguments = {name: value for name, value in settings.items() if name in accepted}
-    optimizer = kind([{**settings, "params": weights}], **arguments)
+    optimizer = new_optimizer(kind, settings, weights)
     states = [(each, each.get()) for each in global_generators(frozenset({device}))]
     try:
         with without_other_ranks():

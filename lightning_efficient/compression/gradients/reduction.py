@@ -17,9 +17,10 @@ from lightning_efficient.compression.gradients.compressor import Compressor, Out
 from lightning_efficient.compression.gradients.discards import Discards
 from lightning_efficient.compression.gradients.replicas import ReplicaHook, ShardedGradients
 from lightning_efficient.compression.gradients.shards import Shards
-from lightning_efficient.compression.gradients.stepping import OptimizerWatch, refuse_unknown_scaler
+from lightning_efficient.compression.gradients.stepping import OptimizerWatch
 from lightning_efficient.compression.parameters import note_use
 from lightning_efficient.compression.settings import Settings
+from lightning_efficient.compression.step_hooks import refuse_unknown_scaler
 from lightning_efficient.compression.timing import Timekeeper
 from lightning_efficient.compression.wire.traffic import Meter
 
@@ -183,7 +184,10 @@ class Reduction:
 
     def _before_update(self, parameters: Sequence[Tensor], skips: Tensor | None) -> None:
         if not self._settings.is_lossless and (self._scaler or self.context.scaler) is None:
-            refuse_unknown_scaler()
+            refuse_unknown_scaler(
+                "mix gradients of different scales in its residual",
+                "`compress_gradients` or `CompressionState`",
+            )
         self.discards.before_update(parameters, skips)
 
     def _density(self) -> float:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_efficient._compat import torch_ops, torch_wrappers
 from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
+from lightning_efficient._shared.optimizers import as_optimizers
 from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.compression.gradients import saving
@@ -19,9 +20,9 @@ from lightning_efficient.compression.gradients.reduction import Reduction
 from lightning_efficient.compression.gradients.replicas import hybrid_sharding
 from lightning_efficient.compression.gradients.shards import Shards
 from lightning_efficient.compression.gradients.spikes import SpikeClip
+from lightning_efficient.compression.gradients.stepping import relative_parameters
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.kernels.choice import KernelChoice
-from lightning_efficient.compression.optimizers import as_optimizers, relative_parameters
 from lightning_efficient.compression.parameters import reducible
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.settings import Momentum, Settings, agree, check_settings

@@ -1,39 +1,39 @@
-"""Finding the optimizers that step a model, and following their steps."""
+"""Finding the optimizers that step a model, and choosing the threshold and betas for each."""
 
 import gc
-import inspect
-import traceback
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_efficient._compat import torch_wrappers
-from lightning_efficient._shared.closures import may_misuse, single_use
+from lightning_efficient._shared.closures import single_use
 from lightning_efficient._shared.gradients import optimized_parameters
-from lightning_efficient.compression.optimizers import beta_changes, relative_parameters
-from lightning_efficient.compression.override import (
-    Changes,
-    StepOverride,
-    around_update,
+from lightning_efficient._shared.optimizers import (
+    Traits,
     innermost,
-    wrap_closures,
+    may_misuse_closure,
+    traits_by_index,
 )
 from lightning_efficient.compression.parameters import weakly
 from lightning_efficient.compression.settings import Settings
+from lightning_efficient.compression.step_hooks import StepHooks
 
 _ONE_GRADIENT = (
     "but gradient compression would carry parts of each of those gradients into the next. Use "
     "`UpdateCompression` or `compress_updates`. Or hold nothing back with `threshold=0` and "
     "`encoding='bfloat16'`, or 'float32' for LBFGS, which magnifies rounding errors."
 )
+
+# The shortest memory that Adam's second moment may have, as a share of the wait between arrivals.
+_LEAST_MEMORY = 0.25
 
 _WATCHES: "weakref.WeakSet[OptimizerWatch]" = weakref.WeakSet()
 
@@ -48,6 +48,9 @@ class OptimizerWatch:
         density: The latest density, or 1 where nothing is held back.
         before_update: Takes the parameters, and the flag by which a scaler skips a fused step.
         make_relative: Takes the names that new optimizers want a relative threshold for.
+
+    Attributes:
+        has_adjusted_betas: Whether any update has been changed.
     """
 
     def __init__(
@@ -62,18 +65,13 @@ class OptimizerWatch:
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._density, self._before_update = density, before_update
         self._make_relative = make_relative
-        self._watched: dict[Optimizer, tuple[StepOverride, ExitStack]] = {}
+        self._watched: dict[Optimizer, ExitStack] = {}
         self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # with those inside wrappers
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updated: set[Optimizer] | None = None  # since the latest reduction
-        self._had_adjusted = self._has_searched = False
+        self.has_adjusted_betas = self._has_searched = False
         _watch_all_optimizers()
         _WATCHES.add(self)
-
-    @property
-    def has_adjusted_betas(self) -> bool:
-        """Whether any update has been changed."""
-        return self._had_adjusted or any(betas.adjusted for betas, _ in self._watched.values())
 
     def stepped_names(self) -> set[str]:
         """The parameters whose updates will be announced."""
@@ -87,7 +85,7 @@ class OptimizerWatch:
         names = set().union(*map(self._names_of, new))
         for old in [each for each in self._watched if each not in optimizers]:
             if self._names_of(old) <= names:
-                self._unwatch(old)
+                self._watched.pop(old).close()
         for optimizer in new:
             self._watch(optimizer)
         if choose:
@@ -117,8 +115,8 @@ class OptimizerWatch:
         """Leave the optimizers as they were."""
         _WATCHES.discard(self)
         self._updated = None
-        for optimizer in list(self._watched):
-            self._unwatch(optimizer)
+        while self._watched:
+            self._watched.popitem()[1].close()
 
     def notice(self, optimizer: Optimizer) -> None:
         """Hear of any optimizer's step."""
@@ -134,39 +132,43 @@ class OptimizerWatch:
         return {self._names[each] for each in own}
 
     def _watch(self, optimizer: Optimizer) -> None:
-        betas, hooks = StepOverride(weakly(self._plan, lambda _: {})), ExitStack()
-        self._watched[optimizer] = betas, hooks
-        if self._settings.holds_back and may_misuse(optimizer):
-            for each in _hookable([optimizer]):
-                hooks.enter_context(wrap_closures(each, partial(_counted, weakref.ref(self))))
-        announce = torch.compiler.disable(partial(weakly(self._announce), weakref.ref(optimizer)))
-        for each in _hookable([optimizer, *innermost(optimizer)]):
+        stack = self._watched[optimizer] = ExitStack()
+        inner, settings = innermost(optimizer), self._settings
+        checks_closure = settings.holds_back and may_misuse_closure(optimizer)
+        counted = partial(_counted, weakref.ref(self)) if checks_closure else None
+        for each in filter(torch_wrappers.takes_step_hooks, dict.fromkeys([optimizer, *inner])):
+            betas = partial(weakly(self._betas, {}), each, traits_by_index(each))
+            hooks = StepHooks(
+                each,
+                before_update=partial(weakly(self._announce), weakref.ref(optimizer)),
+                after_step=weakly(self._note_update),
+                check_closure=counted if each is optimizer else None,
+                override=betas if each in inner and settings.momentum == "auto" else None,
+            )
             self._hooked.add(each)
-            hooks.callback(self._hooked.discard, each)
-            hooks.enter_context(each.register_step_post_hook(weakly(self._note_update)))
-            for handle in around_update(each, announce, lambda _: None):
-                hooks.enter_context(handle)
-        if self._settings.momentum == "auto":
-            betas.watch(optimizer)
-
-    def _unwatch(self, optimizer: Optimizer) -> None:
-        self._had_adjusted = self.has_adjusted_betas
-        betas, hooks = self._watched.pop(optimizer)
-        betas.remove()
-        hooks.close()
+            stack.callback(self._hooked.discard, each)
+            stack.callback(hooks.remove)
 
     def _is_expected(self, optimizer: Optimizer) -> bool:
         return self._updated is not None and optimizer not in self._updated
 
-    def _note_update(self, optimizer: Optimizer, *_: object) -> None:
+    def _note_update(self, optimizer: Optimizer) -> None:
         if self._updated is not None:
             self._updated.add(optimizer)
 
-    def _plan(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:
-        return beta_changes(optimizer, group, partial(weakly(self._density_for, 1.0), optimizer))
-
-    def _density_for(self, optimizer: Optimizer) -> float:
-        return self._density() if self._is_expected(optimizer) else 1.0
+    def _betas(
+        self,
+        optimizer: Optimizer,
+        traits: Callable[[int], Traits],
+        index: int,
+        group: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        density = self._density() if self._is_expected(optimizer) else 1.0
+        if density >= 1 or not traits(index).is_adam:
+            return {}
+        self.has_adjusted_betas = True
+        beta1, beta2, *others = group["betas"]
+        return {"betas": (*compressed_betas(float(beta1), float(beta2), density), *others)}
 
     def _announce(self, outer: Callable[[], Optimizer], stepped: Optimizer) -> None:
         """A wrapper's own parameters, because under ZeRO the inner ones differ between ranks."""
@@ -174,21 +176,56 @@ class OptimizerWatch:
             self._before_update(optimized_parameters(outer()), getattr(stepped, "found_inf", None))
 
 
-def refuse_unknown_scaler() -> None:
-    """Call this before an update for which no scaler is known. One would be making this step."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    steps = (frame for frame in frames if frame.f_code is GradScaler.step.__code__)
-    if any(frame.f_locals["self"].is_enabled() for frame in steps):
-        raise ValueError(
-            "A GradScaler steps this optimizer, but gradient compression does not know it, and "
-            "would mix gradients of different scales in its residual. Pass it as `scaler=` to "
-            "`compress_gradients` or `CompressionState`. Under a Trainer, use "
-            "`precision='16-mixed'` or `LossScalingPrecision` instead of a scaler of your own."
+def relative_parameters(
+    optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor], settings: Settings
+) -> set[str]:
+    """The names of those that get a relative threshold. Warns of optimizers that may suffer.
+
+    An optimizer that gives every entry a step of like size needs small gradients to get their
+    turn, which a relative threshold ensures. SGD needs the largest first, or it can diverge.
+    """
+    choices: dict[int, bool] = {}
+    unmeasured: dict[str, None] = {}
+    for optimizer in optimizers:
+        for group, inner in _groups_and_steppers(optimizer):
+            traits = Traits(inner, group)
+            choices |= dict.fromkeys(map(id, group["params"]), traits.is_adaptive)
+            if not (traits.is_adam or traits.is_sgd):
+                unmeasured[type(inner).__name__] = None
+    if unmeasured and settings.holds_back:
+        warnings.warn(
+            f"Gradient compression has not been measured to train well with "
+            f"{' or '.join(unmeasured)}; with Lion, Muon and schedule-free AdamW the loss ends 6 "
+            "to 22% higher. Use `UpdateCompression` or `compress_updates` instead, or send every "
+            "entry in half the bytes with `threshold=0, encoding='bfloat16'`.",
+            stacklevel=2,
         )
+    if settings.relative is not None:
+        return set(parameters if settings.relative else ())
+    # A parameter that is thawed later tends to join the first optimizer.
+    usual = next(iter(choices.values()), False)
+    return {name for name, parameter in parameters.items() if choices.get(id(parameter), usual)}
 
 
-def _hookable(optimizers: Iterable[Optimizer]) -> Iterable[Optimizer]:
-    return filter(torch_wrappers.takes_step_hooks, dict.fromkeys(optimizers))
+def compressed_betas(beta1: float, beta2: float, density: float) -> tuple[float, float]:
+    """The betas to use when each entry arrives about once in ``1 / density`` steps.
+
+    Momentum delays a gradient by ``beta1 / (1 - beta1)`` steps. The wait in the residual counts
+    toward that delay, or the two add up and training suffers. A second moment that forgets an entry
+    long before its next arrival would normalise every arrival to the same, too small, step.
+    """
+    wait = (1 - density) / max(density, 1e-4)
+    delay = max(beta1 / (1 - beta1) - wait, 0.0)
+    return delay / (1 + delay), max(beta2, 1 - 1 / (1 + _LEAST_MEMORY * wait))
+
+
+def _groups_and_steppers(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Optimizer]]:
+    """A wrapper's own groups, because under ZeRO the inner ones differ from rank to rank."""
+    inner = innermost(optimizer)
+    steppers = {id(parameter): each for each in inner for parameter in optimized_parameters(each)}
+    for group in optimizer.param_groups:
+        if group["params"]:
+            yield group, steppers.get(id(group["params"][0]), inner[0])
 
 
 def _counted(

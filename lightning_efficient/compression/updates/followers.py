@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_efficient._compat.fsdp import local
-from lightning_efficient.compression.updates.recipe import is_schedule_free
+from lightning_efficient._shared.optimizers import is_schedule_free
 from lightning_efficient.compression.updates.values import own_values
 
 

@@ -16,10 +16,9 @@ from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient._shared.hooks import WeakHook
+from lightning_efficient._shared.optimizers import as_optimizers, innermost
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters, reshard, separate_replicas
-from lightning_efficient.compression.optimizers import as_optimizers
-from lightning_efficient.compression.override import innermost
 from lightning_efficient.compression.parameters import reducible
 from lightning_efficient.compression.timing import Timekeeper
 from lightning_efficient.compression.updates import agreement, aside, isolation, saving
@@ -119,7 +118,7 @@ class UpdateHandle:
     @property
     def outer_lrs(self) -> list[float]:
         """The outer rate of each optimizer."""
-        return [loop.recipe.outer_lr for loop in self._loops]
+        return [loop.outer_lr for loop in self._loops]
 
     @property
     def adjusted_settings(self) -> list[str]:
@@ -262,7 +261,7 @@ class UpdateHandle:
     def take_over(self, earlier: "UpdateHandle") -> None:
         """Continue from a closed handle, for the weights that are still trained and unchanged."""
         theirs, ours = (
-            {array: loop.recipe.outer_lr for loop in each._loops for array in loop.arrays}
+            {array: loop.outer_lr for loop in each._loops for array in loop.arrays}
             for each in (earlier, self)
         )
         if aside.inherit(theirs, ours):

@@ -14,10 +14,9 @@ from lightning_efficient._compat.fsdp import has_separate_replicas
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import context_of, unwrap
 from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.optimizers import Traits, innermost
 from lightning_efficient._shared.peers import Peers, is_single_process, world_group
 from lightning_efficient._shared.sharding import refuse_part
-from lightning_efficient.compression.optimizers import trial_travel
-from lightning_efficient.compression.override import innermost
 
 
 class _IdleReducer:
@@ -146,23 +145,10 @@ def _refuse_hidden_weights(optimizer: Optimizer, own: set[Tensor]) -> None:
     for inner in innermost(optimizer):
         stepped = list(optimized_parameters(inner))
         is_elsewhere = inner is not optimizer and bool(stepped) and own.isdisjoint(stepped)
-        if is_elsewhere or _restores_weights(inner):
+        first = next((group for group in inner.param_groups if group["params"]), None)
+        if is_elsewhere or (first and Traits(inner, first).hides_master_weights):
             raise ValueError(
                 f"{type(optimizer).__name__} steps a copy of the weights that is not in its "
                 "`state`, and so would undo every exchange. Use an optimizer that steps the "
                 "model's own parameters, or use GradientCompression."
             )
-
-
-def _restores_weights(optimizer: Optimizer) -> bool:
-    """Whether a step takes back a shift of a weight, and of all in its state that equals it."""
-
-    def shift(stepper: Optimizer, weight: Tensor) -> None:
-        state = (each for each in stepper.state[weight].values() if isinstance(each, Tensor))
-        copies = [e for e in state if e.shape == weight.shape and (e - weight).abs().max() < 1]
-        for each in {tensor.data_ptr(): tensor for tensor in (weight, *copies)}.values():
-            each.detach().add_(8)
-
-    groups = (group for group in optimizer.param_groups if group["params"])
-    ends = (trial_travel(type(optimizer), g, [{}, {}], start=8.0, between=shift) for g in groups)
-    return (end := next(ends, None)) is not None and bool((end - 8).abs().max() < 1)

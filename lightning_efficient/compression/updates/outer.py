@@ -11,13 +11,14 @@ from torch.optim import Optimizer
 
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.optimizers import traits_by_index
 from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.rules import TargetDensityThreshold
 from lightning_efficient.compression.updates import aside
 from lightning_efficient.compression.updates.exchange import UpdateExchange, add_entries
 from lightning_efficient.compression.updates.followers import Followers
-from lightning_efficient.compression.updates.recipe import Recipe, default_update_rule
 from lightning_efficient.compression.updates.rounds import Coordinator, Header
+from lightning_efficient.compression.updates.tuning import Tuning, default_update_rule
 from lightning_efficient.compression.updates.values import own_values
 from lightning_efficient.compression.updates.weights import SharedWeights
 from lightning_efficient.compression.wire.traffic import Traffic
@@ -56,7 +57,9 @@ class OuterLoop:
         self._rule = copy.deepcopy(rule) if index else rule
         self._thresholds = Thresholds(self._rule, ranks if settings.encoding == "sign" else 1)
         self.optimizer, self._followers = optimizers[0], Followers(optimizers)
-        self.recipe = Recipe(settings, self._rule, self.optimizer, ranks)
+        self._traits = traits_by_index(self.optimizer)
+        self._tuning = Tuning(settings, self._rule, self.optimizer, ranks)
+        self.outer_lr = self._tuning.outer_lr
         self.arrays: list[SharedWeights] = []
         self._parameters: dict[str, Tensor] = {}  # those of the arrays
         self._claimed: list[dict[str, Tensor]] = []  # for each array, with any empty shards
@@ -94,6 +97,7 @@ class OuterLoop:
         earlier, self._followers = self._followers, Followers(optimizers)
         self._followers.keys, self._followers.leads = earlier.keys, earlier.leads
         self.optimizer, self._knows_state = optimizers[0], False
+        self._traits = traits_by_index(self.optimizer)
         for array in self.arrays:
             array.followers = self._followers
 
@@ -110,6 +114,10 @@ class OuterLoop:
             array.begin_update()
         self._followers.restore_leads(self._parameters)
 
+    def overrides(self, index: int, group: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that replace those of a parameter group in the coming update."""
+        return self._tuning.overrides(self._traits(index), group, self._exchanges)
+
     def end_update(self) -> None:
         """What changes the weights from now on is no update."""
         for array in self.arrays:
@@ -117,10 +125,13 @@ class OuterLoop:
 
     def note_decay(self, stepped: "OuterLoop", groups: list[dict[str, Any]]) -> None:
         """Hear that a loop's optimizer has taken a step, with copies of its groups from before."""
-        optimizer, recipe, followers = stepped.optimizer, stepped.recipe, self._followers
+        followers, afterwards = self._followers, stepped.optimizer.param_groups
         factors: dict[Tensor, tuple[float, float]] = {}
-        for before, after in zip(groups, optimizer.param_groups, strict=False):
-            decay, past = recipe.decay(optimizer, before).retained(before), 1.0
+        for index, (before, after) in enumerate(zip(groups, afterwards, strict=False)):
+            decay, past = (
+                stepped._tuning.decay(stepped._traits(index), before).retained(before),
+                1.0,
+            )
             if stepped is self and followers.is_schedule_free:
                 past = followers.average_retained(before, after, self.steps + 1)
             if (decay, past) != (1, 1):
@@ -163,7 +174,7 @@ class OuterLoop:
         """Make the parameters the shared weights. Unless ``together``, this sends nothing."""
         self._exchange, peers = None, self._coordinator.peers if together else None
         arrays = [array for array in self.arrays if not array.is_aside]
-        aside.put_aside(arrays, self._followers, self.recipe.outer_lr, peers)
+        aside.put_aside(arrays, self._followers, self.outer_lr, peers)
 
     def own_tensors(self) -> list[Tensor]:
         """All of its state that differs between ranks, after ``pause``."""
@@ -172,12 +183,12 @@ class OuterLoop:
 
     def state_dict(self, share: float) -> dict[str, Any]:
         """Its state, with this ``share`` of the residual standing for the ranks' mean."""
-        residuals = (each for array in self.arrays for each in array.waiting(self.recipe.outer_lr))
+        residuals = (each for array in self.arrays for each in array.waiting(self.outer_lr))
         velocities = (array.by_name(flat) for array, flat in self._velocities.items())
         return {
             "steps": self.steps,
             "exchanges": self._exchanges,
-            "outer_lr": self.recipe.outer_lr,
+            "outer_lr": self.outer_lr,
             "arrays": list(map(list, self._claimed)),
             "thresholds": self._thresholds.state_dict(),
             "residual": {name: each.mul_(share) for name, each in residuals},
@@ -212,7 +223,7 @@ class OuterLoop:
             if lead.numel()
         }
         # What waits must still move the shared weights as far, under another outer rate.
-        factor = state["outer_lr"] / self.recipe.outer_lr
+        factor = state["outer_lr"] / self.outer_lr
         for names in state["arrays"]:
             self._claim({name: parameters[name] for name in names})
         for array, index, name in aside.members(self.arrays):
@@ -285,19 +296,18 @@ class OuterLoop:
         if exchange is None:
             return
         ranks, momentum = self._coordinator.peers.size, self._coordinator.settings.outer_momentum
-        outer_lr = self.recipe.outer_lr
         for array, result in zip(exchange.arrays, exchange.finish(), strict=True):
             with array.landing() as (shared, residual):
                 total = list(map(array.without_replaced, result.total))
                 for entries in map(array.without_replaced, result.removed):
                     add_entries(residual, entries, -1)
                 for entries in total:
-                    add_entries(shared, entries, -outer_lr / ranks)
+                    add_entries(shared, entries, -self.outer_lr / ranks)
                 if (velocity := self._velocities.get(array)) is not None:  # Nesterov's, as in SGD
                     velocity.mul_(momentum)
                     for entries in total:
                         add_entries(velocity, entries, 1 / ranks)
-                    shared.sub_(velocity, alpha=outer_lr * momentum)
+                    shared.sub_(velocity, alpha=self.outer_lr * momentum)
         sent = -(-exchange.sent_bytes // exchange.steps)
         self.last_step = Traffic(
             exchange.threshold, exchange.density, sent, self._dense_bytes_a_step

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient._compat import torch_wrappers
-from lightning_efficient._compat.fsdp import is_creating_optimizer_state
+from lightning_efficient._compat.fsdp import MeshChange, is_creating_optimizer_state, is_dtensor
 from lightning_efficient._compat.patches import Patches
-from lightning_efficient.compression.override import Changes, StepOverride, innermost, wrap_closures
-from lightning_efficient.compression.updates.confinement import Confinement
+from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.optimizers import has_stock_step, innermost
+from lightning_efficient.compression.step_hooks import Closure, StepHooks, wrap_closure
 from lightning_efficient.compression.updates.outer import OuterLoop
 from lightning_efficient.compression.updates.rounds import Coordinator
 
@@ -41,12 +42,12 @@ class OuterLoops:
     ) -> None:
         self._coordinator, self._on_step = coordinator, on_step
         self._unclaimed = {parameter: name for name, parameter in parameters.items()}
-        self._confinement = None if mesh is None else Confinement(mesh)
+        self._mesh = None if mesh is None else MeshChange(mesh)
         self.optimizers: list[Optimizer] = []
         self._loops: list[OuterLoop] = []
         self._loops_of: dict[Optimizer, list[OuterLoop]] = {}
-        self._hooks: list[RemovableHandle] = []
-        self._override = StepOverride(self._changes)
+        self._hooks = ExitStack()
+        self._adjusted: dict[str, None] = {}
         self._patches = Patches()
         self._updating: dict[OuterLoop, None] = {}
         # The loops whose optimizer is in a step, each with its groups from before, unless it skips.
@@ -63,7 +64,7 @@ class OuterLoops:
     @property
     def adjusted_settings(self) -> list[str]:
         """Those settings of the optimizers that have been replaced in a step."""
-        return self._override.adjusted
+        return list(self._adjusted)
 
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
         """Follow these optimizers, if a framework has replaced the earlier ones."""
@@ -87,33 +88,19 @@ class OuterLoops:
             loop = self._loops[index]
             for each in {inner, outer}:
                 self._loops_of.setdefault(each, []).append(loop)
-            begin = partial(self._begin, [loop], True)
-            # torch's own optimizers call their closure before they touch a weight.
-            if not type(inner).step.__module__.startswith("torch.optim."):
-                self._hooks.append(inner.register_step_pre_hook(begin))
-            self._hooks.append(wrap_closures(inner, partial(self._outside, begin), begin))
-            self._override.watch(inner)
-            self._hooks += [
-                *(self._confinement.watch(inner) if self._confinement else ()),
-                inner.register_step_post_hook(
-                    partial(self._after_step, loop)
-                ),  # last, since an exchange may raise
-            ]
+            self._watch_inner(loop)
         for outer in optimizers:
             if innermost(outer) != [outer]:
                 self._watch_wrapper(outer)
 
     def unwatch(self) -> None:
         """Leave the optimizers as they were."""
-        self._override.remove()
+        self._hooks.close()
         self._patches.restore()
         self._updating, self._stepping = {}, {}
         for loop in self._loops:
-            if self._confinement:
-                self._confinement.release(loop.optimizer)
+            self._use_mesh(loop.optimizer, of_replica=False)  # after a step that raised
         self._loops_of.clear()
-        while self._hooks:
-            self._hooks.pop().remove()
 
     def counting_step(
         self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
@@ -129,25 +116,60 @@ class OuterLoops:
                 self._end()
         return result
 
-    def _after_step(self, loop: OuterLoop, *_: object) -> None:
-        # A subclass may have gone on after its base class's step, which ran this hook too.
-        self._updating[loop] = None
-        self._end()
+    def _watch_inner(self, loop: OuterLoop) -> None:
+        inner, begin = loop.optimizer, partial(self._begin, [loop], True)
+
+        def before_update(optimizer: Optimizer) -> None:
+            begin()
+            self._use_mesh(optimizer, of_replica=True)
+
+        def before_closure(optimizer: Optimizer) -> None:
+            self._use_mesh(optimizer, of_replica=False)
+            self._before_closure(optimizer, begin)
+
+        def after_step(optimizer: Optimizer) -> None:
+            self._use_mesh(optimizer, of_replica=False)
+            # A subclass may have gone on after its base class's step, which ran this hook too.
+            self._updating[loop] = None
+            self._end()
+
+        def override(index: int, group: Mapping[str, Any]) -> dict[str, Any]:
+            changes = loop.overrides(index, group)
+            self._adjusted |= dict.fromkeys(changes)
+            return changes
+
+        if not has_stock_step(inner):  # it may touch a weight before it calls its closure
+            self._hooks.enter_context(inner.register_step_pre_hook(begin))
+        hooks = StepHooks(
+            inner,
+            before_update=before_update,
+            before_closure=before_closure,
+            after_step=after_step,
+            override=override if loop is self._loops_of[inner][0] else None,
+        )
+        self._hooks.callback(hooks.remove)
 
     def _watch_wrapper(self, wrapper: Optimizer) -> None:
-        """What it does around the inner step, as Lookahead does, is a part of the update."""
+        """What it does around the inner step, as Lookahead does, is a part of the update.
+
+        Many wrappers take no hooks.
+        """
         original, begin = wrapper.step, partial(self._begin, self._loops_of[wrapper], False)
 
+        def outside_update(closure: Closure, *args: Any, **kwargs: Any) -> Any:
+            self._before_closure(wrapper, begin)
+            result = closure(*args, **kwargs)
+            begin()
+            return result
+
         @wraps(original)
-        def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if args and callable(args[0]):
-                args = self._outside(begin, wrapper, args[0]), *args[1:]
-            elif callable(closure := kwargs.get("closure")):
-                kwargs["closure"] = self._outside(begin, wrapper, closure)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            wrapped = wrap_closure(lambda each: partial(outside_update, each), args, kwargs)
+            args, kwargs = wrapped or (args, kwargs)
             begin()
             self._is_in_wrapper = True
             try:
-                result = original(*args, **kwargs)
+                result = original(*args[1:], **kwargs)
             finally:
                 self._is_in_wrapper = False
             self._end()
@@ -155,25 +177,34 @@ class OuterLoops:
 
         self._patches.replace(wrapper, "step", MethodType(step, wrapper))  # as schedulers expect
 
-    def _outside(
-        self, begin: Callable[[Optimizer], None], optimizer: Optimizer, closure: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        """A closure is no part of the update: Lightning runs the whole training step in it."""
+    def _before_closure(self, optimizer: Optimizer, begin: Callable[[], None]) -> None:
+        if any(loop.may_return_early for loop in self._loops_of.get(optimizer, ())):
+            begin()
+        self._end_update()
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if any(loop.may_return_early for loop in self._loops_of.get(optimizer, ())):
-                begin(optimizer)
-            self._end_update()
-            result = closure(*args, **kwargs)
-            begin(optimizer)
-            return result
+    def _use_mesh(self, optimizer: Optimizer, *, of_replica: bool) -> None:
+        """Put an optimizer's parameters, gradients and state on one replica's mesh, or the whole.
 
-        return run
+        On the whole mesh, torch may divide a matrix product, such as Muon's, between the replicas.
+        That would mix their values, which differ, and cross the slow link.
+        """
+        if self._mesh is None:
+            return
+        move = self._mesh.narrow if of_replica else self._mesh.widen
+        gradients = [each.grad for each in optimized_parameters(optimizer)]
+        pending: list[Any] = [*gradients, *optimizer.param_groups, *optimizer.state.values()]
+        while pending:
+            if isinstance(value := pending.pop(), dict):
+                pending += value.values()
+            elif isinstance(value, list | tuple):
+                pending += value
+            elif is_dtensor(value):
+                move(value)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _begin(self, loops: list[OuterLoop], steps: bool, *_: object) -> None:
-        if self._confinement and is_creating_optimizer_state():
+        if self._mesh and is_creating_optimizer_state():
             return
         self._on_step()
         with self._coordinator.peers.stopwatch.working():
@@ -216,7 +247,3 @@ class OuterLoops:
         if self._lap_steps[loop] >= self._coordinator.settings.sync_every:
             self._coordinator.timing.end_lap(self._lap_steps[loop], self._lap_dense_bytes)
             self._lap_steps, self._lap_dense_bytes = Counter(), 0
-
-    def _changes(self, optimizer: Optimizer, group: dict[str, Any]) -> Changes:
-        loop = self._loops_of[optimizer][0]
-        return loop.recipe.changes(optimizer, group, lambda: loop.exchanges)

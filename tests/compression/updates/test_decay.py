@@ -9,7 +9,6 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import lightning_efficient as le
-from lightning_efficient.compression.updates.decay import decay_of
 from tests.compression.updates.models import assert_all_equal, flat
 
 
@@ -54,30 +53,3 @@ def test_ranks_that_decay_unlike_agree_on_the_mean(ranks):
         return optim.AdamW(parameters, lr, weight_decay=weight_decay / 2)
 
     assert_close(weights[0], decay(halved, 50, compressed=False), rtol=1e-3, atol=1e-6)
-
-
-class Cautious(optim.SGD):
-    """Decays only where that agrees with the step."""
-
-    @torch.no_grad()
-    def step(self):
-        (group,) = self.param_groups
-        for weight in group["params"]:
-            penalty = group["weight_decay"] * weight * (weight * weight.grad > 0)
-            weight.sub_(weight.grad.sign() + penalty, alpha=group["lr"])
-
-
-@pytest.mark.parametrize(
-    ("build", "dtype", "expected"),
-    [
-        (optim.AdamW, torch.float32, (True, 1, 0)),
-        (optim.Muon, torch.float32, (True, 1, 0)),
-        (partial(optim.SGD, momentum=0.9), torch.float32, (True, 1, 1)),
-        (optim.Adam, torch.float32, (False, 0, 0)),
-        (Cautious, torch.float32, (True, 0, 0)),
-        (optim.AdamW, torch.bfloat16, (True, 0, 0)),
-    ],
-)
-def test_the_kind_of_decay_is_told_by_behaviour(build, dtype, expected):
-    optimizer = build([nn.Parameter(torch.ones(4, 4, dtype=dtype))], weight_decay=0.1)
-    assert decay_of(optimizer, optimizer.param_groups[0]) == expected

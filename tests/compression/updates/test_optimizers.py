@@ -9,8 +9,9 @@ from torch import optim
 from torch.testing import assert_close
 
 import lightning_efficient as le
-from lightning_efficient.compression.updates.recipe import Recipe, default_update_rule
+from lightning_efficient._shared.optimizers import Traits
 from lightning_efficient.compression.updates.settings import check_update_settings
+from lightning_efficient.compression.updates.tuning import Tuning, default_update_rule
 from tests.compression.updates.models import (
     PLAIN_AVERAGING,
     ScheduleFree,
@@ -39,15 +40,15 @@ class Master(optim.Optimizer):
             weight.copy_(master.sub_(weight.grad, alpha=self.param_groups[0]["lr"]))
 
 
-def recipe_for(build, ranks=2, exchanges=0, **settings):
+def tuning_for(build, ranks=2, exchanges=0, **settings):
     optimizer, settings = (
         build([torch.nn.Parameter(torch.ones(4, 4))]),
         check_update_settings(**settings),
     )
-    recipe = Recipe(settings, settings.threshold or default_update_rule(ranks), optimizer, ranks)
+    tuning = Tuning(settings, settings.threshold or default_update_rule(ranks), optimizer, ranks)
     (group,) = optimizer.param_groups
-    changes = recipe.changes(optimizer, group, lambda: exchanges)(group)
-    return recipe.outer_lr, recipe.outer_lr * changes.pop("lr", group["lr"]) / group["lr"], changes
+    changes = tuning.overrides(Traits(optimizer, group), group, exchanges)
+    return tuning.outer_lr, tuning.outer_lr * changes.pop("lr", group["lr"]) / group["lr"], changes
 
 
 @pytest.mark.parametrize(
@@ -66,31 +67,31 @@ def recipe_for(build, ranks=2, exchanges=0, **settings):
     ],
 )
 def test_the_mean_update_is_as_long_as_dense_ddps(build, stretch, changes):
-    assert recipe_for(build)[1:] == (pytest.approx(stretch), changes)
+    assert tuning_for(build)[1:] == (pytest.approx(stretch), changes)
 
 
 def test_the_outer_rate_follows_the_ranks_and_the_density():
-    rates = [recipe_for(optim.AdamW, ranks)[0] for ranks in (2, 4, 8, 64)]
+    rates = [tuning_for(optim.AdamW, ranks)[0] for ranks in (2, 4, 8, 64)]
     assert 1 < rates[0] < rates[1] < rates[2] == rates[3] <= 8
     denser = [le.TargetDensityThreshold(density) for density in (0.2, 1)]
-    assert rates[0] > recipe_for(optim.AdamW, threshold=denser[0])[0] > 1
-    assert recipe_for(optim.AdamW, threshold=denser[1])[0] == 1
-    assert recipe_for(optim.AdamW, 8, threshold=0.01)[0] < 2
-    assert recipe_for(optim.SGD, 8)[0] < 2
+    assert rates[0] > tuning_for(optim.AdamW, threshold=denser[0])[0] > 1
+    assert tuning_for(optim.AdamW, threshold=denser[1])[0] == 1
+    assert tuning_for(optim.AdamW, 8, threshold=0.01)[0] < 2
+    assert tuning_for(optim.SGD, 8)[0] < 2
 
 
 @pytest.mark.parametrize(("world_size", "last"), [(4, 2), (8, 8**0.5), (64, 8**0.5)])
 def test_on_more_ranks_the_mean_update_grows_to_its_length(world_size, last):
-    stretches = [recipe_for(optim.AdamW, world_size, count)[1] for count in (0, 45, 90, 9000)]
+    stretches = [tuning_for(optim.AdamW, world_size, count)[1] for count in (0, 45, 90, 9000)]
     assert stretches == pytest.approx([1, (1 + last) / 2, last, last])
-    assert recipe_for(optim.AdamW, world_size, 45, sync_every=16)[1] == pytest.approx(last)
-    assert recipe_for(optim.SGD, world_size, 45)[1] == pytest.approx(1)
+    assert tuning_for(optim.AdamW, world_size, 45, sync_every=16)[1] == pytest.approx(last)
+    assert tuning_for(optim.SGD, world_size, 45)[1] == pytest.approx(1)
 
 
 def test_nothing_changes_if_told_so_or_if_nothing_waits():
-    assert recipe_for(optim.AdamW, 8, momentum="keep") == (1.5, 1.5, {})
-    assert recipe_for(optim.SGD, 8, momentum="keep") == (1, 1, {})
-    assert recipe_for(optim.AdamW, 8, threshold=0) == (1, 1, {})
+    assert tuning_for(optim.AdamW, 8, momentum="keep") == (1.5, 1.5, {})
+    assert tuning_for(optim.SGD, 8, momentum="keep") == (1, 1, {})
+    assert tuning_for(optim.AdamW, 8, threshold=0) == (1, 1, {})
 
 
 def seen_settings():
