@@ -1,8 +1,10 @@
 """Making a module recompute its activations, and undoing that."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
@@ -49,13 +51,9 @@ class CheckpointedForward:
         has_gradients: Whether any call so far has had gradients on. None before the first.
     """
 
-    # Here, because older pickles lack them.
-    has_gradients: bool | None = None
-    _submodules: Sequence[nn.Module] | None = None
-    _units: Sequence[nn.Module] = ()
-
     def __init__(self, name: str, module: nn.Module) -> None:
         self.is_excluded = self.has_own_checkpoint = False
+        self.has_gradients: bool | None = None
         self._name, self._module = name, module
         self._shadowed: Callable[..., Any] | None = vars(module).get("forward")
         self._patches = Patches()
@@ -65,19 +63,24 @@ class CheckpointedForward:
         self._lazy = _is_lazy(module)
         self._stateless = _is_stateless(module)
         self._recurrent: list[nn.RNNBase] | None = None
+        self._submodules: Sequence[nn.Module] | None = None
+        self._units: Sequence[nn.Module] = ()
         self._find_units()
         self.choose(RECOMPUTE)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also open a whole model that the first release pickled."""
-        if "_module" not in state:
-            module = state["module"]  # it may still be empty, so it cannot be looked into
-            vars(self).update(vars(CheckpointedForward(type(module).__name__, nn.Module())))
-            self._submodules = None
-            state = {"_module": module, "_shadowed": state["shadowed"], "_users": [True]} | {
-                name: state[name] for name in ("choice", "_kept_operators", "_lazy", "_stateless")
-            }
-        vars(self).update(state)
+        """A saved checkpoint holds wrapped modules if they are among the hyperparameters."""
+        if isinstance(state.get("_patches"), Patches):
+            vars(self).update(state)
+            return
+        # Earlier releases saved other attributes. The module is still empty at this point.
+        old = {name.lstrip("_"): value for name, value in state.items()}
+        name = old.get("name", type(old["module"]).__name__)
+        vars(self).update(vars(CheckpointedForward(name, nn.Module())))
+        self._module, self._shadowed, self._submodules = old["module"], old["shadowed"], None
+        self._lazy, self._stateless = old["lazy"], old["stateless"]
+        self._users = old.get("users", [True])
+        self.choose(old["choice"])
 
     @classmethod
     def attach(cls, name: str, module: nn.Module, verify: bool) -> "CheckpointedForward":
@@ -209,6 +212,15 @@ class CheckpointedForward:
             "cuDNN keeps the dropout state of its recurrent layer hidden, so it cannot be replayed",
             "Stack single layers with `nn.Dropout` between them",
         )
+
+
+class _Discarded:
+    """Takes the place of the other classes that such a checkpoint names."""
+
+
+_moved = ModuleType("moved", "Two modules of earlier releases, as far as unpickling needs them.")
+vars(_moved).update(dict.fromkeys(("Patches", "_ABSENT", "History"), _Discarded))
+sys.modules["lightning_efficient._patches"] = _moved
 
 
 def warn_unwrapped(name: str, cause: str, fix: str) -> None:

@@ -51,9 +51,6 @@ class ActivationCheckpointing(Callback):
         }
     }
 
-    _first_step = 0
-    _largest: Plan | None = None  # that of the batch that needs the most memory
-
     def __init__(
         self,
         modules: str | type[nn.Module] | Sequence[str | type[nn.Module]] | None = None,
@@ -71,14 +68,10 @@ class ActivationCheckpointing(Callback):
         self._verify = check_flag("verify", verify)
         self._handle: CheckpointHandle | None = None
         self._patches = Patches()
+        self._first_step = 0
+        self._largest: Plan | None = None  # that of the batch that needs the most memory
         self.plan: Plan | None = None
         """The plan in force, which prints as a table. None until there is one."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Open pickles of the first release too, which lack two attributes."""
-        if "_verify" not in state:
-            state = state | {"_verify": True, "_patches": Patches(), "_handle": None}
-        self.__dict__.update(state)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Refuse what cannot work, and wrap the blocks if they exist yet."""

@@ -9,7 +9,9 @@ import pickle
 import pstats
 import random
 import weakref
+from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from torch import nn
@@ -18,7 +20,6 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.activation_models import ResNet, Transformer
 from benchmarks.activation_referee import count_flops, peak_bytes
 from lightning_efficient import checkpoint_modules
-from lightning_efficient.activations.wrap import CheckpointedForward
 from tests.activations.models import (
     CHOICES,
     WIDTH,
@@ -214,15 +215,26 @@ def test_a_block_makes_fewer_python_calls_than_under_torchs_checkpoint():
     assert calls(ours) < calls(peer)
 
 
-def test_a_wrapped_module_that_the_first_release_pickled():
-    model = Stack(depth=1)
-    plain, block = step_flops(model), model.blocks[0]
-    block.forward = CheckpointedForward.__new__(CheckpointedForward)
-    state = {"module": block, "shadowed": None, "handles": 1, "choice": frozenset()}
-    block.forward.__setstate__(
-        state | {"_kept_operators": set(), "_lazy": False, "_stateless": True}
-    )
-    assert step_flops(model) == plain + 2 * LINEAR_FLOPS
+@pytest.mark.parametrize("release", [1, 2])
+def test_a_released_checkpoint_with_wrapped_blocks_among_its_hyperparameters(release):
+    """Each release saved its fixture during ``fit``. Never regenerate them."""
+
+    class WithBackbone(L.LightningModule):
+        def __init__(self, backbone):
+            super().__init__()
+            self.backbone = backbone
+
+    def step(model):
+        model(torch.randn(4, 2, requires_grad=True)).square().sum().backward()
+
+    path = Path(__file__).parents[1] / "fixtures" / f"wrapped_backbone_{release}.ckpt"
+    loaded = WithBackbone.load_from_checkpoint(path, weights_only=False).backbone
+    loaded = pickle.loads(pickle.dumps(loaded))  # as the next save does
+    loaded.zero_grad()
+    blocks = (nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Tanh()) for _ in range(2))
+    (plain := nn.Sequential(*blocks)).load_state_dict(loaded.state_dict())
+    assert_identical(outcome(loaded, step), outcome(plain, step))
+    assert count_flops(lambda: step(loaded)) > count_flops(lambda: step(plain))
 
 
 def conv_unit():
