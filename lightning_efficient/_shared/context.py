@@ -35,6 +35,9 @@ class Splitter(Protocol):
     def size(self) -> int | None:
         """The most samples that it puts in a part of its own accord. None is no limit."""
 
+    def can_cut(self, batch: Any) -> bool:
+        """False for a batch that can only run whole."""
+
     def count(self, batch: Any) -> int:
         """The samples in a batch."""
 

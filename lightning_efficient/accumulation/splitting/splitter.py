@@ -93,6 +93,10 @@ class Splitter:
         if self.is_automatic:
             self.size = size
 
+    def can_cut(self, batch: Any) -> bool:
+        """False for a batch that can only run whole."""
+        return self._split is not None or not holds_iterator(batch)
+
     def count(self, batch: Any) -> int:
         """The samples in a batch."""
         return count_samples(batch, self._split)

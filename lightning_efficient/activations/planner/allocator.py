@@ -1,5 +1,6 @@
 """Memory that no operator's result shows: scratch space and the allocator's rounding."""
 
+import gc
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -79,13 +80,14 @@ def _measure(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device_t
         (args, kwargs),
     )
     generator, grad_mode = generator_of(device), torch.is_grad_enabled()
-    state = generator.get()
+    state, collects = generator.get(), gc.isenabled()
 
     def run() -> Any:
         with torch.set_grad_enabled(grad_mode):
             return func(*args, **kwargs)
 
     try:
+        gc.disable()  # older tensors that it freed meanwhile would pass for scratch space
         if device.type == "cuda":
             run()  # the first call may try out algorithms, or make a workspace that lasts
             torch.cuda.reset_peak_memory_stats(device)
@@ -97,5 +99,7 @@ def _measure(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device_t
             changes = pool.submit(cpu_allocations, run).result()
         return max(itertools.accumulate(changes, initial=0)) - sum(changes)
     finally:
+        if collects:
+            gc.enable()
         if not state.equal(generator.get()):
             generator.set(state)

@@ -58,6 +58,8 @@ class Batch:
             return [None]
         if not self._splitter.is_automatic:
             return [self._splitter.size]
+        if not self._splitter.can_cut(self.arguments[0]):
+            return [None]
         samples = max(self._splitter.count(self.arguments[0]), 1)
         sizes = [min(self._splitter.size or samples, samples)]
         while sizes[-1] > 1:
@@ -70,6 +72,8 @@ class Batch:
         if size not in self._parts:
             assert self._splitter is not None
             assert size is not None
+            if not self._splitter.can_cut(self.arguments[0]):
+                return self._parts[None]
             parts = self._splitter.parts(self.arguments[0], size)
             extents = list(map(extent_of, parts))
             largest = parts[extents.index(max(extents, key=_entries))]

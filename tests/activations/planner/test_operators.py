@@ -1,5 +1,7 @@
 """The planner's costs of single operators, against counts by hand and the profiler."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -112,3 +114,18 @@ def test_measuring_draws_no_random_number_and_changes_no_argument():
     )
     assert torch.get_rng_state().equal(state)
     assert not mean.any()
+
+
+def test_garbage_that_is_collected_meanwhile_is_no_scratch_space():
+    @torch.library.custom_op("tests::starts_a_collection", mutates_args=())
+    def starts_a_collection(x: torch.Tensor) -> torch.Tensor:
+        cycle = [older.pop()]
+        cycle.append(cycle)
+        del cycle
+        _ = [[] for _ in range(2 * gc.get_threshold()[0])]
+        return x.clone()
+
+    older = []  # made under a profiler, so that later ones are told when it is freed
+    peak_bytes(lambda: older.append(torch.zeros(2**15)))
+    operator = torch.ops.tests.starts_a_collection.default
+    assert Scratch("cpu").measure(operator, (torch.ones(4),), {}) == 0
