@@ -1,14 +1,17 @@
-"""Which of a model's parameters DDP may reduce, and hooks that follow a backward pass."""
+"""A model's parameters: which DDP may reduce, their values, and hooks on their gradients."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from lightning_efficient._compat.fsdp import is_dtensor, local
 from lightning_efficient.compression.gradients.residuals import as_real
 
 _Parameter = TypeVar("_Parameter", bound=Tensor)
@@ -56,3 +59,30 @@ def weakly(method: Callable[..., Any], otherwise: Any = None) -> Callable[..., A
         return otherwise if (alive := reference()) is None else alive(*args)
 
     return call
+
+
+def own_values(parameter: Tensor) -> Tensor:
+    """A real view of the parameter, or of this rank's shard of it."""
+    return as_real(local(parameter))
+
+
+@contextmanager
+def holding(parameters: Iterable[Tensor], values: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Have parameters hold other real values for a while. Yields those that they held."""
+    with ExitStack() as stack:
+        earlier = []
+        for parameter, real in zip(parameters, values, strict=True):
+            shown = torch.view_as_complex(real) if parameter.is_complex() else real
+            earlier.append(_swap(parameter, shown.to(parameter.dtype)))
+            stack.callback(_swap, parameter, earlier[-1])
+        yield earlier
+
+
+def _swap(parameter: Tensor, values: Tensor) -> Tensor:
+    if not is_dtensor(parameter):
+        earlier, parameter.data = parameter.data, values
+        return earlier
+    shard = local(parameter).data  # FSDP2 gathers from this memory, so it cannot be exchanged
+    earlier = shard.clone()
+    shard.copy_(values)
+    return earlier

@@ -1,18 +1,45 @@
-"""Counts of taken and skipped steps, and the explanation when too many are skipped."""
+"""Counts of taken and skipped steps, their saved format, and the error after too many skips."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from lightning_efficient._compat.torch_wrappers import clean_steps_of_grad_scaler
+from lightning_efficient._shared.arguments import check_number
 from lightning_efficient._shared.errors import LossScaleError as LossScaleError
+from lightning_efficient._shared.saved_state import (
+    Each,
+    Expected,
+    OrNone,
+    check_entries,
+    check_format,
+)
 
 _NAMED_PARAMETERS = 5
 
+FORMAT_VERSION = 2
 
-class Verdict(NamedTuple):
+_ENTRIES: dict[str, Expected] = {
+    "total_steps": int,
+    "skipped_steps": int,
+    "last_step_skipped": bool,
+    "last_loss": float | None,
+    "consecutive_skips": Each(int),
+    "overflows": Each(int),
+    "precision": {"16-mixed", "bf16-mixed"},
+    "scale": float,
+    "clean_steps": int,
+    "overflows_since_growth": int,
+    "buffers": OrNone(Each(Tensor)),
+}
+
+
+class CheckResult(NamedTuple):
     """What all ranks found in one optimizer's gradients, as the host has read it."""
 
     has_gradients: bool
@@ -61,16 +88,16 @@ class StepCounts(NamedTuple):
     consecutive_skips: dict[int, int]
     overflows: dict[str, int]  # by parameter
 
-    def advance(self, optimizer: int, verdict: Verdict) -> "StepCounts":
+    def advance(self, optimizer: int, result: CheckResult) -> "StepCounts":
         """The counts after one more step of the optimizer with this index."""
-        streak = self.consecutive_skips.get(optimizer, 0) + 1 if verdict.overflowed else 0
-        overflows = {name: self.overflows.get(name, 0) + 1 for name in verdict.parameters}
+        streak = self.consecutive_skips.get(optimizer, 0) + 1 if result.overflowed else 0
+        overflows = {name: self.overflows.get(name, 0) + 1 for name in result.parameters}
         return StepCounts(
             self.total_steps + 1,
-            self.skipped_steps + verdict.overflowed,
-            verdict.overflowed,
-            self.last_loss if verdict.last_loss is None else verdict.last_loss,
-            self.consecutive_skips | ({optimizer: streak} if verdict.has_gradients else {}),
+            self.skipped_steps + result.overflowed,
+            result.overflowed,
+            self.last_loss if result.last_loss is None else result.last_loss,
+            self.consecutive_skips | ({optimizer: streak} if result.has_gradients else {}),
             self.overflows | overflows,
         )
 
@@ -90,7 +117,7 @@ class StepCounts(NamedTuple):
 NO_STEPS = StepCounts(0, 0, False, None, {}, {})
 
 
-class Counted(ABC):
+class StatisticsMixin(ABC):
     """The counts as attributes, for the scaler and the plugin. Ranks that step together agree."""
 
     @abstractmethod
@@ -128,9 +155,24 @@ class Counted(ABC):
         return self.statistics().last_loss
 
 
-def explain_failure(verdict: Verdict, skips: int, scale: float, floor: float, fp16: bool) -> str:
+def read_state(
+    owner: str, state: Mapping[str, Any], buffers: Mapping[str, Expected]
+) -> Mapping[str, Any]:
+    """Return the state in the current format, or refuse it. ``buffers`` are the model's."""
+    if (clean_steps := clean_steps_of_grad_scaler(state)) is not None:
+        new_run = {"precision": "16-mixed", "overflows_since_growth": 0, "buffers": None}
+        state = {**state, **new_run, **NO_STEPS._asdict(), "clean_steps": clean_steps}
+    elif check_format(owner, state, FORMAT_VERSION) == 1:
+        state = {**state, "overflows_since_growth": 0}  # which version 1 did not save
+    check_entries(owner, state, _ENTRIES)
+    check_entries(owner, state, {"buffers": OrNone(buffers)})
+    check_number("state['scale']", state["scale"], "above 0", lambda scale: scale > 0)
+    return state
+
+
+def explain_failure(result: CheckResult, skips: int, scale: float, floor: float, fp16: bool) -> str:
     """Say what went wrong on the latest of ``skips`` skipped steps, and what to try."""
-    if not verdict.loss_was_finite:
+    if not result.loss_was_finite:
         cause = "The loss was already non-finite, so the cause is the data or the forward pass"
         advice = ["check the batches for NaN or infinity", "lower the learning rate"]
     else:
@@ -144,8 +186,8 @@ def explain_failure(verdict: Verdict, skips: int, scale: float, floor: float, fp
     if fp16:
         advice.append("use 'bf16-mixed', which has fp32's range")
 
-    names = ", ".join(verdict.parameters[:_NAMED_PARAMETERS]) or "parameters of another rank"
-    if (unnamed := len(verdict.parameters) - _NAMED_PARAMETERS) > 0:
+    names = ", ".join(result.parameters[:_NAMED_PARAMETERS]) or "parameters of another rank"
+    if (unnamed := len(result.parameters) - _NAMED_PARAMETERS) > 0:
         names += f" and {unnamed} more"
     return (
         f"{skips} steps in a row were skipped, more than `max_consecutive_skips` allows; the loss "

@@ -1,16 +1,20 @@
-"""Moving gradients between scaled and true units, and checking them on the way."""
+"""Moving gradients between scaled and true units, and letting no step use them unchecked."""
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_efficient._compat import fsdp, torch_ops
+from lightning_efficient._compat import fsdp, torch_ops, torch_wrappers
+from lightning_efficient._compat.patches import Patches
 from lightning_efficient._compat.torch_ops import largest_magnitudes, unscale_and_check
 from lightning_efficient._shared.context import context_of, unwrap
 from lightning_efficient._shared.gradients import (
@@ -20,8 +24,11 @@ from lightning_efficient._shared.gradients import (
 )
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters
-from lightning_efficient.precision.accounting import Verdict
+from lightning_efficient.precision.accounting import CheckResult
 from lightning_efficient.precision.fp32 import refuse_reduced_weights
+
+_GUARDED: "weakref.WeakSet[ScaledGradients]" = weakref.WeakSet()
+_IN_CHECKED_STEP = ContextVar("in_checked_step", default=False)
 
 
 class ScaledGradients:
@@ -77,6 +84,15 @@ class ScaledGradients:
             self._optimizers.append(reference)
         return self._optimizers.index(reference)
 
+    def guard(self) -> None:
+        """Until ``release``, refuse any optimizer that steps on them without the check."""
+        _watch_all_optimizers()
+        _GUARDED.add(self)
+
+    def release(self) -> None:
+        """Undo ``guard``."""
+        _GUARDED.discard(self)
+
     def guarded(self) -> set[Tensor]:
         """The parameters whose gradients may be scaled, or may have overflowed."""
         groups = self._by_optimizer(with_rest=not self._are_unscaled)
@@ -115,12 +131,12 @@ class ScaledGradients:
                     self._found[index] = found
         self._parameters, self._scale, self._are_unscaled = list(seen.values()), 1.0, True
 
-    def check(self, optimizer: Optimizer, *, again: bool, deferred: bool) -> "Check":
+    def check(self, optimizer: Optimizer, *, again: bool, deferred: bool) -> "OverflowCheck":
         """Unscale, and agree with the other ranks on whether the step overflowed.
 
         Args:
             again: The user has seen the unscaled gradients, and may have changed them.
-            deferred: The gradients will be gone by the time that the verdict is read.
+            deferred: The gradients will be gone by the time that the result is read.
         """
         index = self.index(optimizer)
         self.unscale()
@@ -136,10 +152,11 @@ class ScaledGradients:
             now = found
         found = now if found is None or found is now else torch.maximum(found, now)
         self._losses_are_checked = True
-        return Check(self._model, parameters, found, magnitudes, self._losses)
+        return OverflowCheck(self._model, parameters, found, magnitudes, self._losses)
 
     def close(self) -> None:
         """Let go of the optimizers, and of all that it keeps on the device."""
+        self.release()
         self._all_optimizers, self._found, self._losses = None, {}, []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -171,7 +188,7 @@ class ScaledGradients:
         return found.to(home)
 
 
-class Check:
+class OverflowCheck:
     """One collective's result for one optimizer. It stays on the device until somebody asks.
 
     Attributes:
@@ -195,7 +212,7 @@ class Check:
         self.overflowed = self._figures[0] > 0
         self._copied = None
         if magnitudes is None:
-            _ = self.verdict  # now, while the gradients can still show which of them overflowed
+            _ = self.result  # now, while the gradients can still show which of them overflowed
         elif figures.is_cuda:
             # Reading later would also wait for all the work that has been queued in between.
             self._figures = self._figures.to("cpu", non_blocking=True)
@@ -203,17 +220,17 @@ class Check:
 
     @property
     def is_read(self) -> bool:
-        """Whether the host has the verdict."""
-        return "verdict" in vars(self)
+        """Whether the host has the result."""
+        return "result" in vars(self)
 
     @cached_property
-    def verdict(self) -> Verdict:
+    def result(self) -> CheckResult:
         """The result on the host. Read it before the next backward pass."""
         if self._copied is not None:
             self._copied.synchronize()
         overflows, bad_losses, loss_sum = self._figures.tolist()
         culprits = self._culprits() if overflows else ()
-        return Verdict(
+        return CheckResult(
             has_gradients=bool(self._parameters or overflows),
             overflowed=overflows > 0,
             loss_was_finite=bad_losses == 0,
@@ -237,6 +254,55 @@ class Check:
             for parameter, has_overflowed in zip(self._parameters, flags.tolist(), strict=True)
             if has_overflowed
         ]
+
+
+def inner_optimizer(optimizer: Optimizer) -> Optimizer:
+    """The optimizer itself, if it comes in a Trainer's or Fabric's wrapper."""
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"`optimizer` must be a torch optimizer, got {optimizer!r}.")
+    inner, plugin = torch_wrappers.wrapped_optimizer(optimizer)
+    if getattr(plugin, "scaler", None) is not None or hasattr(plugin, "loss_scale"):
+        raise ValueError(
+            f"LossScaler cannot share an optimizer with {type(plugin).__name__}, which also scales "
+            "the loss. Leave the `precision` of Fabric or the Trainer at its default, with no "
+            "precision plugin, and run forward passes inside `scaler.autocast()`."
+        )
+    return inner
+
+
+@contextmanager
+def checked_step(optimizer: Optimizer, skip_if: Tensor | None) -> Iterator[None]:
+    """Let the optimizer step, and those inside it. ``skip_if`` is a flag on the device."""
+    patches, token = Patches(), _IN_CHECKED_STEP.set(True)
+    if skip_if is not None:
+        patches.replace(optimizer, "found_inf", skip_if.float())
+    try:
+        yield
+    finally:
+        patches.restore()
+        _IN_CHECKED_STEP.reset(token)
+
+
+@cache
+def _watch_all_optimizers() -> None:
+    # A wrapper may hide its inner optimizer anywhere, so only the global hook is sure to see it.
+    register_optimizer_step_pre_hook(_refuse_unchecked_step)
+
+
+def _refuse_unchecked_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling() or _IN_CHECKED_STEP.get():
+        return
+    for gradients in list(_GUARDED):
+        if not gradients.guarded().isdisjoint(optimized_parameters(optimizer)):
+            if fsdp.is_creating_optimizer_state():  # on zeros of its own
+                return
+            raise RuntimeError(
+                f"{type(optimizer).__name__}.step() was called directly, so loss scaling could not "
+                "skip an overflow. Call `scaler.step(optimizer)` or, under LossScalingPrecision, "
+                "`step()` of the optimizer that `self.optimizers()` returns, not of one inside it. "
+                "For a wrapper that steps in another method, such as SAM's `second_step()`, drop "
+                "loss scaling and use plain autocast: `precision='bf16-mixed'`."
+            )
 
 
 def _magnitudes(parameters: Sequence[Tensor], device: torch.device) -> Tensor:

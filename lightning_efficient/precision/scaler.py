@@ -17,14 +17,15 @@ from lightning_efficient._shared.closures import single_use
 from lightning_efficient._shared.context import context_of, unwrap
 from lightning_efficient._shared.optimizers import skips_on_device, takes_closure
 from lightning_efficient._shared.selectors import Selectors, check_selectors
-from lightning_efficient.precision import stepping
 from lightning_efficient.precision.accounting import (
+    FORMAT_VERSION,
     NO_STEPS,
-    Counted,
     LossScaleError,
     LossScaleStatistics,
+    StatisticsMixin,
     StepCounts,
     explain_failure,
+    read_state,
 )
 from lightning_efficient.precision.buffers import BufferSnapshot
 from lightning_efficient.precision.fp32 import (
@@ -32,9 +33,13 @@ from lightning_efficient.precision.fp32 import (
     refuse_reduced_weights,
     warn_of_unscaled_fp16,
 )
-from lightning_efficient.precision.gradients import Check, ScaledGradients
+from lightning_efficient.precision.gradients import (
+    OverflowCheck,
+    ScaledGradients,
+    checked_step,
+    inner_optimizer,
+)
 from lightning_efficient.precision.scale import ScaleRule, ScaleState
-from lightning_efficient.precision.state import FORMAT_VERSION, read_state
 
 T = TypeVar("T")
 
@@ -51,7 +56,7 @@ _ONE_GRADIENT = (
 )
 
 
-class LossScaler(Counted):
+class LossScaler(StatisticsMixin):
     """``GradScaler``'s methods, for steps that are skipped without a trace, and counted.
 
     Args:
@@ -106,11 +111,11 @@ class LossScaler(Counted):
         self._is_managed = self._is_watched = False
         self._ever_stepped: set[int] = set()
         # The window, up to `update`.
-        self._checks: dict[int, Check] = {}  # by optimizer, until its step or a backward pass
-        self._steps: list[tuple[int, Check]] = []
+        self._checks: dict[int, OverflowCheck] = {}  # by optimizer, until a step or backward pass
+        self._steps: list[tuple[int, OverflowCheck]] = []
         # Results that the host has yet to read, for the counts and for the scale.
-        self._uncounted: list[tuple[int, Check]] = []
-        self._unapplied: list[Check] = []
+        self._uncounted: list[tuple[int, OverflowCheck]] = []
+        self._unapplied: list[OverflowCheck] = []
         self._handles += self._buffers.watch(model)
         # A container may hold DDP models, each with a communication hook that needs the scale.
         wrappers = (each for each in module.modules() if isinstance(each, DistributedDataParallel))
@@ -151,13 +156,13 @@ class LossScaler(Counted):
             raise TypeError(f"`loss` must be a tensor or a collection of tensors, got {loss!r}.")
         (context := context_of(self._model)).refuse_join("LossScaler")
         context.scaler = self
-        stepping.guard(self._gradients)
+        self._gradients.guard()
         scaled: T = apply_to_collection(loss, Tensor, self._scale_one, divided_by)
         return scaled
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Bring all gradients to true units, as clipping needs, and check this optimizer's."""
-        self._check(stepping.inner_optimizer(optimizer))
+        self._check(inner_optimizer(optimizer))
 
     def step(
         self,
@@ -176,7 +181,7 @@ class LossScaler(Counted):
         Returns:
             What ``optimizer.step(**kwargs)`` returns. After a skip, what the closure returned.
         """
-        inner = stepping.inner_optimizer(optimizer)
+        inner = inner_optimizer(optimizer)
         index = self._gradients.index(inner)
         if not self._is_managed and index in dict(self._steps):
             raise RuntimeError("This optimizer has already stepped. Call `scaler.update()` first.")
@@ -188,7 +193,7 @@ class LossScaler(Counted):
             with torch.autocast(self._gradients.device.type, enabled=False):
                 if before_step is not None:
                     before_step()
-                if check.is_read and check.verdict.overflowed:
+                if check.is_read and check.result.overflowed:
                     if local_steps := context_of(self._model).local_steps:
                         local_steps.count_skip(inner)
                     return result
@@ -197,7 +202,7 @@ class LossScaler(Counted):
                     replay = single_use(inner, lambda: result, _ONE_GRADIENT, first_step=first)
                     kwargs["closure"] = replay
                 self._ever_stepped.add(index)
-                with stepping.checked_step(inner, None if check.is_read else check.overflowed):
+                with checked_step(inner, None if check.is_read else check.overflowed):
                     return optimizer.step(**kwargs)
         finally:
             self._checks.pop(index, None)
@@ -218,13 +223,13 @@ class LossScaler(Counted):
         may_fail = streak + len(checks) > self._max_skips
         skips, skipped = [], None
         if may_fail or all(check.is_read for check in checks):
-            skips = [check.verdict for check in checks if check.verdict.overflowed]
+            skips = [check.result for check in checks if check.result.overflowed]
         else:
             skipped = torch.stack([check.overflowed for check in checks]).any()
         self._buffers.end_window(bool(skips) if skipped is None else skipped, context.dropped_batch)
         self._steps, self._checks, self._unapplied, context.dropped_batch = [], {}, checks, False
         if not self._is_managed:
-            stepping.release(self._gradients)
+            self._gradients.release()
         if new_scale is not None:
             self._read_results()
             self._scale = self._rule.with_scale(self._scale, float(new_scale))
@@ -267,7 +272,6 @@ class LossScaler(Counted):
         self._read_results()
         for handle in self._handles:
             handle.remove()
-        stepping.release(self._gradients)
         self._gradients.close()
         self._buffers.close()
         self._steps, self._checks = [], {}
@@ -284,7 +288,7 @@ class LossScaler(Counted):
         """
         self._is_managed, self._is_watched = True, watched
         self._gradients.restrict_to(optimizers)
-        stepping.guard(self._gradients)
+        self._gradients.guard()
 
     def after_backward(self, *, ends_window: bool) -> None:
         """Unscale if anybody may look. After every micro-batch, that would cost two passes."""
@@ -293,8 +297,8 @@ class LossScaler(Counted):
 
     def has_overflowed(self, optimizer: Optimizer) -> bool:
         """Unscale, and say whether the step is known to overflow. This adds no wait of its own."""
-        check = self._check(stepping.inner_optimizer(optimizer))
-        return check.is_read and check.verdict.overflowed
+        check = self._check(inner_optimizer(optimizer))
+        return check.is_read and check.result.overflowed
 
     def _scale_one(self, loss: Tensor, divided_by: float) -> Tensor:
         scale = self.get_scale()
@@ -311,7 +315,7 @@ class LossScaler(Counted):
         self._buffers.before_backward()
         self._gradients.before_backward(scale, loss)
 
-    def _check(self, optimizer: Optimizer) -> Check:
+    def _check(self, optimizer: Optimizer) -> OverflowCheck:
         index = self._gradients.index(optimizer)
         if index not in self._checks:
             is_queued = self._gradients.device.type not in _SYNCHRONOUS_DEVICES
@@ -329,8 +333,8 @@ class LossScaler(Counted):
     def _read_results(self) -> None:
         while self._uncounted:
             index, check = self._uncounted.pop(0)
-            self._counts = self._counts.advance(index, check.verdict)
-        verdicts, self._unapplied = [check.verdict for check in self._unapplied], []
-        if any(verdict.has_gradients for verdict in verdicts):
-            overflowed = any(verdict.overflowed for verdict in verdicts)
+            self._counts = self._counts.advance(index, check.result)
+        results, self._unapplied = [check.result for check in self._unapplied], []
+        if any(result.has_gradients for result in results):
+            overflowed = any(result.overflowed for result in results)
             self._scale = self._rule.advance(self._scale, overflowed)

@@ -19,7 +19,7 @@ from lightning_efficient._compat.requirements import require
 from lightning_efficient._shared.arguments import check_flag
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.selectors import Selectors, check_selectors
-from lightning_efficient.precision.accounting import Counted, LossScaleStatistics
+from lightning_efficient.precision.accounting import LossScaleStatistics, StatisticsMixin
 from lightning_efficient.precision.fp32 import keep_in_fp32
 from lightning_efficient.precision.scaler import DTYPES, LossScaler
 from lightning_efficient.trainer import reporting
@@ -28,7 +28,7 @@ from lightning_efficient.trainer.run import refuse_strategy, step_context
 from lightning_efficient.trainer.signals import defer_signals
 
 
-class LossScalingPrecision(Precision, Counted):
+class LossScalingPrecision(Precision, StatisticsMixin):
     """Mixed precision that skips overflowed steps without a trace, and counts them.
 
     Args:

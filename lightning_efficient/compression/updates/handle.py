@@ -21,7 +21,7 @@ from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters, reshard, separate_replicas
 from lightning_efficient.compression.parameters import reducible
 from lightning_efficient.compression.timing import Timekeeper
-from lightning_efficient.compression.updates import agreement, aside, isolation, saving
+from lightning_efficient.compression.updates import agreement, isolation, saving
 from lightning_efficient.compression.updates.rounds import Coordinator
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
 from lightning_efficient.compression.updates.settings import UpdateSettings
@@ -260,11 +260,7 @@ class UpdateHandle:
 
     def take_over(self, earlier: "UpdateHandle") -> None:
         """Continue from a closed handle, for the weights that are still trained and unchanged."""
-        theirs, ours = (
-            {array: loop.outer_lr for loop in each._loops for array in loop.arrays}
-            for each in (earlier, self)
-        )
-        if aside.inherit(theirs, ours):
+        if self._loops.inherit(earlier._loops):
             self._earlier_sent, self._earlier_dense = earlier.sent_bytes, earlier.dense_bytes
             self._is_shared = earlier._is_shared
 
@@ -297,7 +293,7 @@ class UpdateHandle:
         self._context.declare_memory(_NAME, None)
         with torch.inference_mode(False), torch.no_grad():
             for loop in self._loops:
-                loop.put_aside()
+                loop.show_shared()
 
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
         """Follow these optimizers, if a framework has replaced the earlier ones."""

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,18 +13,21 @@ from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient._shared.optimizers import traits_by_index
 from lightning_efficient.compression.control import Thresholds
+from lightning_efficient.compression.parameters import own_values
 from lightning_efficient.compression.rules import TargetDensityThreshold
-from lightning_efficient.compression.updates import aside
+from lightning_efficient.compression.updates import agreement
+from lightning_efficient.compression.updates.copies import WeightCopies
 from lightning_efficient.compression.updates.exchange import UpdateExchange, add_entries
-from lightning_efficient.compression.updates.followers import Followers
 from lightning_efficient.compression.updates.rounds import Coordinator, Header
-from lightning_efficient.compression.updates.tuning import Tuning, default_update_rule
-from lightning_efficient.compression.updates.values import own_values
+from lightning_efficient.compression.updates.tuning import (
+    Tuning,
+    default_update_rule,
+    relative_rates,
+)
 from lightning_efficient.compression.updates.weights import SharedWeights
 from lightning_efficient.compression.wire.traffic import Traffic
 
 _LARGEST_ARRAY = 1 << 26  # entries, which bounds the kernels' temporaries
-_LOWEST_RATE = 1e-3  # of a parameter group beside the fastest, so that a rate of 0 divides nothing
 
 
 class OuterLoop:
@@ -39,6 +42,7 @@ class OuterLoop:
 
     Attributes:
         steps: Of the optimizer, skipped ones included.
+        exchanges: How many there have been, which unlike ``steps`` is the same on all ranks.
         dense_bytes: What dense DDP would have sent for them from this rank.
         last_step: The latest exchange, with its bytes spread over its steps.
     """
@@ -56,7 +60,7 @@ class OuterLoop:
         rule = settings.threshold or default_update_rule(ranks)
         self._rule = copy.deepcopy(rule) if index else rule
         self._thresholds = Thresholds(self._rule, ranks if settings.encoding == "sign" else 1)
-        self.optimizer, self._followers = optimizers[0], Followers(optimizers)
+        self.optimizer, self._copies = optimizers[0], WeightCopies(optimizers)
         self._traits = traits_by_index(self.optimizer)
         self._tuning = Tuning(settings, self._rule, self.optimizer, ranks)
         self.outer_lr = self._tuning.outer_lr
@@ -65,7 +69,7 @@ class OuterLoop:
         self._claimed: list[dict[str, Tensor]] = []  # for each array, with any empty shards
         self._velocities: dict[SharedWeights, Tensor] = {}
         self._exchange: UpdateExchange | None = None
-        self.steps = self.dense_bytes = self._exchanges = self._unsent_steps = 0
+        self.steps = self.dense_bytes = self.exchanges = self._unsent_steps = 0
         self._dense_bytes_a_step, self._knows_state = 0, False
         self.last_step: Traffic | None = None
         self._claim_parameters()
@@ -73,20 +77,14 @@ class OuterLoop:
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
-        held: tuple[Any, ...]
-        held = *self.arrays, *self._velocities.values(), *self._followers.leads.values()
+        held: list[Any] = [*self.arrays, *self._velocities.values(), *self._copies.leads.values()]
         return sum(each.nbytes for each in held)
 
     @property
-    def exchanges(self) -> int:
-        """How many there have been. That is the same on all ranks, unlike ``steps``."""
-        return self._exchanges
-
-    @property
-    def may_return_early(self) -> bool:
-        """Whether own weights wait that suit a forward pass. Those may have left a constraint."""
+    def may_show_own(self) -> bool:
+        """Whether the rank's own weights are hidden, and no constraint bars a pass on them."""
         is_free = not any(array.writes.constrained for array in self.arrays)
-        return is_free and any(array.is_aside for array in self.arrays)
+        return is_free and any(array.shows_shared for array in self.arrays)
 
     def shares_with(self, optimizer: Optimizer) -> bool:
         """Whether another optimizer steps any of its weights too."""
@@ -94,16 +92,16 @@ class OuterLoop:
 
     def follow(self, *optimizers: Optimizer) -> None:
         """Go on with optimizers that have replaced the earlier ones."""
-        earlier, self._followers = self._followers, Followers(optimizers)
-        self._followers.keys, self._followers.leads = earlier.keys, earlier.leads
+        earlier, self._copies = self._copies, WeightCopies(optimizers)
+        self._copies.keys, self._copies.leads = earlier.keys, earlier.leads
         self.optimizer, self._knows_state = optimizers[0], False
         self._traits = traits_by_index(self.optimizer)
         for array in self.arrays:
-            array.followers = self._followers
+            array.copies = self._copies
 
     def adopt(self) -> None:
         """Take the parameters as they are for the first shared weights."""
-        for array in () if self._followers.is_schedule_free else self.arrays:  # `train()` may come
+        for array in () if self._copies.is_schedule_free else self.arrays:  # `train()` may come
             array.adopt()
 
     def begin_update(self, *, is_own: bool) -> None:
@@ -112,11 +110,11 @@ class OuterLoop:
             self._claim_parameters()
         for array in self.arrays:
             array.begin_update()
-        self._followers.restore_leads(self._parameters)
+        self._copies.restore_leads(self._parameters)
 
     def overrides(self, index: int, group: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that replace those of a parameter group in the coming update."""
-        return self._tuning.overrides(self._traits(index), group, self._exchanges)
+        return self._tuning.overrides(self._traits(index), group, self.exchanges)
 
     def end_update(self) -> None:
         """What changes the weights from now on is no update."""
@@ -125,15 +123,13 @@ class OuterLoop:
 
     def note_decay(self, stepped: "OuterLoop", groups: list[dict[str, Any]]) -> None:
         """Hear that a loop's optimizer has taken a step, with copies of its groups from before."""
-        followers, afterwards = self._followers, stepped.optimizer.param_groups
+        copies, afterwards = self._copies, stepped.optimizer.param_groups
         factors: dict[Tensor, tuple[float, float]] = {}
         for index, (before, after) in enumerate(zip(groups, afterwards, strict=False)):
-            decay, past = (
-                stepped._tuning.decay(stepped._traits(index), before).retained(before),
-                1.0,
-            )
-            if stepped is self and followers.is_schedule_free:
-                past = followers.average_retained(before, after, self.steps + 1)
+            decay = stepped._tuning.decay(stepped._traits(index), before).retained(before)
+            past = 1.0
+            if stepped is self and copies.is_schedule_free:
+                past = copies.average_retained(before, after, self.steps + 1)
             if (decay, past) != (1, 1):
                 factors |= {p: (1 if p.grad is None else decay, past) for p in before["params"]}
         for array in self.arrays if factors else ():
@@ -145,8 +141,8 @@ class OuterLoop:
         settings = self._coordinator.settings
         self.steps, self._unsent_steps = self.steps + 1, self._unsent_steps + 1
         self.dense_bytes += self._dense_bytes_a_step
-        if not self._knows_state and self._exchanges < 2:  # before a copy can drift far
-            self._knows_state = self._followers.recognise(self._parameters)
+        if not self._knows_state and self.exchanges < 2:  # before a copy can drift far
+            self._knows_state = self._copies.recognise(self._parameters)
         if self._exchange is not None and self._unsent_steps >= settings.overlap:
             self._land()
         elif self._exchange is not None and 2 * self._unsent_steps >= settings.overlap:
@@ -161,24 +157,34 @@ class OuterLoop:
 
         A rank that has more steps to take finds this one waiting at each of its exchanges.
         """
-        with self._followers.in_training_mode():
+        with self._copies.in_training_mode():
             self._land()
             while True:
                 headers = self._begin(is_pausing=True)
                 self._land()
                 if all(header.is_pausing for header in headers):
                     break
-            self.put_aside(together=True)
+            self.show_shared(together=True)
 
-    def put_aside(self, *, together: bool = False) -> None:
+    def show_shared(self, *, together: bool = False) -> None:
         """Make the parameters the shared weights. Unless ``together``, this sends nothing."""
-        self._exchange, peers = None, self._coordinator.peers if together else None
-        arrays = [array for array in self.arrays if not array.is_aside]
-        aside.put_aside(arrays, self._followers, self.outer_lr, peers)
+        self._exchange, copies = None, self._copies
+        arrays = [array for array in self.arrays if not array.shows_shared]
+        with copies.in_training_mode():
+            for array in arrays:
+                array.measure()
+            written = self._written_on_any_rank(arrays) if together and arrays else {}
+            with copies.moving_with(p for array in arrays for p in array.parameters.values()):
+                for array in arrays:
+                    array.write_shared()
+                if together:  # the first rank's, since a mean would not keep a unit norm
+                    agreement.equalize(written, self._coordinator.peers, average=False)
+            for array in arrays:
+                array.rebase(self.outer_lr)
 
     def own_tensors(self) -> list[Tensor]:
         """All of its state that differs between ranks, after ``pause``."""
-        leads = self._followers.leads
+        leads = self._copies.leads
         return [array.group.residual for array in self.arrays] + [leads[k] for k in sorted(leads)]
 
     def state_dict(self, share: float) -> dict[str, Any]:
@@ -187,7 +193,7 @@ class OuterLoop:
         velocities = (array.by_name(flat) for array, flat in self._velocities.items())
         return {
             "steps": self.steps,
-            "exchanges": self._exchanges,
+            "exchanges": self.exchanges,
             "outer_lr": self.outer_lr,
             "arrays": list(map(list, self._claimed)),
             "thresholds": self._thresholds.state_dict(),
@@ -197,27 +203,27 @@ class OuterLoop:
                 for part in velocities
                 for name, each in part.items()
             },
-            "followers": list(self._followers.keys),
-            "lead": {name: each.cpu() * share for name, each in self._followers.leads.items()},
+            "followers": list(self._copies.keys),
+            "lead": {name: each.cpu() * share for name, each in self._copies.leads.items()},
             "constrained": [
                 name
-                for array, index, name in aside.members(self.arrays)
+                for array, index, name in _members(self.arrays)
                 if index in array.writes.constrained
             ],
         }
 
     def release(self) -> None:
         """Give up all parameters, as they stand for all ranks, so that a saved state can load."""
-        self.put_aside()
+        self.show_shared()
         self._unclaimed.update({p: name for each in self._claimed for name, p in each.items()})
         self.arrays, self._claimed, self._parameters, self._velocities = [], [], {}, {}
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
         """Continue from a checked state, after ``release``."""
-        self.steps, self._exchanges, self._unsent_steps = state["steps"], state["exchanges"], 0
+        self.steps, self.exchanges, self._unsent_steps = state["steps"], state["exchanges"], 0
         self._thresholds.load_state_dict(state["thresholds"])
-        self._followers.keys = list(state["followers"])
-        self._followers.leads = {
+        self._copies.keys = list(state["followers"])
+        self._copies.leads = {
             name: lead.to(local(parameters[name]), copy=True)
             for name, lead in state["lead"].items()
             if lead.numel()
@@ -226,7 +232,7 @@ class OuterLoop:
         factor = state["outer_lr"] / self.outer_lr
         for names in state["arrays"]:
             self._claim({name: parameters[name] for name in names})
-        for array, index, name in aside.members(self.arrays):
+        for array, index, name in _members(self.arrays):
             if name in state.get("constrained", ()):  # which version 1 lacks
                 array.writes.constrained.add(index)
         for array in self.arrays:
@@ -235,6 +241,24 @@ class OuterLoop:
                 for name, view in {} if flat is None else array.by_name(flat).items():
                     if name in state[kind]:
                         view.copy_(state[kind][name]).mul_(factor)
+
+    def _written_on_any_rank(self, arrays: list[SharedWeights]) -> dict[str, Tensor]:
+        flags, members = [], list(_members(arrays))
+        for array, index, name in members:
+            # A rank that has never stepped a parameter has no copy from which to make its average.
+            lacks_copy = bool(array.averages) and not self._copies.of(array.parameters[name])
+            flags += [index in array.writes, index in array.writes.constrained, lacks_copy]
+        written, rows = {}, self._coordinator.peers.any(flags).view(-1, 3).tolist()
+        for (array, index, name), row in zip(members, rows, strict=True):
+            is_written, is_constrained, lacks_copy = row
+            if is_written:
+                array.writes.mark(index, is_constrained=is_constrained)
+                written[name] = own_values(array.parameters[name])
+                if array.averages:
+                    written[f"{name} average"] = array.averages[index]
+            if lacks_copy:
+                array.drop_average(index)
+        return written
 
     def _claim_parameters(self) -> None:
         for group in self.optimizer.param_groups if self._unclaimed else ():
@@ -256,7 +280,7 @@ class OuterLoop:
         if not (held := {name: each for name, each in parameters.items() if local(each).numel()}):
             return
         peers = self._coordinator.peers
-        array = SharedWeights(held, self._followers, peers.rank, peers.size)
+        array = SharedWeights(held, self._copies, peers.rank, peers.size)
         self.arrays.append(array)
         if self._coordinator.settings.outer_momentum:
             self._velocities[array] = torch.zeros_like(array.group.residual)
@@ -267,7 +291,7 @@ class OuterLoop:
 
     def _begin(self, *, is_pausing: bool) -> list[Header]:
         if self._unsent_steps:
-            self._followers.recognise(self._parameters)
+            self._copies.recognise(self._parameters)
         outline = self._index, [(len(each.parameters), each.nbytes) for each in self.arrays]
         place = 2 * zlib.crc32(repr(outline).encode())
         decay = zlib.crc32(b"".join(each.retained.tobytes() for each in self.arrays))
@@ -275,19 +299,20 @@ class OuterLoop:
         # Exchanges are too far apart for a rule to follow a learning rate that warms up or decays.
         rule = self._rule
         calibrates = type(rule) is TargetDensityThreshold and rule.initial_threshold is None
+        firsts = [next(iter(array.parameters.values())) for array in self.arrays]
         exchange = UpdateExchange(
             self._coordinator,
             self.arrays,
-            self._rates(),
+            relative_rates(self.optimizer, firsts),
             self._thresholds,
             header,
-            self._exchanges,
+            self.exchanges,
             calibrates=calibrates,
         )
         if exchange.steps:
             exchange.agree_on_decay()
             exchange.start()
-            self._exchange, self._exchanges, self._unsent_steps = exchange, self._exchanges + 1, 0
+            self._exchange, self.exchanges, self._unsent_steps = exchange, self.exchanges + 1, 0
         return exchange.headers
 
     def _land(self) -> None:
@@ -308,19 +333,10 @@ class OuterLoop:
                     for entries in total:
                         add_entries(velocity, entries, 1 / ranks)
                     shared.sub_(velocity, alpha=self.outer_lr * momentum)
-        sent = -(-exchange.sent_bytes // exchange.steps)
-        self.last_step = Traffic(
-            exchange.threshold, exchange.density, sent, self._dense_bytes_a_step
-        )
+        sent, dense = -(-exchange.sent_bytes // exchange.steps), self._dense_bytes_a_step
+        self.last_step = Traffic(exchange.threshold, exchange.density, sent, dense)
 
-    def _rates(self) -> list[float]:
-        rates = {
-            parameter: float(group.get("lr") or 0)
-            for group in self.optimizer.param_groups
-            for parameter in group["params"]
-        }
-        highest = max(rates.values(), default=0)
-        firsts = (next(iter(array.parameters.values())) for array in self.arrays)
-        return [
-            max(rates.get(each, 0) / highest, _LOWEST_RATE) if highest else 1 for each in firsts
-        ]
+
+def _members(arrays: Iterable[SharedWeights]) -> Iterator[tuple[SharedWeights, int, str]]:
+    """Each parameter's array, its index there, and its name."""
+    return ((array, *each) for array in arrays for each in enumerate(array.parameters))

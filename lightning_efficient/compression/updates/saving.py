@@ -18,8 +18,8 @@ from lightning_efficient._shared.saved_state import (
 from lightning_efficient._shared.sharding import Sharding
 from lightning_efficient.compression.control import SAVED_THRESHOLDS
 from lightning_efficient.compression.gradients.residuals import as_real
+from lightning_efficient.compression.parameters import own_values
 from lightning_efficient.compression.updates import agreement
-from lightning_efficient.compression.updates.values import own_values
 
 FORMAT_VERSION = 2
 OWNER = "UpdateCompression"

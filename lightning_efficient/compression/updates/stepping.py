@@ -102,6 +102,25 @@ class OuterLoops:
             self._use_mesh(loop.optimizer, of_replica=False)  # after a step that raised
         self._loops_of.clear()
 
+    def inherit(self, earlier: "OuterLoops") -> bool:
+        """Take a finished run's residuals, where weights are as it left them. False if none are."""
+        theirs = ((array, loop.outer_lr) for loop in earlier for array in loop.arrays)
+        left = [(*each, rate) for array, rate in theirs for each in array.left_behind()]
+        # A weight that no exchange has moved would not show that it has been reset with the rest.
+        is_intact = not any(has_changed for *_, has_changed, _ in left)
+        kept = {
+            parameter: (residual, rate)
+            for parameter, residual, has_moved, has_changed, rate in left
+            if is_intact or (has_moved and not has_changed)
+        }
+        for loop in self._loops:
+            for array in loop.arrays:
+                for name, own in array.by_name(array.group.residual).items():
+                    if array.parameters[name] in kept:
+                        residual, rate = kept[array.parameters[name]]
+                        own.copy_(residual).mul_(rate / loop.outer_lr)
+        return bool(kept)
+
     def counting_step(
         self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
@@ -178,7 +197,7 @@ class OuterLoops:
         self._patches.replace(wrapper, "step", MethodType(step, wrapper))  # as schedulers expect
 
     def _before_closure(self, optimizer: Optimizer, begin: Callable[[], None]) -> None:
-        if any(loop.may_return_early for loop in self._loops_of.get(optimizer, ())):
+        if any(loop.may_show_own for loop in self._loops_of.get(optimizer, ())):
             begin()
         self._end_update()
 

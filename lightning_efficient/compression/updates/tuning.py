@@ -38,10 +38,20 @@ _MUON_MOMENTUM = 0.82  # which needs a smooth gradient to orthogonalise
 _LION_BETAS = 0.5, 0.9
 _SCHEDULE_FREE_BETA = 0.7
 
+_LOWEST_RATE = 1e-3  # of a parameter group beside the fastest, so that a rate of 0 divides nothing
+
 
 def default_update_rule(world_size: int) -> ThresholdRule:
     """What ``threshold=None`` stands for."""
     return TargetDensityThreshold(_DENSITY_OF_TWO if world_size <= 2 else _DENSITY_OF_MORE)
+
+
+def relative_rates(optimizer: Optimizer, parameters: Sequence[Tensor]) -> list[float]:
+    """Each parameter's learning rate over the optimizer's highest."""
+    groups = optimizer.param_groups
+    rates = {each: float(group.get("lr") or 0) for group in groups for each in group["params"]}
+    highest = max(rates.values(), default=0)
+    return [max(rates.get(p, 0) / highest, _LOWEST_RATE) if highest else 1 for p in parameters]
 
 
 class Tuning:

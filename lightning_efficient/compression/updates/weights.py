@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
-from lightning_efficient.compression.updates.followers import Followers
-from lightning_efficient.compression.updates.values import holding, own_values
+from lightning_efficient.compression.parameters import holding, own_values
+from lightning_efficient.compression.updates.copies import WeightCopies
 from lightning_efficient.compression.updates.writes import Write, Writes, differing
 from lightning_efficient.compression.wire.codec import Entries
 from lightning_efficient.compression.wire.layout import TILE, Array, BucketGroup, Layout, Member
@@ -33,16 +33,16 @@ class SharedWeights:
 
     Attributes:
         group: The residual, as the kernels select from it.
-        followers: Finds what must move with a parameter.
+        copies: The optimizer's own copies of the parameters, which must move with them.
         retained: What decay has left of each shared tensor since the last exchange began and, in
             the last entry, of the average's past. Applying it with each step would cost a pass.
         averages: For a schedule-free optimizer, the running average of each shared tensor.
     """
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], followers: Followers, rank: int, world_size: int
+        self, parameters: Mapping[str, Tensor], copies: WeightCopies, rank: int, world_size: int
     ) -> None:
-        self.parameters, self.followers, self.writes = dict(parameters), followers, Writes()
+        self.parameters, self.copies, self.writes = dict(parameters), copies, Writes()
         weights = list(map(own_values, parameters.values()))
         lengths = [each.numel() for each in weights]
         dtype = torch.promote_types(weights[0].dtype, torch.float32)
@@ -53,7 +53,7 @@ class SharedWeights:
             self._shared_views, self._residual_views = map(
                 self._views, (self._shared, self._residual)
             )
-            self.averages = self._views(self._shared.clone()) if followers.is_schedule_free else []
+            self.averages = self._views(self._shared.clone()) if copies.is_schedule_free else []
         starts = accumulate(lengths, initial=0)
         first_tiles = accumulate((-(-length // TILE) for length in lengths), initial=0)
         places = zip(self.parameters, starts, lengths, first_tiles, strict=False)
@@ -77,7 +77,7 @@ class SharedWeights:
         return (3 if self.averages else 2) * self._shared.nbytes + self._shifts.nbytes
 
     @property
-    def is_aside(self) -> bool:
+    def shows_shared(self) -> bool:
         """Whether the parameters stand for the shared weights, and not for the rank's own."""
         return self._state in ("shown", "new")
 
@@ -89,13 +89,13 @@ class SharedWeights:
 
     def begin_update(self) -> None:
         """Return to the rank's own weights. What changes them from now on is an update."""
-        self.measure() if self.is_aside else self._note_writes()
+        self.measure() if self.shows_shared else self._note_writes()
         self._write_parameters()
         self._state = "updating"
 
     def end_update(self) -> None:
         """What changes the parameters from now on is a write from outside."""
-        if not self.is_aside:
+        if not self.shows_shared:
             self._write_parameters()
             torch_ops.copy_all(self._residual_views, weights := self.own())
             self._state, self._versions = "training", torch_ops.versions(weights)
@@ -106,7 +106,7 @@ class SharedWeights:
         self._note_writes()
         if self._state == "shown":
             for parameter, average in zip(self.parameters.values(), self.averages, strict=False):
-                self.followers.read_average(parameter, average)
+                self.copies.read_average(parameter, average)
             self._state = "edited"
         elif self._state in ("training", "updating"):
             for index, weight in enumerate(self.own()):
@@ -152,11 +152,11 @@ class SharedWeights:
         self.averages[index].copy_(self._shown(index, self.own()[index]))
 
     def write_shared(self) -> None:
-        """Put the shared weights into the parameters. Between ``measure`` and ``put_aside``."""
+        """Put the shared weights into the parameters. Between ``measure`` and ``rebase``."""
         for index, weight in enumerate(self.own()):
             weight.copy_(self._shown(index, weight))
 
-    def put_aside(self, gain: float) -> None:
+    def rebase(self, gain: float) -> None:
         """Take the parameters for the shared weights. ``gain`` is the outer rate: none is lost."""
         for index, weight in enumerate(self.own()):
             excess = self._subtract(index, weight, out=self._shared_views[index])
@@ -165,15 +165,17 @@ class SharedWeights:
         self._end_exchange()
         self.writes.forget()
         self._show()
+        for pair, average in zip(self.parameters.items(), self.averages, strict=False):
+            self.copies.show_average(*pair, average)
 
     def waiting(self, gain: float) -> Iterator[tuple[str, Tensor]]:
         """On the host, each parameter's residual as it belongs with ``showing_shared``."""
-        self._note_writes(unless_aside=True)
+        self._note_writes(unless_shown=True)
         for index, (name, weight) in enumerate(zip(self.parameters, self.own(), strict=True)):
             residual = self._residual_views[index]
             if self._state in ("training", "updating"):
                 residual = self._subtract(index, weight)
-            if not self.is_aside:
+            if not self.shows_shared:
                 residual = residual - self._subtract(index, self._shown(index, weight)) / gain
             yield name, residual.to("cpu", copy=True).nan_to_num_(0, 0, 0)
 
@@ -191,7 +193,7 @@ class SharedWeights:
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
         """Have the parameters show the shared weights, to be read. Nothing is rounded."""
-        if self.is_aside or self._hidden is not None:
+        if self.shows_shared or self._hidden is not None:
             yield
             return
         self._note_writes()
@@ -238,24 +240,26 @@ class SharedWeights:
         self._is_travelling, self._replaced = False, None
 
     @torch.no_grad()
-    def _note_writes(self, *, unless_aside: bool = False) -> None:
+    def _note_writes(self, *, unless_shown: bool = False) -> None:
         """Do to the shared weights what anything but the optimizer has done to the parameters."""
-        is_shown = self._state == "shown" and not unless_aside
-        if not (is_shown or self._state == "training") or self.followers.is_evaluating:
+        is_shown = self._state == "shown" and not unless_shown
+        if not (is_shown or self._state == "training") or self.copies.is_evaluating:
             return
         weights, written = self.own(), set()
         # A schedule-free optimizer rounds in `eval()` and `train()`, which is no write.
         rounding = 4 * torch.finfo(weights[0].dtype).eps if self.averages else 0
         if not (is_shown or rounding or self.writes.is_loading or self._hidden):
-            earlier, self._versions = self._versions, torch_ops.versions(weights)
-            written = {index for index, each in enumerate(earlier) if each != self._versions[index]}
-        copies = self._shared_views if is_shown else self._residual_views
-        for index in differing(weights, copies):
-            weight, before = weights[index], copies[index]
+            versions, self._versions = self._versions, torch_ops.versions(weights)
+            written = {
+                index for index, each in enumerate(versions) if each != self._versions[index]
+            }
+        earlier = self._shared_views if is_shown else self._residual_views
+        for index in differing(weights, earlier):
+            weight, before = weights[index], earlier[index]
             residual = self._residual_views[index] if is_shown else self._subtract(index, before)
             if write := self.writes.examine(index, weight, before, residual, rounding):
                 written.add(index)
-                self.followers.overwrite([*self.parameters.values()][index], before)
+                self.copies.overwrite([*self.parameters.values()][index], before)
                 if is_shown:
                     residual.masked_fill_(write.is_replaced, 0)
                 else:
@@ -281,7 +285,7 @@ class SharedWeights:
 
     def _write_parameters(self) -> None:
         if self._state == "edited":
-            with self.followers.moving_with(self.parameters.values()):
+            with self.copies.moving_with(self.parameters.values()):
                 for index, weight in enumerate(self.own()):
                     self._subtract(index, self._residual_views[index], out=weight)
 

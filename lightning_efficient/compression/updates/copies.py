@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.optimizers import is_schedule_free
-from lightning_efficient.compression.updates.values import own_values
+from lightning_efficient.compression.parameters import own_values
 
 
-class Followers:
+class WeightCopies:
     """Finds those entries of the optimizers' state that must move when the weights are moved.
 
     A schedule-free optimizer's weights lie between such a copy and their own running average, which
@@ -46,7 +46,7 @@ class Followers:
             return False
         return (vars(optimizer) | optimizer.param_groups[0]).get("train_mode") is False
 
-    def __call__(self, parameter: Tensor) -> list[Tensor]:
+    def of(self, parameter: Tensor) -> list[Tensor]:
         """The parameter's copies, or this rank's shards of them."""
         if not self.keys:
             return []
@@ -71,7 +71,7 @@ class Followers:
     @contextmanager
     def moving_with(self, parameters: Iterable[Tensor]) -> Iterator[None]:
         """Or an optimizer would rebuild the parameters from its copies, and undo a change."""
-        pairs = [(copy, local(each).detach()) for each in parameters for copy in self(each)]
+        pairs = [(copy, local(each).detach()) for each in parameters for copy in self.of(each)]
         for copy, weight in pairs:
             copy.sub_(weight)
         yield
@@ -81,7 +81,7 @@ class Followers:
     def overwrite(self, parameter: Tensor, before: Tensor) -> None:
         """Hand a write on to master weights. A step that undid it would count as an update."""
         weight = own_values(parameter)
-        for copy in map(own_values, () if self.is_schedule_free else self(parameter)):
+        for copy in map(own_values, () if self.is_schedule_free else self.of(parameter)):
             is_stale = (copy.to(weight.dtype) == before) & (weight != before)
             copy.copy_(weight.where(is_stale, copy))
 
@@ -107,7 +107,7 @@ class Followers:
         """Work out what ``eval()`` would make of the parameter."""
         average.copy_(own_values(parameter))
         if reach := self._reach(parameter):
-            average.lerp_(own_values(self(parameter)[0]).to(average.dtype), reach)
+            average.lerp_(own_values(self.of(parameter)[0]).to(average.dtype), reach)
 
     def show_average(self, name: str, parameter: Tensor, average: Tensor) -> None:
         """Have ``eval()`` make ``average`` of the parameter."""
@@ -115,7 +115,7 @@ class Followers:
         is_waiting = name in self.leads
         if not is_waiting:
             self.leads[name] = torch.zeros_like(weight)
-        for copy in self(parameter)[:1]:
+        for copy in self.of(parameter)[:1]:
             if not is_waiting:
                 torch.sub(copy, weight, out=self.leads[name])
             real = own_values(parameter).to(average.dtype)
@@ -125,7 +125,7 @@ class Followers:
         """Undo ``show_average``."""
         while self.leads:
             name, lead = self.leads.popitem()
-            for copy in self(parameters[name])[:1]:
+            for copy in self.of(parameters[name])[:1]:
                 torch.add(local(parameters[name]).detach(), lead, out=copy)
 
     @contextmanager
@@ -141,7 +141,7 @@ class Followers:
 
     def _reach(self, parameter: Tensor) -> float:
         """How far ``eval()`` moves the parameter toward its copy."""
-        for group in self._schedule_free.param_groups if self(parameter) else ():
+        for group in self._schedule_free.param_groups if self.of(parameter) else ():
             if any(each is parameter for each in group["params"]) and (beta := self._beta(group)):
                 return 1 - 1 / beta
         return 0.0
