@@ -3,7 +3,7 @@
 ``test_activations.py`` and ``test_budget.py`` in ``tests/sharded`` fail when one of them moves.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -53,14 +53,14 @@ def parameter_tables(units: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def as_in_backward(units: Sequence[Any], record: Callable[[list[Any]], Any]) -> Iterator[None]:
+def as_in_backward(units: Sequence[Any]) -> Iterator[None]:
     """Have the units' forward hooks only cast, and gather weights that are missing.
 
     They then neither prefetch nor free weights, and leave nothing half done if a call stops early.
     FSDP2's own state for a recomputation would do, but under it torch 2.9 leaves the casts out.
     """
     states = [unit._get_fsdp_state() for unit in units]
-    before, patches = record([state._modules_to_run_forward for state in states]), Patches()
+    before, patches = _copies([state._modules_to_run_forward for state in states]), Patches()
     for state in states:
         patches.replace(state, "_training_state", type(state._training_state).IDLE)
         patches.replace(state, "_states_to_forward_prefetch", [])
@@ -73,7 +73,7 @@ def as_in_backward(units: Sequence[Any], record: Callable[[list[Any]], Any]) -> 
         yield
     finally:
         patches.restore()
-        before.restore()
+        _refill(before)
 
 
 def _gather(group: Any, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -94,12 +94,11 @@ def weights_of(group: Any) -> list[tuple[Tensor, Tensor | None]]:
 
 
 @contextmanager
-def set_aside(units: Sequence[Any], record: Callable[[list[Any]], Any]) -> Iterator[None]:
+def set_aside(units: Sequence[Any]) -> Iterator[None]:
     """Give the units a state as before their first gather, and afterwards the one that they had.
 
     Weights that are gathered stay so: freeing them would cost this rank alone a collective.
-    Methods that others have patched are set aside too. ``record`` takes dicts, lists and sets, and
-    returns something that can ``restore`` their contents.
+    Methods that others have patched are set aside too.
     """
     states, groups = [unit._get_fsdp_state() for unit in units], groups_of(units)
     records = [each for group in groups for each in group.fsdp_params]
@@ -112,7 +111,7 @@ def set_aside(units: Sequence[Any], record: Callable[[list[Any]], Any]) -> Itera
     owners = dict.fromkeys([*states, *shared, *groups, *(g.comm_ctx for g in groups), *records])
     tables = [vars(owner) for owner in owners]
     parts = [part for table in tables for part in table.values() if type(part) in (list, set, dict)]
-    before = record([*tables, *parts, *parameter_tables(units)])
+    before = _copies([*tables, *parts, *parameter_tables(units)])
     for owner in owners:
         _start_afresh(owner)
     for group in unpadded:
@@ -126,7 +125,17 @@ def set_aside(units: Sequence[Any], record: Callable[[list[Any]], Any]) -> Itera
             torch.get_device_module(device).synchronize(device)  # FSDP2's streams may be at work
         for each in records:
             each.free_unsharded_param()
-        before.restore()
+        _refill(before)
+
+
+def _copies(containers: list[Any]) -> list[tuple[Any, Any]]:
+    return [(each, each.copy()) for each in containers]
+
+
+def _refill(copies: list[tuple[Any, Any]]) -> None:
+    for container, contents in copies:
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 def _awaits_padding(group: Any) -> bool:

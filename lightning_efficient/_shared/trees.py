@@ -9,10 +9,14 @@ import functools
 import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterator
+from itertools import chain, filterfalse
+from operator import is_
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
+
+from lightning_efficient._compat import torch_wrappers
 
 Contents: TypeAlias = dict[Any, Any]
 """A structure's parts, by key, position, attribute name or slot."""
@@ -113,6 +117,49 @@ def container_of(value: Any) -> Any:
 def is_shared_by_threads(contents: Contents) -> bool:
     """Whether a structure has a lock, so that it is not one thread's to change."""
     return not _LOCKS.isdisjoint(map(type, contents.values()))
+
+
+class ContainerSnapshot:
+    """The contents of many dicts, lists and sets. Comparing them all takes no Python loop."""
+
+    def __init__(self, containers: list[Any]) -> None:
+        self._containers = containers
+        self._empty = list(filterfalse(None, containers))
+        self._filled = list(filter(None, containers))
+        self._lengths = list(map(len, self._filled))
+        self._views = [each.values() for each in self._filled if isinstance(each, dict)]
+        # A module's attributes are many, and if their values are the same, so are their names.
+        self._views += [each for each in self._filled if not _is_of_module(each)]
+        self._parts = list(chain.from_iterable(self._views))
+        self._contents: list[Contents | None] = list(map(contents_of, self._filled))
+
+    def is_unchanged(self) -> bool:
+        """Whether each container holds the very same objects as it did."""
+        if any(self._empty) or self._lengths != list(map(len, self._filled)):
+            return False
+        return all(map(is_, self._parts, chain.from_iterable(self._views)))
+
+    def present(self) -> "ContainerSnapshot":
+        """The same containers as they are now."""
+        return self if self.is_unchanged() else ContainerSnapshot(self._containers)
+
+    def restore(self) -> None:
+        """Put the recorded contents back."""
+        if not self.is_unchanged():
+            recorded = dict(zip(map(id, self._filled), self._contents, strict=True))
+            for container in filter(lambda each: each or id(each) in recorded, self._containers):
+                refill(container, recorded.get(id(container)) or {})
+
+
+def _is_of_module(container: Any) -> bool:
+    return type(container) is dict and torch_wrappers.SUBMODULES in container
+
+
+def refill(structure: Any, wanted: Contents) -> None:
+    """Give a structure these contents, unless it has them."""
+    found = contents_of(structure) or {}
+    if not (all(map(is_, found.values(), wanted.values())) and found.keys() == wanted.keys()):
+        set_contents(structure, wanted)
 
 
 _EMPTY = object()

@@ -10,6 +10,7 @@ import torch
 
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.memory import free_memory, is_out_of_memory
+from lightning_efficient._shared.rewind import run_to_the_end
 
 T = TypeVar("T")
 
@@ -37,15 +38,6 @@ def unless_it_always_fails(function: Callable[[], T]) -> T | None:
             function()
         except type(error):
             return None
-        raise
-
-
-def run_to_the_end(undo: Callable[[], None]) -> None:
-    """An interrupt must not leave a model half restored. ``undo`` must bear being repeated."""
-    try:
-        undo()
-    except BaseException:
-        undo()
         raise
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
-from lightning_efficient.activations.tensors import is_plain, tensors_in
+from lightning_efficient._shared.tensors import is_plain, tensors_in
 
 
 @dataclass(frozen=True)

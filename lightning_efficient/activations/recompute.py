@@ -4,7 +4,7 @@
 verification, nor keep them when a call turns out not to be repeatable.
 """
 
-import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,19 +16,14 @@ from torch.autograd.graph import saved_tensors_hooks
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp_recompute import as_in_backward, parameter_tables
 from lightning_efficient._shared.generators import Autocast
+from lightning_efficient._shared.rewind import Record, Snapshot
+from lightning_efficient._shared.tensors import is_freed, is_plain
+from lightning_efficient._shared.write_history import HeldTensor, WriteHistory
 from lightning_efficient.activations import verify
-from lightning_efficient.activations.history import Containers, History
-from lightning_efficient.activations.samples import Samples
 from lightning_efficient.activations.selective import KeptResults
-from lightning_efficient.activations.snapshot import Snapshot
-from lightning_efficient.activations.tensors import is_freed, is_plain
+from lightning_efficient.activations.verify import ADVICE, Samples
 
-_ADVICE = (
-    "The likely causes are a global, a thread-local or a context manager that has changed by the "
-    "backward pass; an iterator or a random generator that the block reaches through a closure; "
-    "and arguments that share memory and are changed in place. Pass such state as an argument, or "
-    "exclude the block by listing only the others in `modules`."
-)
+_CACHES = "transformers.cache_utils"
 
 
 class _Nesting(threading.local):
@@ -84,7 +79,7 @@ class Recomputation:
         name: str,
         module: nn.Module,
         forward: Callable[..., Any],
-        history: History,
+        history: WriteHistory,
         kept: KeptResults | None,
         verifies: bool,
         units: Sequence[nn.Module] = (),
@@ -96,6 +91,7 @@ class Recomputation:
         self._undropped: dict[int, tuple[Tensor, int]] = {}
         self._operators: list[int] = []
         self._samples: Samples | None = None
+        self._saved_parameters: dict[int, Tensor] = {}
         self._is_repeatable = False
         self._is_watchful = history.is_new
         self.met_torch_checkpoint = False
@@ -110,15 +106,19 @@ class Recomputation:
         try:
             # Its tensors stay until it ends: no more memory than the recomputation will need.
             output = self._run_first(args, kwargs)
-            self._is_repeatable, state = self._snapshot.finish_call()
+            self._is_repeatable = self._snapshot.note_writes()
         finally:  # a result that stayed here would keep its own graph alive
             saved, self._saved = self._saved, [None] * len(self._saved)
+            state = self._snapshot.shrink()
         if state or not self._is_repeatable:
             self._keep(saved, state)
         if not self._is_repeatable:  # it wrote to a tensor for the first time, so without a copy
             self._kept = None
             del self._snapshot
             return output
+        for record in self._snapshot.argument_records:
+            if issubclass(record.kind, getattr(sys.modules.get(_CACHES), "Cache", ())):
+                _drop_other_layers(record)
         self._shapes = _shapes(saved)
         self._weight_versions = torch_ops.versions(self._snapshot.weights)
         if self._verifies and not verify.is_capturing():
@@ -131,8 +131,11 @@ class Recomputation:
         """Weights have negative keys: a second run must not write those that it does not rewind."""
         call, weights = self._history.calls, self._snapshot.weights
         turn = None if self._is_watchful else call
-        positions = verify.worth_comparing(saved, self._operators, self._undropped, turn)
-        tensors = {index: saved[index] for index in positions}
+        tensors: dict[int, Tensor] = {}
+        for index in verify.worth_comparing(saved, self._operators, self._undropped, turn):
+            # A parameter need not be read if the second run saves the very same one.
+            is_parameter = type(saved[index]) is nn.Parameter
+            (self._saved_parameters if is_parameter else tensors)[index] = saved[index]
         for index in verify.worth_watching(weights, turn):
             if is_plain(weight := weights[index]) and id(weight.untyped_storage()) not in state:
                 tensors[~index] = weight
@@ -204,7 +207,7 @@ class Recomputation:
             )
         collector = _Collector(len(self._saved))
         try:
-            with as_in_backward(self._units, Containers):
+            with as_in_backward(self._units):
                 self._recompute(collector)
             self._compare(collector.saved)
             self._saved, self._versions = collector.saved, collector.versions
@@ -223,44 +226,24 @@ class Recomputation:
             except Exception as error:
                 # TorchScript turns `_Complete` into an error of its own.
                 if len(collector.saved) < len(self._saved):
-                    error.add_note(f"This happened while recomputing `{self._name}`. {_ADVICE}")
+                    error.add_note(f"This happened while recomputing `{self._name}`. {ADVICE}")
                     raise
 
     def _compare(self, saved: list[Tensor]) -> None:
         block = f"`{self._name}` ({type(self._module).__name__})"
         if len(saved) != (count := len(self._saved)):
-            raise _mismatch(block, f"it saved {len(saved)} tensors for backward, not {count}")
+            raise verify.mismatch(block, f"it saved {len(saved)} tensors for backward, not {count}")
         if (shapes := _shapes(saved)) != self._shapes:
             now, before = next(p for p in zip(shapes, self._shapes, strict=True) if p[0] != p[1])
-            raise _mismatch(block, f"it saved a tensor of {now}, not of {before}")
+            raise verify.mismatch(block, f"it saved a tensor of {now}, not of {before}")
         if (first := self._samples) is not None:
             weights = self._snapshot.weights
             tensors = {key: weights[~key] if key < 0 else saved[key] for key in first.spacings}
-            second = Samples(tensors, first.call, like=first)
-            verify.compare_later(first, second, functools.partial(_judge, block))
-            verify.check_arrived()
-
-
-def _judge(block: str, first: Samples, differences: verify.Differences) -> None:
-    more = " `verify=False` turns this check off."
-    if first.is_remote:
-        more += " It does not wait for the device, so the latest step may have been taken."
-    if any(key < 0 and verify.has_moved(*pair) for key, pair in differences.items()):
-        raise RuntimeError(
-            f"A parameter of {block} changed between the end of its forward pass and the end of "
-            "its recomputation, as it does if the block writes it. Write it outside the block, "
-            f"register it as a buffer, or leave the block out of `modules`.{more}"
-        )
-    saved = (pair for key, pair in differences.items() if key >= 0)
-    if difference := verify.unexplained_difference(first, saved):
-        raise _mismatch(block, f"a tensor that it saved differs by {difference:.1%}", more)
-
-
-def _mismatch(block: str, how: str, more: str = "") -> RuntimeError:
-    return RuntimeError(
-        f"Recomputing {block} did not repeat its forward pass: {how}. Its gradients would be "
-        f"wrong. {_ADVICE}{more}"
-    )
+            verify.compare(block, first, tensors)
+            for index, parameter in self._saved_parameters.items():
+                if saved[index] is not parameter:
+                    own = Samples({index: parameter}, first.call)
+                    verify.compare(block, own, {key: saved[key] for key in own.spacings})
 
 
 def _shapes(tensors: list[Tensor]) -> list[torch.Size | None]:
@@ -268,3 +251,32 @@ def _shapes(tensors: list[Tensor]) -> list[torch.Size | None]:
         return list(map(Tensor.size, tensors))
     except RuntimeError:  # a strided nested tensor has no size
         return [None if tensor.is_nested else tensor.shape for tensor in tensors]
+
+
+def _drop_other_layers(cache: Record) -> None:
+    """Of a Hugging Face key-value cache, a block needs its own layer and the others' shapes.
+
+    Their contents would outweigh the block's input. A block that did read them would get meta
+    tensors, and fail loudly.
+    """
+    if type(listed := cache.contents.get("layers")) is not Record or listed.kind is not list:
+        return
+    if not all(type(each) is Record for each in listed.contents.values()):
+        return
+    others, layers = [], cache.target().layers
+    for layer, record in zip(layers, listed.contents.values(), strict=False):
+        parts = {name: part for name, part in vars(layer).items() if isinstance(part, Tensor)}
+        held = {name: record.contents.get(name) for name in parts}
+        if all(_is_unchanged(held[name], part) for name, part in parts.items()):
+            others.append(held.values())
+    if len(others) < len(layers):
+        for tensor in (tensor for layer in others for tensor in layer if tensor.value.ndim > 1):
+            tensor.share(tensor.value.to("meta"))
+
+
+def _is_unchanged(held: Any, tensor: Tensor) -> bool:
+    if type(held) is not HeldTensor or not is_plain(tensor):
+        return False
+    if held.copied or not tensor.numel():
+        return held.value.shape == tensor.shape and held.value.equal(tensor)
+    return held.value.is_set_to(tensor) and held.version == torch_ops.version(tensor)

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._shared.generators import Accessor, generator_of
+from lightning_efficient._shared.tensors import checksum, is_plain, tensors_in
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.operators import name_of
-from lightning_efficient.activations.tensors import checksum, is_plain, tensors_in
 
 OperatorKey: TypeAlias = tuple[str, int]
 """An operator's name, and how many of that name the block ran before it."""

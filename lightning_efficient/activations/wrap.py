@@ -17,7 +17,7 @@ from lightning_efficient._compat.fsdp import units_among
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.generators import accessor_of
 from lightning_efficient._shared.trees import leaves
-from lightning_efficient.activations.history import History
+from lightning_efficient._shared.write_history import WriteHistory
 from lightning_efficient.activations.recompute import Recomputation, nesting
 from lightning_efficient.activations.selective import KeptResults, OperatorKey
 from lightning_efficient.activations.units import gathered_together
@@ -58,7 +58,7 @@ class CheckpointedForward:
         self._shadowed: Callable[..., Any] | None = vars(module).get("forward")
         self._patches = Patches()
         self._users: list[bool] = []  # for each handle, whether it wants verification
-        self._history = History()
+        self._history = WriteHistory()
         self._recomputation: Callable[..., Recomputation] | None = None
         self._lazy = _is_lazy(module)
         self._stateless = _is_stateless(module)
@@ -215,12 +215,13 @@ class CheckpointedForward:
 
 
 class _Discarded:
-    """Takes the place of the other classes that such a checkpoint names."""
+    """Takes the place of classes that the wrapped modules of earlier releases held."""
 
 
-_moved = ModuleType("moved", "Two modules of earlier releases, as far as unpickling needs them.")
+_moved = ModuleType("moved", "Two modules of those releases, as far as unpickling needs them.")
 vars(_moved).update(dict.fromkeys(("Patches", "_ABSENT", "History"), _Discarded))
 sys.modules["lightning_efficient._patches"] = _moved
+sys.modules["lightning_efficient.activations.history"] = _moved
 
 
 def warn_unwrapped(name: str, cause: str, fix: str) -> None:

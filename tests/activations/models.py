@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lightning_efficient import checkpoint_modules
-from lightning_efficient.activations.samples import Samples
+from lightning_efficient.activations.verify import Samples
 from tests.trainers import loader, make_trainer
 
 WIDTH = 8

@@ -97,6 +97,18 @@ def test_randomness_from_a_closure_in_the_last_operator(kind):
         squared_output(model)
 
 
+def test_another_parameter_in_the_last_operator():
+    class Switching(Block):
+        def forward(self, x):
+            return super().forward(x) * self.gains[int(hasattr(settings, "scale"))]
+
+    model = Stack(Switching, depth=1)
+    model.blocks[0].gains = nn.ParameterList(torch.randn(WIDTH) for _ in range(2))
+    checkpoint_modules(model, Switching)
+    with pytest.raises(RuntimeError, match=r"`blocks.0` \(Switching\) did not repeat"):
+        scaled_step(model)
+
+
 def test_it_can_be_turned_off():
     checkpoint_modules(model := Stack(Scaled), verify=False)
     scaled_step(model)

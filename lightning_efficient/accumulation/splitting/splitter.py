@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.memory import free_memory, is_out_of_memory
+from lightning_efficient._shared.rewind import Snapshot
+from lightning_efficient._shared.write_history import WriteHistory
 from lightning_efficient.accumulation.graph import checked_loss
 from lightning_efficient.accumulation.passes import DDPPasses, Passes, ShardedPasses
 from lightning_efficient.accumulation.splitting.cutting import (
@@ -30,7 +32,6 @@ from lightning_efficient.accumulation.splitting.results import (
     joined,
     with_loss,
 )
-from lightning_efficient.accumulation.splitting.rollback import Rollback
 from lightning_efficient.accumulation.splitting.sharded_parts import ShardedParts, ShareEstimate
 from lightning_efficient.accumulation.splitting.shares import Shares
 from lightning_efficient.accumulation.splitting.summed_parts import SummedParts
@@ -85,7 +86,7 @@ class Splitter:
         self.last_size = self.last_largest = 0
         self._shares, self._estimate = Shares(weight), ShareEstimate()
         self._interactions = Interactions(module, parts_may_differ=self.is_automatic)
-        self._rollback = Rollback()
+        self._writes = WriteHistory(for_retries=True)
         self._abandoned: set[Tensor] = set()  # these lost a gradient when an attempt failed
 
     def limit(self, size: int | None) -> None:
@@ -133,7 +134,7 @@ class Splitter:
         return min(filter(None, (self.size, planned)), default=None)
 
     def _retrying(self, attempt: Callable[[], BatchResult], batch: Any) -> BatchResult:
-        self._rollback.record(self._module, batch)
+        snapshot = Snapshot([self._module], [batch], self._writes)
         try:
             while True:
                 try:
@@ -144,14 +145,14 @@ class Splitter:
                     size = min(self.last_size, self.last_largest)
                     if size <= 1:
                         raise torch.OutOfMemoryError(_NO_SMALLER) from error
-                    if holds_iterator(batch) or not self._rollback.restore():
+                    if holds_iterator(batch) or not snapshot.restore():
                         raise torch.OutOfMemoryError(_NO_WAY_BACK) from error
                 self.size = math.ceil(size / 2)
                 _LOG.warning("Out of memory with %d samples at once. Trying %d.", size, self.size)
                 torch.clear_autocast_cache()
                 free_memory()
         finally:
-            self._rollback.release()
+            snapshot.note_writes()
 
     def _attempt(
         self, step: PartStep, batch: Any, length: int, passes: Passes, *, may_fail: bool = False

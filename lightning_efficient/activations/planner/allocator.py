@@ -12,10 +12,10 @@ from torch import Tensor
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.torch_ops import cpu_allocations
 from lightning_efficient._shared.generators import generator_of
+from lightning_efficient._shared.tensors import is_plain, tensors_in
 from lightning_efficient.activations.failures import unless_it_always_fails
 from lightning_efficient.activations.operators import name_of
 from lightning_efficient.activations.planner.budget import MIB
-from lightning_efficient.activations.tensors import is_plain, tensors_in
 
 
 def allocated_size(size: int, device_type: str) -> int:

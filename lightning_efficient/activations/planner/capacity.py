@@ -13,8 +13,8 @@ from torch import nn
 from lightning_efficient._compat import fsdp
 from lightning_efficient._shared.context import Footprint
 from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient._shared.tensors import is_freed, is_plain
 from lightning_efficient.activations.planner.optimizers import bytes_on
-from lightning_efficient.activations.tensors import is_freed, is_plain
 
 MARGIN = "Margin"
 # For what no tensor shows. An accelerator's cache of blocks fragments, and its libraries grow.

@@ -9,9 +9,9 @@ from torch import Tensor, UntypedStorage
 
 from lightning_efficient._compat import torch_ops, torch_wrappers
 from lightning_efficient._compat.fsdp import is_dtensor
-from lightning_efficient.activations.failures import run_to_the_end
+from lightning_efficient._shared.rewind import run_to_the_end
+from lightning_efficient._shared.tensors import is_plain, tensors_in
 from lightning_efficient.activations.operators import name_of
-from lightning_efficient.activations.tensors import is_plain, tensors_in
 
 _COPYING_COLLECTIVES = frozenset(
     {"allgather_", "_allgather_base_", "reduce_scatter_", "_reduce_scatter_base_", "alltoall_"}

@@ -11,8 +11,8 @@ from torch.optim import AdamW, Optimizer
 
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.context import Footprint
-from lightning_efficient._shared.generators import global_generators
 from lightning_efficient._shared.optimizers import is_from_torch, new_optimizer
+from lightning_efficient._shared.rewind import Snapshot
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.failures import unless_it_always_fails
 from lightning_efficient.activations.planner.guard import without_other_ranks
@@ -107,14 +107,9 @@ def _try(
     for weight in weights:
         weight.grad = torch.eye(*_SHAPE, dtype=dtype, device=device)
     optimizer = new_optimizer(kind, settings, weights)
-    states = [(each, each.get()) for each in global_generators(frozenset({device}))]
-    try:
-        with without_other_ranks():
-            optimizer.step()
-            temporaries = measure_call(optimizer.step, device)
-    finally:
-        for generator, state in states:
-            generator.set(state)
+    with Snapshot([weights]).rewound(), without_other_ranks():  # it may draw random numbers
+        optimizer.step()
+        temporaries = measure_call(optimizer.step, device)
     size = weights[0].nbytes
     # Rounded, because the scalars that go with each tensor do not grow with it.
     return round(bytes_on(device, [optimizer.state.values()]) / size, 2), round(

@@ -16,10 +16,9 @@ from lightning_efficient._compat import fsdp_recompute as fsdp
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import all_units, local
 from lightning_efficient._compat.patches import Patches
-from lightning_efficient.activations.history import Containers
+from lightning_efficient._shared.tensors import is_plain
 from lightning_efficient.activations.planner.guard import Guard, fill_by_repeating
 from lightning_efficient.activations.planner.observer import Observer
-from lightning_efficient.activations.tensors import is_plain
 
 
 class RehearsedShards:
@@ -33,7 +32,7 @@ class RehearsedShards:
     def standing_in(self) -> Iterator[None]:
         """Start from a step's beginning, with gathered weights and gradients that are discarded."""
         patches = Patches()
-        with fsdp.set_aside(self._units, Containers):
+        with fsdp.set_aside(self._units):
             try:
                 for group in self._groups:
                     patches.wrap(group, fsdp.START_GATHER, self._observed)

@@ -13,14 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_efficient._compat import torch_ops, torch_wrappers
 from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.rewind import Snapshot, run_to_the_end
 from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient._shared.tensors import is_plain
 from lightning_efficient._shared.trees import leaves
-from lightning_efficient.activations.failures import run_to_the_end
+from lightning_efficient.activations.iterators import withheld
 from lightning_efficient.activations.planner.guard import Guard
 from lightning_efficient.activations.planner.observer import Observer
 from lightning_efficient.activations.planner.rehearsed_shards import RehearsedShards
-from lightning_efficient.activations.snapshot import Snapshot
-from lightning_efficient.activations.tensors import is_plain
 
 
 def probe_step(
@@ -40,7 +40,7 @@ def probe_step(
     with (
         torch.enable_grad(),
         shards.standing_in(),
-        Snapshot([model, *others], batch, None).rewound("the step") as own_batch,
+        Snapshot([model, *others], batch, replace=withheld).rewound() as own_batch,
         _weights_restored(model),
         _alone(model),
         # Compiled code hides its tensors, and would be compiled again for each trial.

@@ -13,6 +13,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import local
+from lightning_efficient._shared.tensors import is_plain, tensors_in
+from lightning_efficient._shared.write_history import HeldTensor
 from lightning_efficient.activations import operators
 from lightning_efficient.activations.planner.allocator import Scratch, allocated_size
 from lightning_efficient.activations.planner.observer import Observer
@@ -23,7 +25,6 @@ from lightning_efficient.activations.planner.trace import (
     Operation,
     Trace,
 )
-from lightning_efficient.activations.tensors import HeldTensor, is_plain, tensors_in
 
 # How parts of a parameter's gradient become the whole.
 _GRADIENT_JOINS = frozenset({"add", "_to_copy", "clone"})

@@ -246,6 +246,40 @@ def test_a_change_that_cannot_be_undone_is_not_trained_on():
         fit(Late(), make_batches([5000] * 2), le.GradientAccumulator(micro_batch_size="auto"))
 
 
+def test_a_retry_restores_a_long_log_a_resized_buffer_and_a_replaced_one():
+    class Observing(Regression):
+        def training_step(self, batch, batch_idx):
+            self.history.append(len(batch))
+            self.ranges.resize_(len(self.ranges) + 1).fill_(1)
+            self.total = self.total + len(batch)
+            return fail() if len(batch) > 2 else super().training_step(batch, batch_idx)
+
+    model = Observing()
+    model.history = [0] * 1000
+    model.register_buffer("ranges", torch.zeros(0))
+    model.register_buffer("total", torch.zeros(()))
+    fit(model, make_batches([2, 8]), le.GradientAccumulator(micro_batch_size="auto"))
+    assert (model.history[1000:], len(model.ranges), model.total) == ([2] * 5, 5, 10)
+
+
+def test_a_large_tensor_that_no_step_writes_is_copied_for_the_first_batch_only():
+    class Watching(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.profile = torch.profiler.profile(record_shapes=True, acc_events=True)
+            self.profile.start()
+
+        def on_train_batch_end(self, *args):
+            self.profile.stop()
+            events = (each for each in self.profile.events() if [2**15] in each.input_shapes)
+            seen.append({each.name.removeprefix("aten::") for each in events} - {"detach"})
+
+    model, seen = Watching(), []
+    model.register_buffer("table", torch.zeros(2**15))
+    fit(model, make_batches([2, 2]), le.GradientAccumulator(micro_batch_size="auto"))
+    assert "copy_" in seen[0]
+    assert not seen[1]
+
+
 def communicate():
     class Gathering(Regression):
         def training_step(self, batch, batch_idx):
