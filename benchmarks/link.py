@@ -27,8 +27,8 @@ from benchmarks.report import median_and_quartiles, write_plot, write_table
 from benchmarks.tasks import loss_and_logits
 from examples.language_model import Transformer, byte_tokens, split_passages, standard_library_text
 from lightning_efficient import CompressionState, compress_updates, threshold_hook
+from lightning_efficient.compression.settings import SYNC_EVERY
 from lightning_efficient.compression.timing import Timekeeper, Timing
-from lightning_efficient.compression.updates.settings import SYNC_EVERY
 
 LIMIT, OURS, OURS_EARLY = "no communication", "ours", "ours, first steps"
 ALONE, UPDATES = "no DDP at all", "UpdateCompression"

@@ -22,7 +22,7 @@ from benchmarks.link import Trainee, passages
 from benchmarks.report import median_and_quartiles, write_table
 from lightning_efficient import TargetDensityThreshold, compress_gradients, compress_updates
 from lightning_efficient._shared.sharding import separate_replicas
-from lightning_efficient.compression.updates.settings import SYNC_EVERY
+from lightning_efficient.compression.settings import SYNC_EVERY
 
 LIMIT, STOCK, BFLOAT16 = "no traffic between replicas", "stock", "stock, bfloat16 `reduce_dtype`"
 SETTLED, EARLY = "`compress_gradients`, final density", "`compress_gradients`, first steps"

@@ -12,7 +12,7 @@ from benchmarks import namespaces
 from benchmarks.link import ALONE, LIMIT, OURS, UPDATES, Trainee, passages
 from benchmarks.report import median_and_quartiles, write_table
 from benchmarks.timing import keep_freed_memory
-from lightning_efficient.compression.updates.settings import SYNC_EVERY
+from lightning_efficient.compression.settings import SYNC_EVERY
 
 BLOCKING = f"{UPDATES}, overlap=False"
 LINKS = {"1 Gbit/s": 1000, "100 Mbit/s": 100, "10 Mbit/s, 50 ms": 10}

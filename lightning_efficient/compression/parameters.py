@@ -7,14 +7,20 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient._compat.fsdp import is_dtensor, local
+from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.compression.gradients.residuals import as_real
 
 _Parameter = TypeVar("_Parameter", bound=Tensor)
+
+
+def parameters_by_name(module: nn.Module) -> dict[str, Tensor]:
+    """torch.compile adds a level to the names, and a checkpoint must not depend on it."""
+    return {name.replace("_orig_mod.", ""): p for name, p in named_parameters(module).items()}
 
 
 def reducible(

@@ -1,9 +1,10 @@
-"""The checked arguments that the callback and the hook's state have in common."""
+"""The checked arguments of both kinds of compression, and the ranks' comparison of them."""
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, Self, get_args
 
 from lightning_efficient._shared.arguments import (
     check_choice,
@@ -19,19 +20,72 @@ from lightning_efficient.compression.wire.codec import Encoding
 
 Momentum = Literal["auto", "keep"]
 
+SYNC_EVERY = 8
+_OVERLAP_STEPS = 2  # enough for 10 Mbit/s; each further step costs validation loss
 
-class Settings(NamedTuple):
-    """The arguments of ``CompressionState`` that must be equal on all ranks."""
+
+@dataclass
+class CompressionSettings:
+    """Arguments that must be equal on all ranks. The callbacks describe each."""
+
+    threshold: ThresholdRule | None
+    encoding: Encoding
+    momentum: Momentum
+    kernels: KernelName
+    measure_link: bool
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """Pick the settings by name from a public function's ``locals()``, and refuse bad ones."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+
+    def __post_init__(self) -> None:
+        self.threshold = _as_rule(self.threshold)
+        check_choice("encoding", self.encoding, get_args(Encoding))
+        if self.encoding == "sign" and getattr(self.threshold, "initial_threshold", None) == 0:
+            raise ValueError(
+                "`encoding='sign'` sends plus or minus the threshold, so a `threshold` of 0 would "
+                "send nothing. Use a threshold above 0, or `encoding='float32'`."
+            )
+        check_choice("momentum", self.momentum, get_args(Momentum))
+        check_choice("kernels", self.kernels, get_args(KernelName))
+        check_flag("measure_link", self.measure_link)
+
+    def describe(self) -> dict[str, str]:
+        """Each setting as text that is equal on ranks that agree. The common ones come last."""
+        rule, common = self.threshold, CompressionSettings.__annotations__
+        names = sorted(vars(self), key=lambda name: name in common and name != "threshold")
+        described = {name: repr(getattr(self, name)) for name in names}
+        if type(rule).__repr__ is object.__repr__:  # which would print an address
+            attributes = getattr(rule, "__dict__", {}).items()
+            numbers = {name: value for name, value in attributes if isinstance(value, Real)}
+            described["threshold"] = f"{type(rule).__qualname__}({numbers})"
+        return described
+
+
+@dataclass
+class GradientSettings(CompressionSettings):
+    """Those of ``GradientCompression`` and ``CompressionState``."""
 
     threshold: ThresholdRule
     relative: bool | None
-    encoding: Encoding
     warmup_steps: int
     residual_clip: float | None
-    momentum: Momentum
-    kernels: KernelName
     max_norm: float | None
-    measure_link: bool = True  # older pickles lack it
+
+    def __post_init__(self) -> None:
+        self.threshold = default_rule() if self.threshold is None else self.threshold
+        super().__post_init__()
+        is_given = getattr(self.threshold, "initial_threshold", None) is not None
+        if self.relative is not None:
+            check_flag("relative", self.relative)
+        elif is_given or self.encoding == "sign":
+            self.relative = False
+        self.warmup_steps = check_integer("warmup_steps", self.warmup_steps, 0)
+        if (clip := self.residual_clip) is not None:
+            allowed = "of at least 1 threshold, or None"
+            self.residual_clip = check_number("residual_clip", clip, allowed, lambda x: x >= 1)
+        self.max_norm = _positive_or_none("max_norm", self.max_norm)
 
     @property
     def holds_back(self) -> bool:
@@ -43,63 +97,31 @@ class Settings(NamedTuple):
         """Whether all is sent as it is, so that the residual stays empty."""
         return not self.holds_back and self.encoding == "float32"
 
-    def describe(self) -> dict[str, str]:
-        """Each setting as text that is equal on ranks that agree."""
-        return describe(self._asdict())
 
+@dataclass
+class UpdateSettings(CompressionSettings):
+    """Those of ``UpdateCompression`` and ``compress_updates``. None follows ranks and optimizer."""
 
-def describe(settings: Mapping[str, object]) -> dict[str, str]:
-    """Each of ``settings`` as text that is equal on ranks that agree."""
-    rule = settings["threshold"]
-    described = {name: repr(value) for name, value in settings.items()}
-    if type(rule).__repr__ is object.__repr__:  # which would print an address
-        fields = getattr(rule, "__dict__", {})
-        numbers = {name: value for name, value in fields.items() if isinstance(value, Real)}
-        described["threshold"] = f"{type(rule).__qualname__}({numbers})"
-    return described
+    sync_every: int
+    outer_lr: float | None
+    outer_momentum: float
+    overlap: int  # in steps
 
-
-def check_settings(
-    threshold: ThresholdRule | float | None,
-    relative: bool | None,
-    encoding: Encoding,
-    warmup_steps: int,
-    residual_clip: float | None,
-    momentum: Momentum = "auto",
-    kernels: KernelName = "auto",
-    max_norm: float | None = None,
-    measure_link: bool = True,
-) -> Settings:
-    """Refuse bad arguments, and fill in those that follow from others."""
-    rule = _as_rule(threshold)
-    initial_threshold = getattr(rule, "initial_threshold", None)
-    check_choice("encoding", encoding, get_args(Encoding))
-    if encoding == "sign" and initial_threshold == 0:
-        raise ValueError(
-            "`encoding='sign'` sends plus or minus the threshold, so a `threshold` of 0 would send "
-            "nothing. Use a threshold above 0, or `encoding='float32'`."
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sync_every = check_integer("sync_every", self.sync_every, 1)
+        self.outer_lr = _positive_or_none("outer_lr", self.outer_lr)
+        self.outer_momentum = check_number(
+            "outer_momentum", self.outer_momentum, "in [0, 1)", lambda x: 0 <= x < 1
         )
-    if relative is not None:
-        check_flag("relative", relative)
-    elif initial_threshold is not None or encoding == "sign":
-        relative = False
-    if residual_clip is not None:
-        residual_clip = check_number(
-            "residual_clip", residual_clip, "of at least 1 threshold, or None", lambda x: x >= 1
-        )
-    if max_norm is not None:
-        max_norm = check_number("max_norm", max_norm, "above 0, or None", lambda x: x > 0)
-    return Settings(
-        rule,
-        relative,
-        encoding,
-        check_integer("warmup_steps", warmup_steps, 0),
-        residual_clip,
-        check_choice("momentum", momentum, get_args(Momentum)),
-        check_choice("kernels", kernels, get_args(KernelName)),
-        max_norm,
-        check_flag("measure_link", measure_link),
-    )
+        if isinstance(self.overlap, bool):
+            self.overlap = min(_OVERLAP_STEPS, self.sync_every) if self.overlap else 0
+        self.overlap = check_integer("overlap", self.overlap, 0)
+        if self.overlap > self.sync_every:
+            raise ValueError(
+                f"`overlap={self.overlap}` would let an exchange travel past the next one. Use at "
+                f"most `sync_every` ({self.sync_every}) steps, or True."
+            )
 
 
 def agree(
@@ -120,9 +142,13 @@ def agree(
     kernels.fall_back_together(faults, peers.rank)
 
 
-def _as_rule(threshold: ThresholdRule | float | None) -> ThresholdRule:
+def _positive_or_none(name: str, value: object) -> float | None:
+    return None if value is None else check_number(name, value, "above 0, or None", lambda x: x > 0)
+
+
+def _as_rule(threshold: ThresholdRule | float | None) -> ThresholdRule | None:
     if threshold is None:
-        return default_rule()
+        return None
     if isinstance(threshold, ThresholdRule) and not isinstance(threshold, type):
         return threshold
     if isinstance(threshold, Real) and not isinstance(threshold, bool):

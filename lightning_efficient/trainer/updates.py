@@ -1,42 +1,25 @@
 """The Lightning callback for update compression: it knows when the weights are used."""
 
-import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer, callbacks
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient._compat import lightning_loops
-from lightning_efficient._compat.patches import Patches
-from lightning_efficient._compat.requirements import require
-from lightning_efficient._shared.arguments import check_flag
-from lightning_efficient._shared.saved_state import check_format
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.settings import Momentum
+from lightning_efficient.compression.settings import SYNC_EVERY, Momentum, UpdateSettings
 from lightning_efficient.compression.updates.handle import UpdateHandle
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, OWNER
-from lightning_efficient.compression.updates.settings import SYNC_EVERY, check_update_settings
 from lightning_efficient.compression.wire.codec import Encoding
-from lightning_efficient.trainer import reporting, run
-from lightning_efficient.trainer.compression import (
-    GradientCompression,
-    report_traffic,
-    traffic_figures,
-)
-from lightning_efficient.trainer.namespaces import (
-    Callback,
-    Charts,
-    is_instance,
-    rank_zero_info,
-    rank_zero_warn,
-)
-from lightning_efficient.trainer.signals import defer_signals
+from lightning_efficient.trainer import run
+from lightning_efficient.trainer.compression import CompressionCallback
+from lightning_efficient.trainer.gradients import GradientCompression
+from lightning_efficient.trainer.namespaces import is_instance, rank_zero_info
 
 
-class UpdateCompression(Callback):
+class UpdateCompression(CompressionCallback[UpdateHandle]):
     """Let each rank step alone, and exchange the largest weight changes every few steps.
 
     Args:
@@ -55,13 +38,11 @@ class UpdateCompression(Callback):
         measure_link: Time a few all-reduces before training, to estimate what dense DDP would
             wait. False spares their bytes, and gives no estimate and no verdict.
         enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
-
-    Attributes:
-        handle: The ``UpdateHandle`` once ``fit`` has started on several ranks.
     """
 
     _plain_function = "compress_updates(model, optimizer)"
-    _charts: ClassVar[Charts] = GradientCompression._charts
+    _name, _feature, _format_version = OWNER, "Update compression", FORMAT_VERSION
+    _settings: UpdateSettings
 
     def __init__(
         self,
@@ -77,33 +58,19 @@ class UpdateCompression(Callback):
         measure_link: bool = True,
         enable_summary: bool = True,
     ) -> None:
-        self._enable_summary = check_flag("enable_summary", enable_summary)
-        self._settings = check_update_settings(
-            threshold,
-            sync_every,
-            outer_lr,
-            outer_momentum,
-            overlap,
-            encoding,
-            momentum,
-            kernels,
-            measure_link,
-        )
-        self.handle: UpdateHandle | None = None
-        self._earlier: UpdateHandle | None = None  # of the last fit, until this one continues it
-        self._saved: dict[str, Any] = {}
-        self._trainer: Trainer | None = None
-        self._module: weakref.ref[LightningModule] | None = None
-        self._patches = Patches()
-        self._is_fitting = self._is_sharded = self._has_explained = False
+        super().__init__(enable_summary=enable_summary)
+        self._settings = UpdateSettings.from_arguments(locals())
+        self._has_explained = False
+
+    @property
+    def handle(self) -> UpdateHandle | None:
+        """The run's ``UpdateHandle``, once ``fit`` has started on several replicas."""
+        return self._handle
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
-        run.refuse_duplicate(trainer, self)
-        run.refuse_strategy(trainer, OWNER)
-        require("Update compression", trainer=trainer)
-        defer_signals(trainer)
         is_hooked = lightning_loops.has_strategy_comm_hook(trainer)
         if is_hooked or any(isinstance(each, GradientCompression) for each in _callbacks(trainer)):
             other = "`DDPStrategy(ddp_comm_hook=...)`" if is_hooked else "GradientCompression"
@@ -111,30 +78,15 @@ class UpdateCompression(Callback):
                 f"UpdateCompression sends no gradients, so {other} would do nothing beside it. "
                 "Keep one of the two."
             )
-        self._trainer, self._saved = trainer, {}
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # This also shows the handle a stock plugin's scaler.
-        sharding = run.step_context(trainer).look_for_sharding(OWNER)
-        self._is_sharded = sharding is not None
-        if trainer.world_size == 1 or (sharding and not sharding.replicate_group):
-            self.handle = None
-            where = "without replicas: see docs/sharding.md" if sharding else "on a single device"
-            rank_zero_info(f"UpdateCompression has nothing to do {where}.")
-            return
-        if not (sharding or isinstance(trainer.strategy.model, DistributedDataParallel)):
-            raise ValueError(
-                "UpdateCompression needs DistributedDataParallel or `fully_shard`, and "
-                f"{type(trainer.strategy).__name__} has applied neither. Use `strategy='ddp'`."
-            )
-        earlier = self.handle if self._module and self._module() is pl_module else None
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._handle is not None:
+            self._continue_earlier_fit(trainer)
+            self._handle.begin()
+        super().on_train_start(trainer, pl_module)
+
+    def _open(self, trainer: Trainer, pl_module: LightningModule) -> UpdateHandle:
         handle = UpdateHandle(pl_module, trainer.optimizers, self._settings)
-        self.handle, self._module, self._is_fitting = handle, weakref.ref(pl_module), True
-        if self._saved:
-            self.load_state_dict(self._saved)
-        else:  # a checkpoint or a hook may yet replace the weights
-            self._earlier = earlier
-
         wrap = self._patches.wrap
         wrap(trainer.strategy, "optimizer_step", handle.counting_step)
         wrap(trainer, "save_checkpoint", self._save)
@@ -148,27 +100,9 @@ class UpdateCompression(Callback):
             elif _averages_weights(callback):
                 wrap(callback, "on_train_batch_end", self._showing_shared)
                 wrap(callback, "on_train_epoch_end", self._showing_shared)
+        return handle
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        earlier, self._earlier = self._earlier, None
-        if self.handle and earlier and trainer.ckpt_path is None:
-            self.handle.take_over(earlier)  # a second fit continues the first
-        if self.handle:
-            self.handle.begin()
-        reporting.begin_fit(trainer, self)
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        # On every batch, because callbacks such as the learning-rate finder replace optimizers.
-        if self.handle is not None:
-            self.handle.watch(trainer.optimizers)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if (handle := self.handle) is None:
-            return
+    def _after_batch(self, trainer: Trainer, handle: UpdateHandle) -> None:
         if handle.adjusted_settings and not self._has_explained:
             self._has_explained = True
             rates = " and ".join(f"{rate:.3g}" for rate in dict.fromkeys(handle.outer_lrs))
@@ -178,73 +112,29 @@ class UpdateCompression(Callback):
                 f"values of {', '.join(handle.adjusted_settings)}. The optimizer's own settings "
                 "stay as they are. momentum='keep' turns this off."
             )
-        if reporting.is_reported(trainer) and (traffic := handle.last_step):
-            report_traffic(trainer, traffic, handle)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.handle is not None and self.handle.dense_bytes:
-            reporting.report_text(trainer, "compression/summary", self.handle.summary())
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        reporting.end_fit(trainer)
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._patches.restore()
-        if self.handle is not None:
-            self.handle.close()
-        self._is_fitting = False
-
-    def state_dict(self) -> dict[str, Any]:
-        if self.handle is None or self._trainer is None:
-            return self._saved  # a single device hands on the residual that it resumed with
-        # After `fit`, a script may well save on one rank alone, unless that has only shards.
-        synchronize = run.all_ranks_are_saving(self._trainer) and (
-            self._is_fitting or self._is_sharded or self.handle.all_ranks_call()
-        )
-        if not synchronize and (self._is_sharded or not self.handle.is_shared):
-            rank_zero_warn(
-                "This checkpoint is written without the other ranks, after an interruption or by "
-                "one rank alone. It holds the shared weights, but lacks the updates that those "
-                "ranks had not yet sent. To keep them, call `trainer.save_checkpoint` on all ranks."
-            )
+    def _state_of(
+        self, trainer: Trainer, handle: UpdateHandle, *, synchronize: bool
+    ) -> dict[str, Any]:
         # A step scheduler waits after a skip, and so may differ between ranks.
-        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
-        return self.handle.state_dict(synchronize=synchronize, adopted=schedulers)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_format(OWNER, state_dict, FORMAT_VERSION)
-        if self._is_fitting and self.handle is not None:
-            self.handle.load_state_dict(state_dict)
-            self._saved = {}
-        else:  # Lightning loads callbacks before it builds the DDP model
-            self._saved = state_dict
-
-    def __repr__(self) -> str:
-        return f"UpdateCompression({', '.join(map('='.join, self._settings.describe().items()))})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A process group cannot be pickled, so a copy starts without the last run."""
-        dropped = dict.fromkeys(("handle", "_earlier", "_trainer", "_module"))
-        return self.__dict__ | dropped | {"_is_fitting": False, "_patches": Patches()}
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        return handle.state_dict(synchronize=synchronize, adopted=schedulers)
 
     def _share_state(self, trainer: Trainer) -> None:
-        if self.handle is not None:
+        if self._handle is not None:
             self._synchronized(lambda: None)
 
-    def _figures(self, trainer: Trainer) -> dict[str, float]:
-        return traffic_figures(self.handle)
-
     def _synchronized(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        assert self.handle is not None
+        assert self._handle is not None
         assert self._trainer is not None
         averagers = filter(_averages_weights, _callbacks(self._trainer))
         held = (value for callback in averagers for value in vars(callback).values())
-        self.handle.synchronize(*(value for value in held if isinstance(value, nn.Module)))
+        self._handle.synchronize(*(value for value in held if isinstance(value, nn.Module)))
         return original(*args, **kwargs)
 
     def _showing_shared(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        assert self.handle is not None
-        with self.handle.shared_weights():
+        assert self._handle is not None
+        with self._handle.shared_weights():
             return original(*args, **kwargs)
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,6 @@ from lightning_efficient import (
     TargetDensityThreshold,
 )
 from lightning_efficient.compression.gradients.stepping import compressed_betas
-from lightning_efficient.compression.settings import check_settings
 
 
 @pytest.mark.parametrize("rule", [AdaptiveThreshold(), TargetDensityThreshold(0.01)])
@@ -59,7 +58,7 @@ def test_bad_arguments(build, error, message):
 
 @pytest.mark.parametrize("threshold", [1e-3, FixedThreshold(1e-3), AdaptiveThreshold(1e-3)])
 def test_a_given_threshold_is_absolute(threshold):
-    assert check_settings(threshold, None, "exponent", 0, None).relative is False
+    assert GradientCompression(threshold)._settings.relative is False
 
 
 def test_betas_follow_the_delay():

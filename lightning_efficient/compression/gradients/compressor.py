@@ -25,7 +25,7 @@ from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
-from lightning_efficient.compression.settings import Settings, agree
+from lightning_efficient.compression.settings import GradientSettings, agree
 from lightning_efficient.compression.wire.layout import Array, BucketGroup, ThresholdKind, to_device
 
 AroundCommit: TypeAlias = Callable[[Sequence[Exchange]], AbstractContextManager[None]]
@@ -63,7 +63,7 @@ class Compressor:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: GradientSettings,
         parameters: Mapping[str, Tensor],
         relative: Container[str],
         peers: Peers,

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from lightning_efficient._compat.torch_ops import GradBucket
 from lightning_efficient._shared.context import Scaler, context_of, unwrap
 from lightning_efficient._shared.peers import is_single_process
-from lightning_efficient.compression.gradients.replicas import NO_REPLICAS
 from lightning_efficient.compression.gradients.state import CompressionState
+from lightning_efficient.compression.handle import NO_REPLICAS
 
 
 def threshold_hook(state: CompressionState, bucket: GradBucket) -> torch.futures.Future[Tensor]:

@@ -18,13 +18,41 @@ from lightning_efficient.compression.gradients.discards import Discards
 from lightning_efficient.compression.gradients.replicas import ReplicaHook, ShardedGradients
 from lightning_efficient.compression.gradients.shards import Shards
 from lightning_efficient.compression.gradients.stepping import OptimizerWatch
+from lightning_efficient.compression.handle import Traffic
 from lightning_efficient.compression.parameters import note_use
-from lightning_efficient.compression.settings import Settings
+from lightning_efficient.compression.settings import GradientSettings
 from lightning_efficient.compression.step_hooks import refuse_unknown_scaler
 from lightning_efficient.compression.timing import Timekeeper
-from lightning_efficient.compression.wire.traffic import Meter
 
 _BYTES_PER_SELECTED, _DENSE_BYTES = 24, 10
+
+
+class Meter:
+    """Splits the peers' growing count of bytes into steps.
+
+    Attributes:
+        dense_bytes: What dense DDP would have sent so far.
+        last_step: Of the latest clean step, with all that was sent between it and the one before.
+    """
+
+    def __init__(self) -> None:
+        self.dense_bytes = self._reported = self._at_begin = self._dense_at_end = 0
+        self.last_step: Traffic | None = None
+
+    def begin(self, sent_bytes: int) -> None:
+        """Note the count as a step's exchange begins."""
+        self._at_begin = sent_bytes
+
+    def end(self, sent_bytes: int, dense_bytes: int, outcome: tuple[float, float] | None) -> None:
+        """``outcome`` is the threshold and the density, or None after an overflow."""
+        self.dense_bytes += dense_bytes
+        if outcome is None:
+            self._reported += sent_bytes - self._at_begin
+        else:
+            dense = self.dense_bytes - self._dense_at_end
+            self.last_step = Traffic(*outcome, sent_bytes - self._reported, dense)
+            self._reported = sent_bytes
+        self._dense_at_end = self.dense_bytes
 
 
 class Reduction:
@@ -44,7 +72,7 @@ class Reduction:
         model: nn.Module,
         parameters: Mapping[str, Tensor],
         shards: Shards | None,
-        settings: Settings,
+        settings: GradientSettings,
         compressor: Compressor,
         timing: Timekeeper,
         scaler: Scaler | None,

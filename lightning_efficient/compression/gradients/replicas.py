@@ -21,11 +21,7 @@ from lightning_efficient.compression.gradients.compressor import (
     Overflow,
 )
 from lightning_efficient.compression.gradients.residuals import Bucket
-
-NO_REPLICAS = (
-    "has nothing to do: the model is sharded over all ranks, and only the traffic between replicas "
-    "is compressed. To have some, give `fully_shard` a (replicate, shard) mesh."
-)
+from lightning_efficient.compression.handle import NO_REPLICAS
 
 
 def hybrid_sharding(model: nn.Module, group: dist.ProcessGroup | None) -> Sharding | None:

@@ -1,6 +1,7 @@
 """The hook's state, which joins a ``Compressor`` to a model, its scaler and its optimizers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,11 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._compat import torch_ops
 from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
 from lightning_efficient._shared.optimizers import as_optimizers
 from lightning_efficient._shared.peers import Peers, world_group
-from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.compression.gradients import saving
 from lightning_efficient.compression.gradients.buffers import BufferBroadcast
 from lightning_efficient.compression.gradients.compressor import Compressor
@@ -21,19 +21,19 @@ from lightning_efficient.compression.gradients.replicas import hybrid_sharding
 from lightning_efficient.compression.gradients.shards import Shards
 from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.gradients.stepping import relative_parameters
+from lightning_efficient.compression.handle import CompressionHandle, Traffic, find_scaler
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.kernels.choice import KernelChoice
-from lightning_efficient.compression.parameters import reducible
+from lightning_efficient.compression.parameters import parameters_by_name, reducible
 from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.settings import Momentum, Settings, agree, check_settings
+from lightning_efficient.compression.settings import GradientSettings, Momentum, agree
 from lightning_efficient.compression.timing import Timekeeper
 from lightning_efficient.compression.wire.codec import Encoding
-from lightning_efficient.compression.wire.traffic import Traffic, summarize
 
 _DECLARED_AS = "Gradient compression"
 
 
-class CompressionState:
+class CompressionState(CompressionHandle):
     """The state of ``threshold_hook``. Build it on every rank: the ranks compare their settings.
 
     Args:
@@ -59,10 +59,6 @@ class CompressionState:
             wait. False spares their bytes, and gives no estimate and no verdict.
         idle: For a single process or replica, which has no hook: only save again what was loaded.
         may_discard: False promises a step for each finite gradient, which spares a copy.
-
-    Attributes:
-        checkpoint_bytes: The part of ``sent_bytes`` that saves have sent.
-        timing: The time of the ``latest`` step and the ``mean``, beside dense DDP's.
     """
 
     def __init__(
@@ -84,27 +80,17 @@ class CompressionState:
         idle: bool = False,
         may_discard: bool = True,
     ) -> None:
-        settings = check_settings(
-            threshold,
-            relative,
-            encoding,
-            warmup_steps,
-            residual_clip,
-            momentum,
-            kernels,
-            max_norm,
-            measure_link,
-        )
+        settings = GradientSettings.from_arguments(locals())
         self._settings, optimizers = settings, as_optimizers(optimizer)
         context_of(model).require("Gradient compression")
         module, ddp = unwrap(model)
-        _refuse_set_up(model, scaler, idle=idle)
+        scaler = find_scaler(model, scaler)
+        _refuse_set_up(model, idle=idle)
         sharding = None if idle else hybrid_sharding(model, process_group)
         if sharding is None and ddp is None and not idle:  # the module inside DDP
             context_of(model).group = process_group or world_group()
-        # torch.compile adds a level to the names, and a checkpoint must not depend on it.
-        parameters = {n.replace("_orig_mod.", ""): p for n, p in named_parameters(module).items()}
-        self._parameters, trainable = parameters, reducible(parameters, ddp)
+        self._parameters = parameters_by_name(module)
+        trainable = reducible(self._parameters, ddp)
         self._spikes = SpikeClip(settings.max_norm, len(optimizers))
         self._shards = None if sharding is None else Shards(sharding, trainable)
         trained = [each for each in trainable.values() if each.requires_grad]
@@ -129,9 +115,7 @@ class CompressionState:
         self.timing = Timekeeper(_DECLARED_AS, peers, trainable.values())
         if settings.measure_link:
             self.timing.measure_link()
-        self.checkpoint_bytes = 0
         self._last_weights: saving.Fingerprints | None = None
-        scaler = scaler or torch_wrappers.stock_scaler(model)
         self._reduction = reduction = Reduction(
             model, trainable, self._shards, settings, compressor, self.timing, scaler
         )
@@ -147,9 +131,9 @@ class CompressionState:
         reduction.context.declare_memory(_DECLARED_AS, self._footprint)
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> GradientSettings:
         """The arguments, with ``relative`` as the optimizers have decided it."""
-        return self._settings._replace(relative=self._compressor.is_relative)
+        return replace(self._settings, relative=self._compressor.is_relative)
 
     @property
     def last_step(self) -> Traffic | None:
@@ -158,7 +142,6 @@ class CompressionState:
 
     @property
     def dense_bytes(self) -> int:
-        """What dense DDP would have sent from this rank; compare ``sent_bytes``."""
         return self._reduction.meter.dense_bytes
 
     @property
@@ -170,11 +153,6 @@ class CompressionState:
     def steps(self) -> int:
         """Clean steps so far."""
         return self._compressor.steps
-
-    @property
-    def sent_bytes(self) -> int:
-        """What this rank has sent, with headers, buffers, warm-up, skipped steps and saves."""
-        return self._peers.sent_bytes
 
     @property
     def kernels(self) -> list[str]:
@@ -193,12 +171,10 @@ class CompressionState:
 
     @property
     def is_shared(self) -> bool:
-        """Whether all ranks hold the same state, so that saving it needs no communication."""
         compressor = self._compressor
         return compressor.is_shared and (self._shards is None or not compressor.residuals.names())
 
     def residual_norm(self) -> float:
-        """The Euclidean norm of this rank's residual."""
         self._reduction.discards.settle()
         return self._compressor.residuals.norm()
 
@@ -208,12 +184,7 @@ class CompressionState:
         residuals = self._compressor.residuals.by_name("residual")
         return residuals if self._shards is None else self._shards.unpadded(residuals)
 
-    def summary(self) -> str:
-        """The bytes of the run so far, in one line."""
-        return summarize(self.sent_bytes, self.dense_bytes)
-
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
-        """Follow optimizers that have replaced the first ones, as for ``momentum="auto"``."""
         self._reduction.optimizers.follow(optimizers, choose=False)
 
     def follow_clipping(self, optimizer: int, limit: float, *, by_value: bool) -> None:
@@ -242,7 +213,7 @@ class CompressionState:
         if self._buffers is not None:
             self._buffers.remove()
 
-    def end_run(self) -> None:
+    def close(self) -> None:
         """Detach, and remember the weights to which the residual belongs, for ``take_over``."""
         self.detach()
         trained = self._compressor.residuals.names() or self._parameters
@@ -253,8 +224,7 @@ class CompressionState:
         return self._reduction.reduce(bucket)
 
     def all_ranks_call(self) -> bool:
-        """Whether ``state_dict`` can synchronize, when the others might not call it."""
-        return self.is_shared or self._peers.everyone.roll_call()
+        return self.is_shared or super().all_ranks_call()
 
     def state_dict(self, *, synchronize: bool = True) -> dict[str, Any]:
         """Return the state, the same on every rank. **Call this on all ranks.**
@@ -268,9 +238,8 @@ class CompressionState:
         """
         with self._reduction.discards.without_unapplied():
             if synchronize:
-                before = self.sent_bytes
-                self._compressor.share()
-                self.checkpoint_bytes += self.sent_bytes - before
+                with self._counting_as_save():
+                    self._compressor.share()
             held, spikes = self._compressor.state_dict(), self._spikes.state_dict()
         return {
             "version": saving.FORMAT_VERSION,
@@ -280,14 +249,12 @@ class CompressionState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from ``state``, which any number of ranks may have saved."""
         state = saving.checked_state(state, self._parameters)
         self._reduction.discards.take_back_unapplied()
         self._compressor.load_state_dict(self._shards.own_part(state) if self._shards else state)
         self._spikes.load_state_dict(state["spikes"])
 
     def take_over(self, earlier: "CompressionState") -> None:
-        """Continue an earlier run, if the weights are as it left them. Call this on all ranks."""
         then = earlier._last_weights
         now = saving.fingerprints({n: p for n, p in self._parameters.items() if n in (then or ())})
         if not self._peers.everyone.uncounted().any([now != then]).item():
@@ -298,9 +265,7 @@ class CompressionState:
         return Footprint(*map(sum, zip(self._reduction.footprint(), buffers, strict=True)))
 
 
-def _refuse_set_up(model: nn.Module, scaler: object, *, idle: bool) -> None:
-    if scaler is not None and not hasattr(scaler, "get_scale"):
-        raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
+def _refuse_set_up(model: nn.Module, *, idle: bool) -> None:
     if not idle and world_group() is None:
         raise RuntimeError(
             "CompressionState needs a process group. Call "

@@ -23,7 +23,7 @@ from lightning_efficient._shared.optimizers import (
     traits_by_index,
 )
 from lightning_efficient.compression.parameters import weakly
-from lightning_efficient.compression.settings import Settings
+from lightning_efficient.compression.settings import GradientSettings
 from lightning_efficient.compression.step_hooks import StepHooks
 
 _ONE_GRADIENT = (
@@ -56,7 +56,7 @@ class OptimizerWatch:
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
-        settings: Settings,
+        settings: GradientSettings,
         density: Callable[[], float],
         before_update: Callable[[Sequence[Tensor], Tensor | None], None],
         make_relative: Callable[[set[str]], None],
@@ -177,7 +177,7 @@ class OptimizerWatch:
 
 
 def relative_parameters(
-    optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor], settings: Settings
+    optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor], settings: GradientSettings
 ) -> set[str]:
     """The names of those that get a relative threshold. Warns of optimizers that may suffer.
 

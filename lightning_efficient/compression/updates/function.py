@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from lightning_efficient._shared.context import Scaler, context_of
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.rules import ThresholdRule
-from lightning_efficient.compression.settings import Momentum
-from lightning_efficient.compression.updates.handle import UpdateHandle
-from lightning_efficient.compression.updates.settings import (
+from lightning_efficient.compression.settings import (
     SYNC_EVERY,
-    check_update_settings,
+    Momentum,
+    UpdateSettings,
 )
+from lightning_efficient.compression.updates.handle import UpdateHandle
 from lightning_efficient.compression.wire.codec import Encoding
 
 
@@ -49,17 +49,7 @@ def compress_updates(
             ``LossScaler``, Fabric's scaler and a Trainer's are found without it.
         process_group: Defaults to the DDP model's, or else to all ranks. Not for a sharded model.
     """
-    settings = check_update_settings(
-        threshold,
-        sync_every,
-        outer_lr,
-        outer_momentum,
-        overlap,
-        encoding,
-        momentum,
-        kernels,
-        measure_link,
-    )
+    settings = UpdateSettings.from_arguments(locals())
     handle = UpdateHandle(model, optimizer, settings, scaler=scaler, process_group=process_group)
     if handle.is_idle:
         where = "without replicas" if context_of(model).sharding else "in a single process"

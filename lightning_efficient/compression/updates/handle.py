@@ -19,19 +19,18 @@ from lightning_efficient._shared.hooks import WeakHook
 from lightning_efficient._shared.optimizers import as_optimizers, innermost
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters, reshard, separate_replicas
-from lightning_efficient.compression.parameters import reducible
-from lightning_efficient.compression.timing import Timekeeper
+from lightning_efficient.compression.handle import CompressionHandle, Traffic, find_scaler
+from lightning_efficient.compression.parameters import parameters_by_name, reducible
+from lightning_efficient.compression.settings import UpdateSettings
 from lightning_efficient.compression.updates import agreement, isolation, saving
 from lightning_efficient.compression.updates.rounds import Coordinator
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
-from lightning_efficient.compression.updates.settings import UpdateSettings
 from lightning_efficient.compression.updates.stepping import OuterLoops
-from lightning_efficient.compression.wire.traffic import Traffic, summarize
 
 _NAME: Final = "Update compression"
 
 
-class UpdateHandle:
+class UpdateHandle(CompressionHandle):
     """Update compression for one model. Unless it says otherwise, call a method on all ranks."""
 
     def __init__(
@@ -48,25 +47,16 @@ class UpdateHandle:
         ]
         if not optimizers:
             raise TypeError("`optimizer` must be an optimizer or a list of them, got none.")
-        if scaler is not None and not hasattr(scaler, "get_scale"):
-            raise TypeError(f"`scaler` must be a GradScaler or None, got {scaler!r}.")
         context_of(model).require(_NAME)
         self._module = unwrap(model).module
-        self._context, self._scaler = (
-            context_of(model),
-            scaler or torch_wrappers.stock_scaler(model),
-        )
+        self._context, self._scaler = context_of(model), find_scaler(model, scaler)
         sharding = self._context.look_for_sharding(_NAME)
         wrappers = isolation.find_wrappers(model)
         ddp = next((each for each in wrappers if unwrap(each).module is self._module), None)
         self._ignored = list(getattr(ddp, "parameters_to_ignore", ()))
-        # torch.compile adds a level to the names, and a checkpoint must not depend on it.
-        named: Any = named_parameters(self._module).items()
-        self._parameters = reducible({key.replace("_orig_mod.", ""): p for key, p in named}, ddp)
+        self._parameters = reducible(parameters_by_name(self._module), ddp)
         self._patches, self._separation = Patches(), ExitStack()
         self._earlier_sent = self._earlier_dense = 0  # the bytes of the run that this one resumes
-        self.checkpoint_bytes = 0
-        """The part of ``sent_bytes`` that this handle's saves have sent."""
         self._is_shared, self._is_open = True, False
         self._loaded: dict[str, Any] = {"version": FORMAT_VERSION}
 
@@ -78,6 +68,7 @@ class UpdateHandle:
         self._peers = Peers(group, device, sharding and sharding.shard_group).on_side_group()
         kinds = [type(inner).__name__ for each in optimizers for inner in innermost(each)]
         self._coordinator = Coordinator(settings, self._peers, self._parameters.values(), kinds)
+        self.timing = self._coordinator.timing
         self._mesh = sharding and sharding.mesh
         self._loops = OuterLoops(self._coordinator, self._parameters, self._on_step, self._mesh)
         if self.is_idle:
@@ -112,8 +103,7 @@ class UpdateHandle:
 
     @property
     def is_shared(self) -> bool:
-        """Whether all ranks hold the same state, so that one copy of it describes them all."""
-        return self._is_shared
+        return self._is_shared and self._sharding is None
 
     @property
     def outer_lrs(self) -> list[float]:
@@ -132,7 +122,6 @@ class UpdateHandle:
 
     @property
     def dense_bytes(self) -> int:
-        """What dense DDP would have sent from this rank."""
         return self._earlier_dense + sum(loop.dense_bytes for loop in self._loops)
 
     @property
@@ -145,19 +134,10 @@ class UpdateHandle:
         density = sum(each.density * each.dense_bytes for each in parts) / dense
         return Traffic(largest.threshold, density, sum(each.sent_bytes for each in parts), dense)
 
-    @property
-    def timing(self) -> Timekeeper:
-        """The time a step of the ``latest`` exchange and the ``mean``, beside dense DDP's."""
-        return self._coordinator.timing
-
     def residual_norm(self) -> float:
         """How far this rank's weights were from the shared ones at the latest exchange."""
         arrays = [array for loop in self._loops for array in loop.arrays]
         return math.hypot(*(float(array.group.residual.norm()) for array in arrays))
-
-    def summary(self) -> str:
-        """The bytes of the run so far, in one line. Any rank may ask alone."""
-        return summarize(self.sent_bytes, self.dense_bytes)
 
     def synchronize(self, *copies: nn.Module) -> None:
         """Give all ranks the same weights and buffers, until the next optimizer step.
@@ -212,9 +192,8 @@ class UpdateHandle:
             return self._loaded  # hands on the residual that it resumed with
         if synchronize:
             self.synchronize()
-            before = self.sent_bytes
-            self._share(adopted)
-            self.checkpoint_bytes += self.sent_bytes - before
+            with self._counting_as_save():
+                self._share(adopted)
         share = 1.0 if self._is_shared else 1 / self._peers.size
         states = [loop.state_dict(share) for loop in self._loops]
         if self._sharding and synchronize:
@@ -271,8 +250,8 @@ class UpdateHandle:
                 loop.adopt()
 
     def all_ranks_call(self) -> bool:
-        """Whether every rank calls this within a few seconds. It never hangs on the others."""
-        return self._peers.everyone.roll_call()
+        # A rank that holds only shards cannot save the model alone.
+        return self._sharding is not None or super().all_ranks_call()
 
     def close(self) -> None:
         """Leave the model with the shared weights, and DDP and the optimizers as they were.
@@ -296,7 +275,6 @@ class UpdateHandle:
                 loop.show_shared()
 
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
-        """Follow these optimizers, if a framework has replaced the earlier ones."""
         if self._is_open:
             self._loops.watch(optimizers)
 

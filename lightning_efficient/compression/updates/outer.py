@@ -13,6 +13,7 @@ from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient._shared.optimizers import traits_by_index
 from lightning_efficient.compression.control import Thresholds
+from lightning_efficient.compression.handle import Traffic
 from lightning_efficient.compression.parameters import own_values
 from lightning_efficient.compression.rules import TargetDensityThreshold
 from lightning_efficient.compression.updates import agreement
@@ -25,7 +26,6 @@ from lightning_efficient.compression.updates.tuning import (
     relative_rates,
 )
 from lightning_efficient.compression.updates.weights import SharedWeights
-from lightning_efficient.compression.wire.traffic import Traffic
 
 _LARGEST_ARRAY = 1 << 26  # entries, which bounds the kernels' temporaries
 

@@ -14,9 +14,8 @@ from lightning_efficient.compression.kernels import Code, Criterion, Kernels
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.parameters import own_values
-from lightning_efficient.compression.settings import agree
+from lightning_efficient.compression.settings import UpdateSettings, agree
 from lightning_efficient.compression.timing import Timekeeper
-from lightning_efficient.compression.updates.settings import UpdateSettings
 from lightning_efficient.compression.wire.codec import Entries
 from lightning_efficient.compression.wire.layout import Array, BucketGroup, to_device
 

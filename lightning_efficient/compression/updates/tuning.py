@@ -19,7 +19,7 @@ from lightning_efficient.compression.rules import (
     TargetDensityThreshold,
     ThresholdRule,
 )
-from lightning_efficient.compression.updates.settings import UpdateSettings
+from lightning_efficient.compression.settings import UpdateSettings
 
 # With more than two ranks an entry waits twice, at its sender and at its owner, so more are sent.
 _DENSITY_OF_TWO, _DENSITY_OF_MORE = 0.026, 0.05

@@ -4,17 +4,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_efficient import GradientCompression
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.gradients.compressor import Compressor
 from lightning_efficient.compression.gradients.residuals import Bucket
-from lightning_efficient.compression.settings import check_settings
 from tests.compression.probe import Probe, assert_replicated, mean
 
 
 def conserve_without_ddp():
     model = Probe()
     parameters = dict(model.weights.named_parameters())
-    settings = check_settings(None, None, "exponent", 0, None)
+    settings = GradientCompression()._settings
     compressor = Compressor(settings, parameters, {"0", "4"}, Peers(dist.group.WORLD))
     buffer = torch.zeros(sum(weight.numel() for weight in model.weights))
     given, applied = torch.zeros_like(buffer), torch.zeros_like(buffer)

@@ -9,8 +9,8 @@ from torch import optim
 from torch.testing import assert_close
 
 import lightning_efficient as le
+from lightning_efficient import UpdateCompression
 from lightning_efficient._shared.optimizers import Traits
-from lightning_efficient.compression.updates.settings import check_update_settings
 from lightning_efficient.compression.updates.tuning import Tuning, default_update_rule
 from tests.compression.updates.models import (
     PLAIN_AVERAGING,
@@ -43,7 +43,7 @@ class Master(optim.Optimizer):
 def tuning_for(build, ranks=2, exchanges=0, **settings):
     optimizer, settings = (
         build([torch.nn.Parameter(torch.ones(4, 4))]),
-        check_update_settings(**settings),
+        UpdateCompression(**settings)._settings,
     )
     tuning = Tuning(settings, settings.threshold or default_update_rule(ranks), optimizer, ranks)
     (group,) = optimizer.param_groups
