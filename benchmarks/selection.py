@@ -7,12 +7,12 @@ import torch
 
 from benchmarks.report import write_table
 from benchmarks.timing import interleave
-from lightning_efficient.compression.calibration import threshold_for_density
 from lightning_efficient.compression.gradients.exchange import decode
 from lightning_efficient.compression.kernels import Code
 from lightning_efficient.compression.kernels.choice import load_kernels
 from lightning_efficient.compression.kernels.sample import Case, random_group
 from lightning_efficient.compression.rules import DEFAULT_DENSITY
+from lightning_efficient.compression.thresholds import threshold_for_density
 from lightning_efficient.compression.wire.codec import Entries
 
 COPY = "Copy"

@@ -17,9 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 import lightning_efficient as le
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.stopwatch import Stopwatch, clock_of
-from lightning_efficient.compression import link_speed
-from lightning_efficient.compression.link_speed import LinkSpeed
-from lightning_efficient.compression.timing import Timekeeper, Timing
+from lightning_efficient.compression import timing
+from lightning_efficient.compression.timing import LinkSpeed, Timekeeper, Timing
 from tests.sharded.models import mesh_of
 
 CPU = torch.device("cpu")
@@ -80,8 +79,8 @@ class Event:
         return later.ms - self.ms
 
 
-def ms_of(timing):
-    return pytest.approx((timing.wait_ms, timing.compute_ms, timing.dense_wait_ms))
+def ms_of(times):
+    return pytest.approx((times.wait_ms, times.compute_ms, times.dense_wait_ms))
 
 
 def test_a_wait_that_the_link_does_not_explain_counts_for_dense_too():
@@ -151,13 +150,13 @@ def test_the_link_is_measured_with_few_bytes_in_little_time(
 
     def trial(peers, size):
         hiccup = 0.5 * (len(trials) == hiccup_at)
-        trials.append(link_speed._Trial(0.003 + size / speed + hiccup, 0, size))
+        trials.append(timing._Trial(0.003 + size / speed + hiccup, 0, size))
         return trials[-1]
 
-    monkeypatch.setattr(link_speed, "_trial", trial)
-    link = link_speed.measure_link(Peers(None), model_bytes)
+    monkeypatch.setattr(timing, "_trial", trial)
+    link = timing.measure_link(Peers(None), model_bytes)
     assert link.seconds(model_bytes) == pytest.approx(0.003 + model_bytes / speed, rel=0.01)
-    is_clear = min(model_bytes / 4, link_speed.BUCKET_BYTES) / speed > 0.003
+    is_clear = min(model_bytes / 4, timing.BUCKET_BYTES) / speed > 0.003
     assert link.bytes_a_second == (pytest.approx(speed, 0.01) if is_clear else None)
     assert sum(each.sent_bytes for each in trials) < model_bytes
     assert sum(each.seconds for each in trials) < 1.7
@@ -276,11 +275,9 @@ def with_a_late_peer(kind, key):
 
 @on_every_kind
 def test_waiting_for_a_peer_is_a_wait(ranks, kind, world_size):
-    timing, buckets, dense_bytes = ranks(world_size).run(with_a_late_peer, kind, uuid.uuid4().hex)[
-        0
-    ]
-    assert timing.wait_ms >= 50 / (4 if kind == "updates" else 1)
-    assert timing.compute_ms > 0
+    times, buckets, dense_bytes = ranks(world_size).run(with_a_late_peer, kind, uuid.uuid4().hex)[0]
+    assert times.wait_ms >= 50 / (4 if kind == "updates" else 1)
+    assert times.compute_ms > 0
     assert buckets == [pytest.approx(dense_bytes, abs=4)]  # all of which may overlap backward
 
 

@@ -19,7 +19,7 @@ from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import Footprint
 from lightning_efficient._shared.hooks import WeakHook
 from lightning_efficient._shared.peers import Peers
-from lightning_efficient.compression.gradients.reduction import Meter
+from lightning_efficient.compression.gradients.reduction import TrafficMeter
 
 _BROADCAST = "_default_broadcast_coalesced"
 _STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
@@ -30,7 +30,7 @@ _NEGLIGIBLE = 1 / 2000
 class BufferBroadcast:
     """Stands in for DDP's broadcast, whenever DDP would make one, and counts the bytes."""
 
-    def __init__(self, ddp: DistributedDataParallel, peers: Peers, meter: Meter) -> None:
+    def __init__(self, ddp: DistributedDataParallel, peers: Peers, meter: TrafficMeter) -> None:
         # The reducer holds the hook's state where the garbage collector cannot see it.
         self._ddp, self._peers, self._meter = weakref.ref(ddp), peers, meter
         self._negligible_bytes = _NEGLIGIBLE * torch_wrappers.reduced_size(ddp)[1]

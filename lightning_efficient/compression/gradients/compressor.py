@@ -17,23 +17,27 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._shared.peers import Peers
-from lightning_efficient.compression.calibration import calibrate
-from lightning_efficient.compression.control import Thresholds
-from lightning_efficient.compression.gradients.exchange import Exchange, Forecast
-from lightning_efficient.compression.gradients.residuals import Bucket, Copy, Residuals, as_real
+from lightning_efficient.compression.gradients.exchange import GroupExchange, SizeEstimate
+from lightning_efficient.compression.gradients.residuals import (
+    Bucket,
+    ResidualCopy,
+    Residuals,
+    as_real,
+)
 from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
 from lightning_efficient.compression.settings import GradientSettings, agree
+from lightning_efficient.compression.thresholds import Thresholds, calibrate
 from lightning_efficient.compression.wire.layout import Array, BucketGroup, ThresholdKind, to_device
 
-AroundCommit: TypeAlias = Callable[[Sequence[Exchange]], AbstractContextManager[None]]
-Mark: TypeAlias = tuple[int, list[tuple[object, dict[str, Any]]]]
+AroundCommit: TypeAlias = Callable[[Sequence[GroupExchange]], AbstractContextManager[None]]
+CountsSnapshot: TypeAlias = tuple[int, list[tuple[object, dict[str, Any]]]]
 """The count of steps, and the attributes of all else that a step moves besides the residuals."""
 
 
-class Outcome(NamedTuple):
+class CleanStep(NamedTuple):
     """What a clean step sent. A threshold of 0 held nothing back."""
 
     threshold: float = 0.0
@@ -77,12 +81,12 @@ class Compressor:
         self._parameters, self._is_idle, self.has_unused = parameters, idle, has_unused
         self._thresholds: dict[ThresholdKind, Thresholds] = {}
         self._prepare(relative)
-        self._exchanges: list[Exchange] = []
+        self._exchanges: list[GroupExchange] = []
         self._loaded: Mapping[str, Any] | None = None  # until a step, for `make_relative`
         self._steps = 0
         self._shared_at = 0  # the step at which all ranks last held the same state
         # By names, which all ranks share. Under DDP's `join`, their buffers change at other times.
-        self._forecasts: dict[tuple[object, ...], Forecast] = {}
+        self._estimates: dict[tuple[object, ...], SizeEstimate] = {}
 
     @property
     def steps(self) -> int:
@@ -106,12 +110,12 @@ class Compressor:
         if self._loaded is not None:
             self.load_state_dict(self._loaded)
 
-    def mark(self) -> Mark:
+    def mark(self) -> CountsSnapshot:
         """Where the thresholds and the counts stand."""
         parts = [part for each in self._thresholds.values() for part in each.moving_parts()]
         return self._steps, [(part, dict(vars(part))) for part in (self._spikes, *parts)]
 
-    def rewind(self, copies: Mapping[str, Copy], mark: Mark | None) -> None:
+    def rewind(self, copies: Mapping[str, ResidualCopy], mark: CountsSnapshot | None) -> None:
         """Swap the residuals with ``copies``, and go to ``mark`` if one is given."""
         self.residuals.swap(copies)
         self._shared_at = -1
@@ -164,7 +168,7 @@ class Compressor:
 
     def finish(
         self, others_are_finite: bool = True, around_commit: AroundCommit | None = None
-    ) -> Outcome | Overflow:
+    ) -> CleanStep | Overflow:
         """Turn gradients into residuals and messages into gradients.
 
         If any rank is not finite, fill the buffers that ``add`` took with NaN instead, so that a
@@ -177,7 +181,7 @@ class Compressor:
             return Overflow(self._abandon(senders))
         with around_commit(senders) if around_commit and senders else nullcontext():
             self.residuals.settle_seeds(keep=True)
-            outcome = self._commit_rounds(senders) if senders else Outcome()
+            outcome = self._commit_rounds(senders) if senders else CleanStep()
         self._steps += 1
         return outcome
 
@@ -225,7 +229,7 @@ class Compressor:
             # A sign carries one threshold, so an owner's must be larger to keep up with all ranks.
             self._thresholds[kind] = Thresholds(rule, ranks if settings.encoding == "sign" else 1)
 
-    def _commit_rounds(self, senders: Sequence[Exchange]) -> Outcome:
+    def _commit_rounds(self, senders: Sequence[GroupExchange]) -> CleanStep:
         outcome, owners = self._decode_and_commit(senders), senders
         self._spikes.record(self._norms)
         if self.peers.size > 2:
@@ -237,18 +241,18 @@ class Compressor:
                 both[0].clip_residual(limit * max(each.criterion.threshold for each in both))
         return outcome
 
-    def _exchange(self, group: BucketGroup, criterion: Criterion) -> Exchange:
-        if (key := (criterion.as_owner, *group.layout.names)) not in self._forecasts:
-            self._forecasts[key] = Forecast(group.layout.length)
+    def _exchange(self, group: BucketGroup, criterion: Criterion) -> GroupExchange:
+        if (key := (criterion.as_owner, *group.layout.names)) not in self._estimates:
+            self._estimates[key] = SizeEstimate(group.layout.length)
         kernels = self.kernels.for_layout(group.layout)
-        return Exchange(group, criterion, kernels, self._forecasts[key], self.peers)
+        return GroupExchange(group, criterion, kernels, self._estimates[key], self.peers)
 
-    def _as_owner(self, sender: Exchange) -> Exchange:
+    def _as_owner(self, sender: GroupExchange) -> GroupExchange:
         threshold = self._thresholds[sender.group.threshold_kind].owner.threshold
         criterion = sender.criterion._replace(threshold=threshold, as_owner=True)
         return self._exchange(sender.group, criterion)
 
-    def _encode(self, exchanges: Sequence[Exchange]) -> None:
+    def _encode(self, exchanges: Sequence[GroupExchange]) -> None:
         """Encode all messages, and learn their sizes and whether their gradients are finite."""
         for kind, alike in _by_kind(exchanges).items():
             control = self._thresholds[kind].of(alike[0].criterion.as_owner)
@@ -262,13 +266,13 @@ class Compressor:
         while any(restarted):
             for each in exchanges:
                 each.send(early=False)
-            Exchange.swap_headers(exchanges)
+            GroupExchange.swap_headers(exchanges)
             # The ceiling leaves room for the owners' sums, so only a sender's can end a step.
             if np.isnan(_squared_norms(exchanges)).any() and not exchanges[0].criterion.as_owner:
                 return
             restarted = [each.restart_if_full() for each in exchanges]
 
-    def _encode_without_spikes(self, senders: Sequence[Exchange]) -> bool:
+    def _encode_without_spikes(self, senders: Sequence[GroupExchange]) -> bool:
         """Returns whether all ranks are finite."""
         while True:
             self._encode(senders)
@@ -287,7 +291,7 @@ class Compressor:
                 each.restart(each.criterion._replace(factors=factors))
                 self.residuals.seed(each.group, factors[INTO_RESIDUAL], self._used)
 
-    def _decode_and_commit(self, exchanges: Sequence[Exchange]) -> Outcome:
+    def _decode_and_commit(self, exchanges: Sequence[GroupExchange]) -> CleanStep:
         """Commit a round, each group while the next still travels, and move its thresholds on."""
         for each in exchanges:
             each.send_rest()
@@ -300,11 +304,11 @@ class Compressor:
                 self._thresholds[kind].update(as_owner, threshold, selected / offered)
                 totals.append((offered, selected, threshold if math.isfinite(threshold) else 0.0))
         if not totals:
-            return Outcome()
+            return CleanStep()
         # With both kinds of threshold, that of more entries is reported.
-        return Outcome(max(totals)[2], sum(t[1] for t in totals) / sum(t[0] for t in totals))
+        return CleanStep(max(totals)[2], sum(t[1] for t in totals) / sum(t[0] for t in totals))
 
-    def _abandon(self, senders: Sequence[Exchange]) -> list[str]:
+    def _abandon(self, senders: Sequence[GroupExchange]) -> list[str]:
         finite = {name: flag for each in senders for name, flag in each.abandon().items()}
         if not finite:
             return []
@@ -313,13 +317,13 @@ class Compressor:
         return [name for name, flag in zip(finite, at_fault, strict=True) if flag]
 
 
-def _squared_norms(exchanges: Sequence[Exchange]) -> Array:
+def _squared_norms(exchanges: Sequence[GroupExchange]) -> Array:
     """Of each rank's gradient."""
     squares: Array = np.sum([each.squared_norms() for each in exchanges], axis=0)
     return squares
 
 
-def _by_kind(exchanges: Sequence[Exchange]) -> dict[ThresholdKind, list[Exchange]]:
+def _by_kind(exchanges: Sequence[GroupExchange]) -> dict[ThresholdKind, list[GroupExchange]]:
     kinds = sorted({each.group.threshold_kind for each in exchanges})
     return {
         kind: [each for each in exchanges if each.group.threshold_kind == kind] for kind in kinds

@@ -19,13 +19,13 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import is_dtensor, local
-from lightning_efficient.compression.gradients.compressor import Compressor, Mark
-from lightning_efficient.compression.gradients.exchange import Exchange
-from lightning_efficient.compression.gradients.residuals import Copy, as_real
+from lightning_efficient.compression.gradients.compressor import Compressor, CountsSnapshot
+from lightning_efficient.compression.gradients.exchange import GroupExchange
+from lightning_efficient.compression.gradients.residuals import ResidualCopy, as_real
 from lightning_efficient.compression.parameters import hookable, weakly
 
 
-class Discards:
+class DiscardTracker:
     """Follows each parameter's reduced gradient until it is applied or cleared.
 
     Args:
@@ -50,8 +50,10 @@ class Discards:
         self._compressor, self._stepped, self._is_joining = compressor, stepped, is_joining
         self._parameters = {name: each for name, each in parameters.items() if local(each).numel()}
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
-        self._copies: dict[str, Copy] = {}  # from before the gradients that have not been applied
-        self._mark: Mark | None = None  # from before all of them, until any is applied
+        self._copies: dict[
+            str, ResidualCopy
+        ] = {}  # from before the gradients that have not been applied
+        self._mark: CountsSnapshot | None = None  # from before all of them, until any is applied
         self._cleared: set[str] = set()
         # Those taken back since their last update, each with any gradient that was reduced since.
         self._successors: dict[str, Tensor | None] = {}
@@ -105,7 +107,7 @@ class Discards:
             self._mark = None
 
     @contextmanager
-    def around_commit(self, exchanges: Sequence[Exchange]) -> Iterator[None]:
+    def around_commit(self, exchanges: Sequence[GroupExchange]) -> Iterator[None]:
         """Copy the residuals before, and mark the reduced gradients after."""
         # A rank that has joined runs no backward pass, and no step either.
         has_joined = self._is_joining() and not self._reached

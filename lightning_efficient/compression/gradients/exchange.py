@@ -25,7 +25,7 @@ from lightning_efficient.compression.wire.layout import Array, BucketGroup, Layo
 _ALL_ENTRIES, _ALL_WORDS, _SQUARED_NORM, _ENTRIES, _WORDS = range(5)
 
 
-class Forecast:
+class SizeEstimate:
     """What all ranks expect of a group's next messages, from the headers of its earlier ones.
 
     Attributes:
@@ -100,7 +100,7 @@ class Transfer:
         return received
 
 
-class Exchange:
+class GroupExchange:
     """The methods are in the order of their calls. Only ``commit`` changes the group."""
 
     _outgoing: Array  # the headers on the host, a row for each rank
@@ -112,11 +112,11 @@ class Exchange:
         group: BucketGroup,
         criterion: Criterion,
         kernels: Kernels,
-        forecast: Forecast,
+        estimate: SizeEstimate,
         peers: Peers,
     ) -> None:
         self.group, self.criterion = group, criterion
-        self._kernels, self._forecast, self._peers = kernels, forecast, peers
+        self._kernels, self._estimate, self._peers = kernels, estimate, peers
         self._transfer: Transfer | None = None
 
     def restart(self, criterion: Criterion) -> None:
@@ -129,10 +129,10 @@ class Exchange:
         """Select and encode, unless that is done. An ``early`` message starts to travel at once."""
         if self._transfer is not None:
             return
-        group, criterion, forecast = self.group, self.criterion, self._forecast
-        self._selection = selection = self._kernels.select(group, criterion, forecast.capacity)
+        group, criterion, estimate = self.group, self.criterion, self._estimate
+        self._selection = selection = self._kernels.select(group, criterion, estimate.capacity)
         messages = self._kernels.encode(selection, group.layout, criterion.wire_encoding(group))
-        self._transfer = Transfer(self._peers, messages, forecast.head if early else 0)
+        self._transfer = Transfer(self._peers, messages, estimate.head if early else 0)
         norm = selection.squared_norm.float().view(1).view(torch.int32)
         columns = [selection.bounds[-1:], messages.bounds[-1:], norm]
         if len(messages.bounds) > 2:
@@ -141,7 +141,7 @@ class Exchange:
         self._headers = rows.to(self._peers.device)
 
     @staticmethod
-    def swap_headers(exchanges: Sequence["Exchange"]) -> None:
+    def swap_headers(exchanges: Sequence["GroupExchange"]) -> None:
         """Tell all ranks the sizes of all messages. This is a round's one wait for the device."""
         peers = exchanges[0]._peers
         outgoing = torch.stack([each._headers for each in exchanges], dim=1)
@@ -168,8 +168,8 @@ class Exchange:
     def restart_if_full(self) -> bool:
         """Make room if, on any rank, more entries reached the threshold than fitted."""
         most_entries = int(self._incoming[:, _ALL_ENTRIES].max())
-        if is_full := most_entries > self._forecast.capacity:
-            self._forecast.update(most_entries, mean_words=0)
+        if is_full := most_entries > self._estimate.capacity:
+            self._estimate.update(most_entries, mean_words=0)
             self.restart(self.criterion)
         return is_full
 
@@ -202,7 +202,7 @@ class Exchange:
             sent = Entries(*(part[:count] for part in self._selection.entries))
             self._kernels.commit(self.group, self.criterion, sent, received)
         entries, words = self._incoming[:, _ALL_ENTRIES], self._incoming[:, _ALL_WORDS]
-        self._forecast.update(int(entries.max()), words.mean() / max(shards - 1, 1))
+        self._estimate.update(int(entries.max()), words.mean() / max(shards - 1, 1))
         # An entry is offered by its owner, by all ranks but its owner, or by all.
         offers = 1 if self.criterion.as_owner else world_size - (shards > 1)
         return int(entries.sum()), offers * self._used_entries

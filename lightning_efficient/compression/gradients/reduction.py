@@ -2,32 +2,47 @@
 
 import math
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from lightning_efficient._compat import torch_ops, torch_wrappers
+from lightning_efficient._compat.torch_ops import GradBucket
 from lightning_efficient._shared.context import Footprint, Scaler, StepContext, context_of, unwrap
-from lightning_efficient.compression.calibration import calibration_bytes
-from lightning_efficient.compression.gradients.buckets import BackwardPass
-from lightning_efficient.compression.gradients.compressor import Compressor, Outcome, Overflow
-from lightning_efficient.compression.gradients.discards import Discards
-from lightning_efficient.compression.gradients.replicas import ReplicaHook, ShardedGradients
-from lightning_efficient.compression.gradients.shards import Shards
+from lightning_efficient.compression.gradients.compressor import (
+    AroundCommit,
+    CleanStep,
+    Compressor,
+    Overflow,
+)
+from lightning_efficient.compression.gradients.discards import DiscardTracker
+from lightning_efficient.compression.gradients.residuals import Bucket
+from lightning_efficient.compression.gradients.sharded import (
+    LocalShards,
+    ReplicaHook,
+    ShardedGradients,
+)
 from lightning_efficient.compression.gradients.stepping import OptimizerWatch
 from lightning_efficient.compression.handle import Traffic
 from lightning_efficient.compression.parameters import note_use
 from lightning_efficient.compression.settings import GradientSettings
 from lightning_efficient.compression.step_hooks import refuse_unknown_scaler
+from lightning_efficient.compression.thresholds import calibration_bytes
 from lightning_efficient.compression.timing import Timekeeper
 
+# Buckets travel in about this many groups, of which all but the last overlap backward.
+_GROUPS = 3
+# A group costs an accelerator some fifty launches, which fewer buckets than this would not repay.
+_LEAST_BUCKETS_ON_A_DEVICE = 8
 _BYTES_PER_SELECTED, _DENSE_BYTES = 24, 10
 
 
-class Meter:
+class TrafficMeter:
     """Splits the peers' growing count of bytes into steps.
 
     Attributes:
@@ -55,6 +70,66 @@ class Meter:
         self._dense_at_end = self.dense_bytes
 
 
+class BucketQueue:
+    """One backward pass's buckets. It compresses dense ones in groups, and averages the rest."""
+
+    def __init__(self, compressor: Compressor, model_bytes: int, *, is_warmup: bool) -> None:
+        self._compressor, self._peers = compressor, compressor.peers
+        self._model_bytes, self._is_warmup = model_bytes, is_warmup
+        self._waiting: defaultdict[Any, list[Bucket]] = defaultdict(list)
+        self._waiting_bytes: Counter[Any] = Counter()
+        self._uncompressed: list[tuple[Tensor, Any]] = []
+        self._results: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
+        self.dense_bytes = 0
+        """What dense DDP would have sent for these buckets."""
+
+    def add(self, bucket: GradBucket, is_last: bool) -> torch.futures.Future[Tensor]:
+        """Take a bucket. Its future completes in ``complete``."""
+        buffer, peers = bucket.buffer(), self._peers
+        self.dense_bytes += (dense_bytes := peers.dense_bytes(buffer))
+        peers.stopwatch.bucket_is_ready(len(self._results), dense_bytes)
+        if buffer.is_sparse:
+            buffer = peers.sum_sparse(buffer / peers.size)
+            self._uncompressed.append((buffer.values(), None))
+        elif self._is_warmup:
+            work = peers.start_mean(buffer)
+            self._uncompressed.append((buffer, work))
+        else:
+            kind = buffer.device, buffer.dtype
+            self._waiting[kind].append(Bucket(buffer, bucket.parameters()))
+            self._waiting_bytes[kind] += buffer.nbytes
+            is_enough = buffer.is_cpu or len(self._waiting[kind]) >= _LEAST_BUCKETS_ON_A_DEVICE
+            if is_enough and self._waiting_bytes[kind] * _GROUPS >= self._model_bytes:
+                self._hand_over(kind, is_last)
+        for kind in list(self._waiting) if is_last else ():
+            self._hand_over(kind, is_last)
+
+        devices: list[Any] | None = None if buffer.is_cpu else [buffer.device]
+        future: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)
+        self._results.append((future, buffer))
+        return future
+
+    def finish(self, around_commit: AroundCommit) -> CleanStep | Overflow:
+        """Fill the buckets with their results. Returns what ``Compressor.finish`` does."""
+        checks = []
+        for mean, work in self._uncompressed:
+            if work is not None:
+                self._peers.wait(work)
+            checks.append(mean.isfinite().all().to(self._peers.device))
+        # The means are equal on all ranks, and so is the answer.
+        is_finite = not checks or bool(torch.stack(checks).all())
+        return self._compressor.finish(is_finite, around_commit)
+
+    def complete(self) -> None:
+        """Give the results to DDP."""
+        for future, buffer in self._results:
+            future.set_result(buffer)
+
+    def _hand_over(self, kind: Any, is_last: bool) -> None:
+        del self._waiting_bytes[kind]
+        self._compressor.add(self._waiting.pop(kind), is_last)
+
+
 class Reduction:
     """Feeds a model's gradients to a ``Compressor``, and follows them until they are applied.
 
@@ -71,7 +146,7 @@ class Reduction:
         self,
         model: nn.Module,
         parameters: Mapping[str, Tensor],
-        shards: Shards | None,
+        shards: LocalShards | None,
         settings: GradientSettings,
         compressor: Compressor,
         timing: Timekeeper,
@@ -89,16 +164,16 @@ class Reduction:
         self._tensors, self._model_bytes = (
             own_size if ddp is None else torch_wrappers.reduced_size(ddp)
         )
-        self.meter, self.has_overflowed = Meter(), False
+        self.meter, self.has_overflowed = TrafficMeter(), False
         self.non_finite_parameters: list[str] = []
-        self._backward: BackwardPass | None = None
+        self._backward: BucketQueue | None = None
         self._passes = self._seen_tensors = 0
         self._used: dict[str, Tensor] | None = {} if compressor.has_unused else None
         self._handles = [] if self._used is None else note_use(parameters, self._used)
         self.optimizers = OptimizerWatch(
             parameters, settings, self._density, self._before_update, compressor.make_relative
         )
-        self.discards = Discards(
+        self.discards = DiscardTracker(
             compressor,
             parameters,
             self.optimizers.stepped_names,
@@ -177,11 +252,11 @@ class Reduction:
         self.meter.begin(self._compressor.peers.sent_bytes)
         return self._compressor.steps < self._settings.warmup_steps
 
-    def _begin_buckets(self) -> BackwardPass:
+    def _begin_buckets(self) -> BucketQueue:
         self._passes, self._seen_tensors = self._passes + 1, 0
         is_warmup = self._begin()
         self._compressor.begin(self._loss_scale(), self._used)
-        return BackwardPass(self._compressor, self._model_bytes, is_warmup=is_warmup)
+        return BucketQueue(self._compressor, self._model_bytes, is_warmup=is_warmup)
 
     def _reduce_shards(
         self, gradients: ShardedGradients, used: dict[str, Tensor], may_compress: bool
@@ -197,11 +272,11 @@ class Reduction:
             return scaler.scale(torch.ones((), dtype=torch.float32, device=device))
         return 1.0 if scaler is None else float(scaler.get_scale())
 
-    def _record(self, outcome: Outcome | Overflow, dense_bytes: int) -> None:
+    def _record(self, outcome: CleanStep | Overflow, dense_bytes: int) -> None:
         self.has_overflowed = isinstance(outcome, Overflow)
         is_warmup = self._compressor.steps <= self._settings.warmup_steps
         self._timing.end_lap(0 if self.has_overflowed else 1, dense_bytes, is_warmup=is_warmup)
-        clean = outcome if isinstance(outcome, Outcome) else None
+        clean = outcome if isinstance(outcome, CleanStep) else None
         self.meter.end(self._compressor.peers.sent_bytes, dense_bytes, clean)
         self.non_finite_parameters = [*outcome.parameters] if isinstance(outcome, Overflow) else []
         self.context.overflow_sources = self.non_finite_parameters

@@ -24,7 +24,7 @@ class Bucket(NamedTuple):
     parameters: Sequence[Tensor]
 
 
-class Copy(NamedTuple):
+class ResidualCopy(NamedTuple):
     """What a rank kept for one parameter, flat, and whether its second moment had no seed yet."""
 
     values: dict[Kind, Tensor]
@@ -101,9 +101,9 @@ class Residuals:
                 moment.masked_fill_(is_new, 0)
         self._seeds.clear()
 
-    def copy(self, groups: Sequence[BucketGroup], names: set[str]) -> dict[str, Copy]:
+    def copy(self, groups: Sequence[BucketGroup], names: set[str]) -> dict[str, ResidualCopy]:
         """What ``groups`` hold for ``names``, less the seeds that have yet to be settled."""
-        copies = {name: Copy({}, name in self._unseeded) for name in names}
+        copies = {name: ResidualCopy({}, name in self._unseeded) for name in names}
         for group in groups:
             for kind in () if names.isdisjoint(group.layout.names) else KINDS:
                 if (array := getattr(group, kind)) is not None:
@@ -116,7 +116,7 @@ class Residuals:
                 copies[name].values["second_moment"].masked_fill_(is_new, 0)
         return copies
 
-    def swap(self, copies: Mapping[str, Copy]) -> None:
+    def swap(self, copies: Mapping[str, ResidualCopy]) -> None:
         """Exchange the values in force with those in ``copies``."""
         for kind in KINDS:
             for name, live in self.by_name(kind).items():

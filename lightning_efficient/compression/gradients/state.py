@@ -17,8 +17,7 @@ from lightning_efficient.compression.gradients import saving
 from lightning_efficient.compression.gradients.buffers import BufferBroadcast
 from lightning_efficient.compression.gradients.compressor import Compressor
 from lightning_efficient.compression.gradients.reduction import Reduction
-from lightning_efficient.compression.gradients.replicas import hybrid_sharding
-from lightning_efficient.compression.gradients.shards import Shards
+from lightning_efficient.compression.gradients.sharded import LocalShards, hybrid_sharding
 from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.gradients.stepping import relative_parameters
 from lightning_efficient.compression.handle import CompressionHandle, Traffic, find_scaler
@@ -92,7 +91,7 @@ class CompressionState(CompressionHandle):
         self._parameters = parameters_by_name(module)
         trainable = reducible(self._parameters, ddp)
         self._spikes = SpikeClip(settings.max_norm, len(optimizers))
-        self._shards = None if sharding is None else Shards(sharding, trainable)
+        self._shards = None if sharding is None else LocalShards(sharding, trainable)
         trained = [each for each in trainable.values() if each.requires_grad]
         device = next(iter(trained or trainable.values()), torch.empty(0)).device
         if sharding is None:

@@ -89,7 +89,7 @@ def adopt_scaler(scaler: Any, module: nn.Module, peers: Peers) -> None:
         torch_ops.multiply_all(gradients, scaler.get_scale() / scale)
 
 
-class _Outline(NamedTuple):
+class _TensorSpec(NamedTuple):
     """A tensor without its values. A DTensor's mesh would mean nothing to another process."""
 
     shape: torch.Size
@@ -118,10 +118,10 @@ def _first_ranks(value: Any, peers: Peers, mesh: Any) -> Any:
         elif type(leaf) is not Tensor or leaf.numel() <= _SMALL:
             return leaf
         own[path] = local(leaf).detach()
-        return _Outline(own[path].shape, leaf.dtype, layout)
+        return _TensorSpec(own[path].shape, leaf.dtype, layout)
 
     def fill(path: tuple[Any, ...], leaf: Any) -> Any:
-        if not isinstance(leaf, _Outline):
+        if not isinstance(leaf, _TensorSpec):
             return leaf
         tensor = own.get(path)
         if tensor is None or (tensor.shape, tensor.dtype) != leaf[:2]:

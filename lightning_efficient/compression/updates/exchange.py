@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_efficient.compression.calibration import (
+from lightning_efficient.compression.kernels import Criterion
+from lightning_efficient.compression.thresholds import (
+    Thresholds,
     sample_scores,
     threshold_for_density,
     typical_threshold,
 )
-from lightning_efficient.compression.control import Thresholds
-from lightning_efficient.compression.kernels import Criterion
-from lightning_efficient.compression.updates.rounds import Coordinator, Header, Part, Round
+from lightning_efficient.compression.updates.rounds import Coordinator, EncodedArray, Header, Round
 from lightning_efficient.compression.updates.weights import SharedWeights
 from lightning_efficient.compression.wire.codec import Entries
 from lightning_efficient.compression.wire.layout import to_device
 
 
-class Result(NamedTuple):
+class ArrayUpdate(NamedTuple):
     """What an exchange does to one array, by offsets.
 
     Attributes:
@@ -65,7 +65,7 @@ class UpdateExchange:
         self._coordinator, self.arrays, self._rates = coordinator, list(arrays), rates
         self._thresholds, self._number, self._calibrates = thresholds, number, calibrates
         self._header, self.sent_bytes = header, 0
-        self._results: list[Result] | None = None
+        self._results: list[ArrayUpdate] | None = None
         for array in self.arrays if header.steps else ():
             array.measure()
         self._round, self.threshold, self.density = self._announce(header.steps, as_owner=False)
@@ -107,7 +107,7 @@ class UpdateExchange:
             earlier.append((residual, received.positions, residual[received.positions]))
             add_entries(residual, received, 1)
             returned = Entries(received.positions, -received.values)
-            self._results.append(Result([array.by_offset(part.sent), returned], []))
+            self._results.append(ArrayUpdate([array.by_offset(part.sent), returned], []))
         try:
             self._round, _, _ = self._announce(self.steps, as_owner=True)
         finally:  # the receipts count when the exchange lands
@@ -115,7 +115,7 @@ class UpdateExchange:
                 residual[positions] = values
         self.start()
 
-    def finish(self) -> list[Result]:
+    def finish(self) -> list[ArrayUpdate]:
         """Wait for the last messages."""
         self.relay()
         if self._results is None:
@@ -123,7 +123,7 @@ class UpdateExchange:
             for array, part, received in self._arrivals():
                 sent, theirs = array.by_offset(part.sent), array.by_offset(received)
                 is_first = self._coordinator.peers.rank == 0
-                results.append(Result([sent], [sent, theirs] if is_first else [theirs, sent]))
+                results.append(ArrayUpdate([sent], [sent, theirs] if is_first else [theirs, sent]))
             return results
         for result, (array, part, sums) in zip(self._results, self._arrivals(), strict=True):
             own_start = array.group.layout.own_shard * array.group.layout.shard_length
@@ -132,7 +132,7 @@ class UpdateExchange:
             result.total.append(array.by_offset(sums))
         return self._results
 
-    def _arrivals(self) -> list[tuple[SharedWeights, Part, Entries]]:
+    def _arrivals(self) -> list[tuple[SharedWeights, EncodedArray, Entries]]:
         return list(zip(self.arrays, self._round.parts, self._round.receive(), strict=True))
 
     def _announce(self, steps: float, *, as_owner: bool) -> tuple[Round, float, float]:
@@ -148,7 +148,9 @@ class UpdateExchange:
             pairs = zip(criteria, self._rates, strict=True)
             criteria = [each._replace(threshold=threshold * rate) for each, rate in pairs]
         parts = [
-            Part(array.group, criterion, coordinator.kernels.for_layout(array.group.layout), wanted)
+            EncodedArray(
+                array.group, criterion, coordinator.kernels.for_layout(array.group.layout), wanted
+            )
             for array, criterion in zip(self.arrays, criteria, strict=True)
         ]
         header = self._header._replace(

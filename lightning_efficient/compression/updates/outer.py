@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient._shared.optimizers import traits_by_index
-from lightning_efficient.compression.control import Thresholds
 from lightning_efficient.compression.handle import Traffic
 from lightning_efficient.compression.parameters import own_values
 from lightning_efficient.compression.rules import TargetDensityThreshold
+from lightning_efficient.compression.thresholds import Thresholds
 from lightning_efficient.compression.updates import agreement
 from lightning_efficient.compression.updates.copies import WeightCopies
 from lightning_efficient.compression.updates.exchange import UpdateExchange, add_entries

@@ -42,7 +42,7 @@ class Header(NamedTuple):
     words: float = 0.0  # for the receiver
 
 
-class Part:
+class EncodedArray:
     """The selected entries of one array, and their messages: one for each rank, or one for all."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Round:
     """
 
     def __init__(
-        self, peers: Peers, header: Header, parts: Sequence[Part], *, to_itself: bool
+        self, peers: Peers, header: Header, parts: Sequence[EncodedArray], *, to_itself: bool
     ) -> None:
         self._peers, self.parts = peers, parts
         self._is_read = peers.is_other | to_itself

@@ -1,4 +1,4 @@
-"""Taking the place of FSDP2's all-reduce between replicas, at the end of a backward pass."""
+"""Under hybrid sharding: this rank's shards, and a hook in place of the replicas' all-reduce."""
 
 import operator
 from collections.abc import Callable, Collection, Mapping
@@ -11,16 +11,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_efficient._compat import fsdp
+from lightning_efficient._compat.fsdp import local
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import context_of, unwrap
 from lightning_efficient._shared.sharding import Sharding, refuse_part, separate_replicas
 from lightning_efficient.compression.gradients.compressor import (
     AroundCommit,
+    CleanStep,
     Compressor,
-    Outcome,
     Overflow,
 )
-from lightning_efficient.compression.gradients.residuals import Bucket
+from lightning_efficient.compression.gradients.residuals import KINDS, Bucket, as_real
 from lightning_efficient.compression.handle import NO_REPLICAS
 
 
@@ -146,7 +147,7 @@ class ShardedGradients:
     @torch.no_grad()
     def reduce(
         self, used: dict[str, Tensor], scale: Tensor | float | None
-    ) -> tuple[Outcome | Overflow, int] | None:
+    ) -> tuple[CleanStep | Overflow, int] | None:
         """The outcome and what FSDP2 would have sent, or None if no replica has a gradient.
 
         Args:
@@ -172,7 +173,7 @@ class ShardedGradients:
                 parameter.grad = torch.zeros_like(parameter)
         return names
 
-    def _average(self, used: Collection[str]) -> Outcome | Overflow:
+    def _average(self, used: Collection[str]) -> CleanStep | Overflow:
         self._compressor.begin()
         buffers, peers = [self._buffer(name) for name in used], self._peers
         for work in [peers.start_mean(each) for each in buffers]:
@@ -183,7 +184,7 @@ class ShardedGradients:
             buffer.fill_(torch.nan)
         return self._compressor.finish(bool(is_finite.all()))
 
-    def _compress(self, used: Collection[str], scale: Tensor | float) -> Outcome | Overflow:
+    def _compress(self, used: Collection[str], scale: Tensor | float) -> CleanStep | Overflow:
         """Parameters that were used earlier keep their place, so that no residual has to move."""
         residuals, used = self._compressor.residuals, set(used)
         if not used <= (held := residuals.names()):
@@ -210,3 +211,59 @@ class ShardedGradients:
             parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
             shard = fsdp.local(parameter.grad)
         return shard.view(-1)
+
+
+class LocalShards:
+    """Shows the compressor a model that consists of this rank's shards.
+
+    An empty shard counts as one entry whose gradient is always zero. So all ranks of a shard group
+    compress the same parameters, and meet in the same collectives.
+
+    Attributes:
+        stand_ins: For each parameter, a tensor without memory of its own in its shard's shape.
+    """
+
+    def __init__(self, sharding: Sharding, parameters: Mapping[str, Tensor]) -> None:
+        self._sharding, self._parameters = sharding, parameters
+        self.stand_ins: dict[str, Tensor] = {}
+        for name, parameter in parameters.items():
+            shard = local(parameter)
+            stand_in = shard.new_zeros(()).expand(shard.shape if shard.numel() else (1,))
+            self.stand_ins[name] = stand_in.requires_grad_(parameter.requires_grad)
+
+    def unpadded(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Turn values in the shapes of the stand-ins into values in the shapes of the shards."""
+        shards = {name: as_real(local(self._parameters[name])) for name in values}
+        return {
+            name: each if shards[name].numel() else each.new_empty(shards[name].shape)
+            for name, each in values.items()
+        }
+
+    def joined(self, state: Mapping[str, Any], *, synchronize: bool) -> dict[str, Any]:
+        """A compressor's state with whole tensors. Alone, the other shards count as zero."""
+        join = self._sharding.whole if synchronize else self._among_zeros
+        return dict(state) | {
+            kind: {
+                name: join(shard, self._parameters[name])
+                for name, shard in self.unpadded(state[kind]).items()
+            }
+            for kind in KINDS
+        }
+
+    def own_part(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The opposite of ``joined``. It holds on to none of the whole tensors."""
+        return dict(state) | {
+            kind: {name: self._padded_shard(name, whole) for name, whole in state[kind].items()}
+            for kind in KINDS
+        }
+
+    def _among_zeros(self, shard: Tensor, parameter: Tensor) -> Tensor:
+        whole = shard.new_zeros(parameter.shape + shard.shape[parameter.ndim :])
+        self._sharding.shard_of(whole, parameter).copy_(shard)
+        return whole
+
+    def _padded_shard(self, name: str, whole: Tensor) -> Tensor:
+        shard = self._sharding.shard_of(whole, self._parameters[name])
+        if shard.numel():
+            return shard.clone(memory_format=torch.contiguous_format)
+        return shard.new_zeros(as_real(self.stand_ins[name]).shape)
