@@ -1,5 +1,6 @@
 """What both kinds of compression show to their user: bytes, times, and a state to save."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_efficient._compat import torch_wrappers
-from lightning_efficient._shared.context import Scaler
+from lightning_efficient._shared.context import Scaler, context_of
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.timing import Timekeeper
 
@@ -114,3 +115,9 @@ def find_scaler(model: nn.Module, given: Scaler | None) -> Scaler | None:
     if given is not None and not hasattr(given, "get_scale"):
         raise TypeError(f"`scaler` must be a GradScaler or None, got {given!r}.")
     return given or torch_wrappers.stock_scaler(model)
+
+
+def warn_of_idling(function: str, model: nn.Module) -> None:
+    """Tell the caller of a public ``function`` that there is no other replica to send to."""
+    reason = NO_REPLICAS if context_of(model).sharding else "has nothing to do in a single process."
+    warnings.warn(f"`{function}` {reason}", stacklevel=3)

@@ -13,9 +13,13 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient._compat.fsdp import is_dtensor, local
 from lightning_efficient._shared.sharding import named_parameters
-from lightning_efficient.compression.gradients.residuals import as_real
 
 _Parameter = TypeVar("_Parameter", bound=Tensor)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Complex numbers are compressed as pairs of reals."""
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
 
 
 def parameters_by_name(module: nn.Module) -> dict[str, Tensor]:

@@ -22,12 +22,12 @@ from lightning_efficient.compression.gradients.residuals import (
     Bucket,
     ResidualCopy,
     Residuals,
-    as_real,
 )
 from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
+from lightning_efficient.compression.parameters import as_real
 from lightning_efficient.compression.settings import GradientSettings, agree
 from lightning_efficient.compression.thresholds import Thresholds, calibrate
 from lightning_efficient.compression.wire.layout import Array, BucketGroup, ThresholdKind, to_device

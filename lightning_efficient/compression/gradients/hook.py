@@ -1,7 +1,6 @@
 """The DDP communication hook, and the function that registers it."""
 
 # No `from __future__ import annotations` here: DDP compares the hook's annotations with types.
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from lightning_efficient._compat.torch_ops import GradBucket
 from lightning_efficient._shared.context import Scaler, context_of, unwrap
 from lightning_efficient._shared.peers import is_single_process
 from lightning_efficient.compression.gradients.state import CompressionState
-from lightning_efficient.compression.handle import NO_REPLICAS
+from lightning_efficient.compression.handle import warn_of_idling
 
 
 def threshold_hook(state: CompressionState, bucket: GradBucket) -> torch.futures.Future[Tensor]:
@@ -48,16 +47,14 @@ def compress_gradients(
     """
     ddp = unwrap(model).ddp
     sharding = context_of(model).look_for_sharding("`compress_gradients`")
-    is_alone = is_single_process()
-    if ddp is None and sharding is None and not is_alone:
+    if ddp is None and sharding is None and not is_single_process():
         raise ValueError(
             "`compress_gradients` needs the model that DDP wraps. Pass what "
             "`DistributedDataParallel(...)` or `fabric.setup(...)` returned, or call `fully_shard` "
             "first; in a LightningModule, call it in `on_fit_start` with `strategy='ddp'`."
         )
     if ddp is None and (sharding is None or sharding.replicate_group is None):
-        reason = "has nothing to do in a single process." if is_alone else NO_REPLICAS
-        warnings.warn(f"`compress_gradients` {reason}", stacklevel=2)
+        warn_of_idling("compress_gradients", model)
         return CompressionState(model, optimizer=optimizer, idle=True, **settings)
     state = CompressionState(model, optimizer=optimizer, scaler=scaler, **settings)
     if ddp is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.kernels import LARGEST_SQUARE
+from lightning_efficient.compression.parameters import as_real
 from lightning_efficient.compression.wire.layout import TILE, BucketGroup, Layout, Member
 
 Kind: TypeAlias = Literal["residual", "second_moment"]
@@ -262,11 +263,6 @@ class Residuals:
         return BucketGroup(
             layout, residual, array("second_moment", torch.float32) if is_relative else None
         )
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """Complex numbers are compressed as pairs of reals."""
-    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
 
 
 def _shaped(flat: Tensor, parameter: Tensor) -> Tensor:

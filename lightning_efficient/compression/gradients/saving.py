@@ -15,7 +15,8 @@ from lightning_efficient._shared.saved_state import (
     check_entries,
     check_format,
 )
-from lightning_efficient.compression.gradients.residuals import KINDS, as_real
+from lightning_efficient.compression.gradients.residuals import KINDS
+from lightning_efficient.compression.parameters import as_real
 from lightning_efficient.compression.thresholds import SAVED_THRESHOLDS
 from lightning_efficient.compression.wire.layout import ThresholdKind
 

@@ -21,8 +21,9 @@ from lightning_efficient.compression.gradients.compressor import (
     Compressor,
     Overflow,
 )
-from lightning_efficient.compression.gradients.residuals import KINDS, Bucket, as_real
+from lightning_efficient.compression.gradients.residuals import KINDS, Bucket
 from lightning_efficient.compression.handle import NO_REPLICAS
+from lightning_efficient.compression.parameters import as_real
 
 
 def hybrid_sharding(model: nn.Module, group: dist.ProcessGroup | None) -> Sharding | None:

@@ -13,7 +13,7 @@ from lightning_efficient._compat.fsdp import held_gradients, is_dtensor, local
 from lightning_efficient._shared.gradients import gradient_values
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters
-from lightning_efficient.compression.gradients.residuals import as_real
+from lightning_efficient.compression.parameters import as_real
 
 _CHUNK = 1 << 20  # entries, which bounds the temporaries
 _SMALL = 256  # entries, of a tensor that is not worth a message of its own

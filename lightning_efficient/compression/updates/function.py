@@ -1,13 +1,13 @@
 """``compress_updates``, for plain loops, Fabric and manual optimization."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_efficient._shared.context import Scaler, context_of
+from lightning_efficient._shared.context import Scaler
+from lightning_efficient.compression.handle import warn_of_idling
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.settings import (
@@ -52,6 +52,5 @@ def compress_updates(
     settings = UpdateSettings.from_arguments(locals())
     handle = UpdateHandle(model, optimizer, settings, scaler=scaler, process_group=process_group)
     if handle.is_idle:
-        where = "without replicas" if context_of(model).sharding else "in a single process"
-        warnings.warn(f"`compress_updates` has nothing to do {where}.", stacklevel=2)
+        warn_of_idling("compress_updates", model)
     return handle

@@ -16,8 +16,7 @@ from lightning_efficient._shared.saved_state import (
     check_format,
 )
 from lightning_efficient._shared.sharding import Sharding
-from lightning_efficient.compression.gradients.residuals import as_real
-from lightning_efficient.compression.parameters import own_values
+from lightning_efficient.compression.parameters import as_real, own_values
 from lightning_efficient.compression.thresholds import SAVED_THRESHOLDS
 from lightning_efficient.compression.updates import agreement
 
