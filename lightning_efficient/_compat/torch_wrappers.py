@@ -126,8 +126,8 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
-def stock_scaler(model: nn.Module) -> Any:
-    """The ``GradScaler`` of the Fabric or the Trainer that runs ``model``, if it has one."""
+def stock_scaler(model: Any) -> Any:
+    """The ``GradScaler`` of the Fabric or the Trainer that runs a model or an optimizer, if any."""
     strategy = vars(model).get("_strategy") or getattr(trainer_of(model), "strategy", None)
     plugin = getattr(strategy, "precision_plugin", None) or getattr(strategy, "precision", None)
     scaler = getattr(plugin, "scaler", None)

@@ -22,6 +22,7 @@ from lightning_efficient._shared.sharding import named_parameters, reshard, sepa
 from lightning_efficient.compression.handle import CompressionHandle, Traffic, find_scaler
 from lightning_efficient.compression.parameters import parameters_by_name, reducible
 from lightning_efficient.compression.settings import UpdateSettings
+from lightning_efficient.compression.step_hooks import refuse_unknown_scaler
 from lightning_efficient.compression.updates import agreement, isolation, saving
 from lightning_efficient.compression.updates.rounds import Coordinator
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
@@ -42,14 +43,14 @@ class UpdateHandle(CompressionHandle):
         scaler: Scaler | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
-        optimizers = [
-            torch_wrappers.wrapped_optimizer(each)[0] for each in as_optimizers(optimizer)
-        ]
+        given = as_optimizers(optimizer)
+        optimizers = [torch_wrappers.wrapped_optimizer(each)[0] for each in given]
         if not optimizers:
             raise TypeError("`optimizer` must be an optimizer or a list of them, got none.")
         context_of(model).require(_NAME)
         self._module = unwrap(model).module
-        self._context, self._scaler = context_of(model), find_scaler(model, scaler)
+        self._context = context_of(model)
+        self._scaler = find_scaler(model, scaler) or torch_wrappers.stock_scaler(given[0])
         sharding = self._context.look_for_sharding(_NAME)
         wrappers = isolation.find_wrappers(model)
         ddp = next((each for each in wrappers if unwrap(each).module is self._module), None)
@@ -292,7 +293,9 @@ class UpdateHandle(CompressionHandle):
         """Raise ``LossScaleError`` on all ranks at the next exchange, when they can be told."""
         self._coordinator.fail(reason)
 
-    def _on_step(self) -> None:
+    def _on_step(self, is_first: bool) -> None:
+        if is_first and self._scaler is None:
+            refuse_unknown_scaler("exchange late on a rank that skips a step", "`compress_updates`")
         if self._may_be_wrapped_later:
             isolation.refuse_late_wrapper(self._module)
         self._is_shared = self._may_be_wrapped_later = False

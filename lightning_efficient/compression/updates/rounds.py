@@ -190,7 +190,7 @@ class Coordinator:
             raise RuntimeError(
                 "The ranks have reached different exchanges of update compression. With several "
                 "optimizers, all ranks must step each equally often, and all must thaw the same "
-                "parameters on the same step. Give a GradScaler of your own as `scaler=`."
+                "parameters on the same step."
             )
         if broken := [rank for rank, is_broken in enumerate(are_broken) if is_broken]:
             raise FloatingPointError(

@@ -26,7 +26,7 @@ class OuterLoops:
 
     Args:
         parameters: Those that the ranks share, by name. The first optimizer to hold one owns it.
-        on_step: Called before each step.
+        on_step: Called before each step, with whether an optimizer has yet to take its first.
         mesh: That of a sharded model with replicas, or None.
 
     Attributes:
@@ -37,7 +37,7 @@ class OuterLoops:
         self,
         coordinator: Coordinator,
         parameters: Mapping[str, Tensor],
-        on_step: Callable[[], None],
+        on_step: Callable[[bool], None],
         mesh: Any,
     ) -> None:
         self._coordinator, self._on_step = coordinator, on_step
@@ -52,6 +52,7 @@ class OuterLoops:
         self._updating: dict[OuterLoop, None] = {}
         # The loops whose optimizer is in a step, each with its groups from before, unless it skips.
         self._stepping: dict[OuterLoop, list[dict[str, Any]]] = {}
+        self._started: set[OuterLoop] = set()
         self._is_in_wrapper = False
         self._lap_steps, self._lap_dense_bytes = Counter[OuterLoop](), 0
 
@@ -225,7 +226,8 @@ class OuterLoops:
     def _begin(self, loops: list[OuterLoop], steps: bool, *_: object) -> None:
         if self._mesh and is_creating_optimizer_state():
             return
-        self._on_step()
+        self._on_step(not self._started.issuperset(loops))
+        self._started.update(loops)
         with self._coordinator.peers.stopwatch.working():
             for loop in loops:
                 for each in self._loops:

@@ -200,6 +200,23 @@ def test_a_rank_skips_its_own_overflow(ranks, kind):
     assert_close(weights[1], local_sgd(2, 6, 3, step=step_unless_skipped))
 
 
+def step_through_an_unknown_scaler():
+    for fused in (False, True):
+        model, scaler = network(), torch.amp.GradScaler("cpu")
+        first, second = (torch.optim.AdamW(model[i].parameters(), fused=fused) for i in (0, 3))
+        le.compress_updates(model, [first, second], measure_link=False)
+        first.step()
+        scaler.scale(loss_of(model, batch(0))).backward()
+        with pytest.raises(ValueError, match="`scaler=` to `compress_updates`"):
+            scaler.step(second)
+        assert torch.equal(flat(model), flat(network()))
+    torch.amp.GradScaler("cpu", enabled=False).step(first)
+
+
+def test_a_scaler_that_was_not_passed_is_refused_before_a_weight_moves(ranks):
+    ranks(2).run(step_through_an_unknown_scaler)
+
+
 def fail_on_one_rank(scaled):
     model, optimizer, _ = start(sync_every=4)
     scaler = le.LossScaler(model, max_consecutive_skips=2) if scaled else None
