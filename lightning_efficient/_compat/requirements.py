@@ -83,7 +83,7 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "trainer": _LOGGING,
     },
     "Update compression": {
-        "torch": "_assert_async _foreach_copy_ _foreach_mul_ Tensor._version",
+        "torch": "_assert_async _foreach_add_ _foreach_copy_ _foreach_mul_ Tensor._version",
         "c10d": "distributed.ProcessGroup._get_backend distributed.ProcessGroup._device_types",
         "module": "_non_persistent_buffers_set",
         "ddp": "_join_config _get_ddp_logging_data _delay_all_reduce_params _use_python_reducer",

@@ -125,6 +125,11 @@ def multiply_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
         torch._foreach_mul_(list(tensors), factor)
 
 
+def add_all(destinations: Sequence[Tensor], sources: Sequence[Tensor], factor: float) -> None:
+    """Add ``factor`` times the sources, with a few kernel launches if the tensors are alike."""
+    torch._foreach_add_(list(destinations), list(sources), alpha=factor)
+
+
 def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy in one launch for each dtype. torch would launch for each tensor of a mixed list."""
     groups: dict[tuple[torch.device, torch.dtype], list[tuple[Tensor, Tensor]]] = {}

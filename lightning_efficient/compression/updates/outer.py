@@ -124,6 +124,7 @@ class OuterLoop:
     def note_decay(self, stepped: "OuterLoop", groups: list[dict[str, Any]]) -> None:
         """Hear that a loop's optimizer has taken a step, with copies of its groups from before."""
         copies, afterwards = self._copies, stepped.optimizer.param_groups
+        was_skipped = getattr(stepped.optimizer, "found_inf", None)  # by which a fused step skips
         factors: dict[Tensor, tuple[float, float]] = {}
         for index, (before, after) in enumerate(zip(groups, afterwards, strict=False)):
             decay = stepped._tuning.decay(stepped._traits(index), before).retained(before)
@@ -134,7 +135,7 @@ class OuterLoop:
                 factors |= {p: (1 if p.grad is None else decay, past) for p in before["params"]}
         for array in self.arrays if factors else ():
             pairs = [factors.get(each, (1, 1)) for each in array.parameters.values()]
-            array.retained *= [*(decay for decay, _ in pairs), pairs[0][1]]
+            array.note_decay([*(decay for decay, _ in pairs), pairs[0][1]], was_skipped)
 
     def after_step(self) -> None:
         """Count a step, taken or skipped, and do the part of an exchange that is due."""

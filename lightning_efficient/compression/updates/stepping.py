@@ -247,9 +247,8 @@ class OuterLoops:
             groups = self._stepping.pop(loop := next(iter(self._stepping)))
             before = loop.dense_bytes
             with self._coordinator.peers.stopwatch.working():
-                if not getattr(loop.optimizer, "found_inf", 0):  # by which a fused step skips
-                    for each in self._updating:
-                        each.note_decay(loop, groups)
+                for each in self._updating:
+                    each.note_decay(loop, groups)
                 loop.after_step()
             self._time_step(loop, loop.dense_bytes - before)
         self._end_update()

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
+from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient.compression.parameters import holding, own_values
 from lightning_efficient.compression.updates.copies import WeightCopies
-from lightning_efficient.compression.updates.writes import Write, Writes, differing
+from lightning_efficient.compression.updates.writes import PendingFlag, Write, WriteLog, differing
 from lightning_efficient.compression.wire.codec import Entries
 from lightning_efficient.compression.wire.layout import TILE, Array, BucketGroup, Layout, Member
+
+_State = Literal["training", "updating", "deferring", "measured", "edited", "shown", "new"]
 
 
 class SharedWeights:
@@ -26,6 +29,9 @@ class SharedWeights:
 
     - "training": a copy of the parameters as the optimizer left them, which shows such writes.
     - "updating": nothing. The optimizer is at work.
+    - "deferring": the same, but it holds any writes, negated. On an accelerator, the host would
+      wait to hear of them before the update. So it hears a step later, and they return to the
+      copy as if they had come after the update.
     - "measured": the residual.
     - "edited": the residual, which the parameters have yet to follow.
     - "shown": the residual, while the parameters are the shared weights, for the user to use.
@@ -34,15 +40,13 @@ class SharedWeights:
     Attributes:
         group: The residual, as the kernels select from it.
         copies: The optimizer's own copies of the parameters, which must move with them.
-        retained: What decay has left of each shared tensor since the last exchange began and, in
-            the last entry, of the average's past. Applying it with each step would cost a pass.
         averages: For a schedule-free optimizer, the running average of each shared tensor.
     """
 
     def __init__(
         self, parameters: Mapping[str, Tensor], copies: WeightCopies, rank: int, world_size: int
     ) -> None:
-        self.parameters, self.copies, self.writes = dict(parameters), copies, Writes()
+        self.parameters, self.copies, self.writes = dict(parameters), copies, WriteLog()
         weights = list(map(own_values, parameters.values()))
         lengths = [each.numel() for each in weights]
         dtype = torch.promote_types(weights[0].dtype, torch.float32)
@@ -63,8 +67,12 @@ class SharedWeights:
         # Tiles start at multiples of 32 positions, so a table spares a search for each entry.
         words = torch.arange(0, layout.shards * layout.shard_length, 32, device=layout.device)
         self._shifts = layout.offsets_of(words) - words
-        self._state: Literal["training", "updating", "measured", "edited", "shown", "new"] = "new"
-        self.retained, self._travelling = np.ones((2, len(lengths) + 1))
+        self._state: _State = "new"
+        self._retained, self._travelling = np.ones((2, len(lengths) + 1))
+        self._decays: list[tuple[list[float], Tensor | None]] = []  # not yet in `_retained`
+        self._can_defer = not (self._shared.is_cpu or self.averages)
+        self._has_deferred_writes: PendingFlag | bool = False
+        self._are_plain = not any(is_dtensor(p) or p.is_complex() for p in parameters.values())
         self._is_travelling = False
         self._replaced: Tensor | None = None  # since the exchange under way began
         self._versions: list[int] = []
@@ -81,6 +89,22 @@ class SharedWeights:
         """Whether the parameters stand for the shared weights, and not for the rank's own."""
         return self._state in ("shown", "new")
 
+    @property
+    def retained(self) -> Array:
+        """What decay has left of each shared tensor since the last exchange began.
+
+        The last entry is for the average's past. Applying these with each step would cost a pass.
+        """
+        while self._decays:
+            factors, was_skipped = self._decays.pop(0)
+            if not was_skipped:
+                self._retained *= factors
+        return self._retained
+
+    def note_decay(self, factors: list[float], was_skipped: Tensor | None) -> None:
+        """Hear of a step's part in ``retained``. A fused step's flag is read only when needed."""
+        self._decays.append((factors, was_skipped))
+
     def adopt(self) -> None:
         """Take the parameters for the first shared weights. Later changes are writes."""
         if self._state == "new":
@@ -89,16 +113,27 @@ class SharedWeights:
 
     def begin_update(self) -> None:
         """Return to the rank's own weights. What changes them from now on is an update."""
-        self.measure() if self.shows_shared else self._note_writes()
-        self._write_parameters()
-        self._state = "updating"
+        if self._state == "training" and self._expects_no_write():
+            torch_ops.add_all(self._residual_views, self._weights(), -1)
+            self._state, self._has_deferred_writes = "deferring", PendingFlag(self._residual.any())
+        elif self._state != "deferring":
+            self.measure() if self.shows_shared else self._note_writes()
+            self._write_parameters()
+            self._state = "updating"
 
     def end_update(self) -> None:
         """What changes the parameters from now on is a write from outside."""
-        if not self.shows_shared:
+        if self.shows_shared:
+            return
+        weights = self._weights()
+        if self._state == "deferring":
+            torch_ops.add_all(self._residual_views, weights, 1)
+        else:
+            # A subclass that goes on after its base class's step ends an update twice.
+            self._can_defer &= self._state != "training"
             self._write_parameters()
-            torch_ops.copy_all(self._residual_views, weights := self.own())
-            self._state, self._versions = "training", torch_ops.versions(weights)
+            torch_ops.copy_all(self._residual_views, weights)
+        self._state, self._versions = "training", torch_ops.versions(weights)
 
     def measure(self) -> None:
         """Have the second array hold the residual."""
@@ -118,7 +153,7 @@ class SharedWeights:
         if (retained != self.retained).any():
             self.measure()
             self._state = "edited"
-        self._travelling, self.retained = retained, np.ones_like(retained)
+        self._travelling, self._retained = retained, np.ones_like(retained)
         self._is_travelling = True
 
     @contextmanager
@@ -213,6 +248,19 @@ class SharedWeights:
         """The values of the parameters."""
         return list(map(own_values, self._hidden or self.parameters.values()))
 
+    def _weights(self) -> list[Tensor]:
+        """``own`` without an operator for each parameter, where autograd is off."""
+        return (
+            list(self.parameters.values()) if self._are_plain and not self._hidden else self.own()
+        )
+
+    def _expects_no_write(self) -> bool:
+        """An optimizer's own copies must hear of a write before its step, which would undo it."""
+        if not self._can_defer or self.copies.keys or self.writes.constrained:
+            return False
+        is_touched = self.writes.is_loading or self._versions != torch_ops.versions(self._weights())
+        return not (is_touched or self._has_deferred_writes)
+
     def _show(self) -> None:
         torch_ops.copy_all(self._shared_views, self.own())
         self._state, self.writes.is_loading = "shown", False
@@ -242,10 +290,16 @@ class SharedWeights:
     @torch.no_grad()
     def _note_writes(self, *, unless_shown: bool = False) -> None:
         """Do to the shared weights what anything but the optimizer has done to the parameters."""
+        may_be_written, self._has_deferred_writes = self._has_deferred_writes, False
+        if self._state == "deferring":
+            if may_be_written:
+                self.end_update()
+                self._note_writes()
+            self._state = "updating"
         is_shown = self._state == "shown" and not unless_shown
         if not (is_shown or self._state == "training") or self.copies.is_evaluating:
             return
-        weights, written = self.own(), set()
+        weights, written = self._weights(), set()
         # A schedule-free optimizer rounds in `eval()` and `train()`, which is no write.
         rounding = 4 * torch.finfo(weights[0].dtype).eps if self.averages else 0
         if not (is_shown or rounding or self.writes.is_loading or self._hidden):

@@ -22,6 +22,22 @@ def differing(weights: Sequence[Tensor], copies: Sequence[Tensor]) -> list[int]:
     return [index for index, is_different in enumerate(differs) if is_different]
 
 
+class PendingFlag:
+    """A flag that travels to the host while an accelerator goes on with its work."""
+
+    def __init__(self, flag: Tensor) -> None:
+        has_streams = flag.device.type in ("cuda", "xpu")
+        self._on_host = torch.empty_like(flag, device="cpu", pin_memory=has_streams)
+        self._on_host.copy_(flag, non_blocking=True)
+        # An event waits for the copy alone, and a device for all that has been queued since.
+        device = torch.get_device_module(flag.device)
+        self._copied = device.current_stream(flag.device).record_event() if has_streams else device
+
+    def __bool__(self) -> bool:
+        self._copied.synchronize()
+        return bool(self._on_host)
+
+
 class Write(NamedTuple):
     """What a write did to one tensor.
 
@@ -42,7 +58,7 @@ class Write(NamedTuple):
         return self.weight.where(self.is_replaced, moved)
 
 
-class Writes:
+class WriteLog:
     """The writes to the tensors of one array, by index, since the ranks last agreed on them.
 
     Attributes:

@@ -23,6 +23,8 @@ def decay(build, steps, compressed=True, skips=False, **settings):
         for weight in [*model.parameters()][:-1]:
             weight.grad = torch.zeros_like(weight)
         is_skipped = skips and dist.get_rank() == 1
+        if optimizer.defaults["fused"]:  # as a scaler skips it
+            optimizer.found_inf, is_skipped = torch.tensor(float(is_skipped)), False
         handle.count_skip(optimizer) if is_skipped else optimizer.step()
         if handle and step in (20, steps - 1):
             handle.state_dict()
@@ -45,8 +47,9 @@ def test_the_weights_decay_as_in_dense_training(ranks, world_size, build, settin
     assert_close(weights[0], decay(build, 203, compressed=False), rtol=tolerance, atol=1e-6)
 
 
-def test_ranks_that_decay_unlike_agree_on_the_mean(ranks):
-    weights = ranks(2).run(decay, optim.AdamW, 50, skips=True)
+@pytest.mark.parametrize("fused", [False, True])
+def test_ranks_that_decay_unlike_agree_on_the_mean(ranks, fused):
+    weights = ranks(2).run(decay, partial(optim.AdamW, fused=fused), 50, skips=True)
     assert_all_equal(weights)
 
     def halved(parameters, lr, weight_decay):
