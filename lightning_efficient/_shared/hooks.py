@@ -1,4 +1,4 @@
-"""A hook on a user's model that neither keeps its owner alive nor gets into a copy."""
+"""Hooks on a user's model or optimizer that do not keep their owner alive."""
 
 import weakref
 from collections.abc import Callable
@@ -19,3 +19,13 @@ class WeakHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeakHook, ()
+
+
+def weakly(method: Callable[..., Any], otherwise: Any = None) -> Callable[..., Any]:
+    """For a hook on a model or an optimizer, which may outlive a run and must not keep it alive."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> Any:
+        return otherwise if (alive := reference()) is None else alive(*args)
+
+    return call

@@ -1,10 +1,9 @@
 """A model's parameters: which DDP may reduce, their values, and hooks on their gradients."""
 
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -59,16 +58,6 @@ def hookable(parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
             was_trained = parameter.requires_grad
             yield name, parameter.requires_grad_()
             parameter.requires_grad_(was_trained)
-
-
-def weakly(method: Callable[..., Any], otherwise: Any = None) -> Callable[..., Any]:
-    """For a hook on a model or an optimizer, which may outlive a run and must not keep it alive."""
-    reference = weakref.WeakMethod(method)
-
-    def call(*args: Any) -> Any:
-        return otherwise if (alive := reference()) is None else alive(*args)
-
-    return call
 
 
 def own_values(parameter: Tensor) -> Tensor:

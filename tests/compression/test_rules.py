@@ -8,7 +8,7 @@ from lightning_efficient import (
     GradientCompression,
     TargetDensityThreshold,
 )
-from lightning_efficient.compression.gradients.stepping import compressed_betas
+from lightning_efficient.compression.gradients.optimizers import compressed_betas
 
 
 @pytest.mark.parametrize("rule", [AdaptiveThreshold(), TargetDensityThreshold(0.01)])

@@ -19,10 +19,11 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import is_dtensor, local
+from lightning_efficient._shared.hooks import weakly
 from lightning_efficient.compression.gradients.compressor import Compressor, CountsSnapshot
 from lightning_efficient.compression.gradients.exchange import GroupExchange
 from lightning_efficient.compression.gradients.residuals import ResidualCopy
-from lightning_efficient.compression.parameters import as_real, hookable, weakly
+from lightning_efficient.compression.parameters import as_real, hookable
 
 
 class DiscardTracker:

@@ -21,13 +21,13 @@ from lightning_efficient.compression.gradients.compressor import (
     Overflow,
 )
 from lightning_efficient.compression.gradients.discards import DiscardTracker
+from lightning_efficient.compression.gradients.optimizers import OptimizerWatch
 from lightning_efficient.compression.gradients.residuals import Bucket
 from lightning_efficient.compression.gradients.sharded import (
     LocalShards,
     ReplicaHook,
     ShardedGradients,
 )
-from lightning_efficient.compression.gradients.stepping import OptimizerWatch
 from lightning_efficient.compression.handle import Traffic
 from lightning_efficient.compression.parameters import note_use
 from lightning_efficient.compression.settings import GradientSettings

@@ -16,10 +16,10 @@ from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient.compression.gradients import saving
 from lightning_efficient.compression.gradients.buffers import BufferBroadcast
 from lightning_efficient.compression.gradients.compressor import Compressor
+from lightning_efficient.compression.gradients.optimizers import relative_parameters
 from lightning_efficient.compression.gradients.reduction import Reduction
 from lightning_efficient.compression.gradients.sharded import LocalShards, hybrid_sharding
 from lightning_efficient.compression.gradients.spikes import SpikeClip
-from lightning_efficient.compression.gradients.stepping import relative_parameters
 from lightning_efficient.compression.handle import CompressionHandle, Traffic, find_scaler
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.kernels.choice import KernelChoice

@@ -24,9 +24,9 @@ from lightning_efficient.compression.parameters import parameters_by_name, reduc
 from lightning_efficient.compression.settings import UpdateSettings
 from lightning_efficient.compression.step_hooks import refuse_unknown_scaler
 from lightning_efficient.compression.updates import agreement, isolation, saving
+from lightning_efficient.compression.updates.loops import OuterLoops
 from lightning_efficient.compression.updates.rounds import Coordinator
 from lightning_efficient.compression.updates.saving import FORMAT_VERSION, check_state
-from lightning_efficient.compression.updates.stepping import OuterLoops
 
 _NAME: Final = "Update compression"
 

@@ -16,13 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._shared.closures import single_use
 from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.hooks import weakly
 from lightning_efficient._shared.optimizers import (
     Traits,
     innermost,
     may_misuse_closure,
     traits_by_index,
 )
-from lightning_efficient.compression.parameters import weakly
 from lightning_efficient.compression.settings import GradientSettings
 from lightning_efficient.compression.step_hooks import StepHooks
 
