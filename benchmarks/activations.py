@@ -38,9 +38,8 @@ from lightning_efficient.accumulation.splitting.splitter import Splitter
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.activations.blocks import choose_blocks
 from lightning_efficient.activations.handle import CheckpointHandle
-from lightning_efficient.activations.planner.budget import parse_budget
+from lightning_efficient.activations.planner.budget import TrainingLoop, parse_budget
 from lightning_efficient.activations.planner.plan import Plan
-from lightning_efficient.activations.planner.surroundings import Loop
 
 COMPILER_BUDGETS = (0.45, 0.2)
 OURS, EAGER, COMPILED = "lightning_efficient", "eager peers", "torch.compile (aot_eager)"
@@ -93,7 +92,7 @@ def split_and_planned(workload: Workload, budget: str) -> Entry:
     context_of(model).splitter = splitter
 
     def loss(*batch: Tensor) -> Tensor:
-        handle.plan_for(lambda part: model(*part), batch, loop=Loop("before forward"))
+        handle.plan_for(lambda part: model(*part), batch, loop=TrainingLoop("before forward"))
         return splitter.run(lambda _, part: model(*part), batch, 1, passes).output
 
     loss(*workload.batch).backward()

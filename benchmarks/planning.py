@@ -22,7 +22,7 @@ from benchmarks.activation_models import VOCABULARY, WORKLOADS, Transformer, Wor
 from benchmarks.report import median_and_quartiles, write_table
 from benchmarks.timing import interleave, keep_freed_memory
 from lightning_efficient import checkpoint_modules
-from lightning_efficient.activations.planner.sandbox import probe_step
+from lightning_efficient.activations.planner.rehearse import rehearse_step
 from lightning_efficient.activations.recompute import Recomputation
 
 
@@ -35,14 +35,14 @@ def planning() -> None:
 
     def timed(*args: Any) -> None:
         start = time.perf_counter()
-        probe_step(*args)
+        rehearse_step(*args)
         rehearsals.append(time.perf_counter() - start)
 
     rows = []
     for budget in ("50%", "25%"):
         rehearsals.clear()
         start = time.perf_counter()
-        with mock.patch("lightning_efficient.activations.handle.probe_step", timed):
+        with mock.patch("lightning_efficient.activations.handle.rehearse_step", timed):
             checkpoint_modules(model, memory_budget=budget, step=lambda: model(tokens)).remove()
         total = time.perf_counter() - start
         rows.append((budget, f"{total - sum(rehearsals):.2f} s", f"{total / step:.1f} steps"))

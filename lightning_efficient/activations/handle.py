@@ -1,7 +1,5 @@
 """The checkpointed blocks of one model, and the plans that they follow."""
 
-import functools
-import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -18,18 +16,21 @@ from lightning_efficient._shared.context import Splitter, StepContext, context_o
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient._shared.selectors import Selector, Selectors
 from lightning_efficient._shared.sharding import named_parameters
-from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.blocks import check_modules, choose_blocks
-from lightning_efficient.activations.failures import keeping_interrupts
-from lightning_efficient.activations.iterators import NeedsIterator
-from lightning_efficient.activations.planner.budget import AutoBudget, Budget, check_budget
-from lightning_efficient.activations.planner.ledger import Ledger
-from lightning_efficient.activations.planner.observer import Observer
-from lightning_efficient.activations.planner.parts import Batch
+from lightning_efficient.activations.planner.batches import SplittableBatch
+from lightning_efficient.activations.planner.budget import (
+    AutoBudget,
+    Budget,
+    MemoryAccounting,
+    TrainingLoop,
+    check_budget,
+)
+from lightning_efficient.activations.planner.failures import keeping_interrupts
 from lightning_efficient.activations.planner.plan import Plan
-from lightning_efficient.activations.planner.planning import Planning
-from lightning_efficient.activations.planner.sandbox import probe_step
-from lightning_efficient.activations.planner.surroundings import Cleared, Loop
+from lightning_efficient.activations.planner.planning import Planner
+from lightning_efficient.activations.planner.predict import Cleared
+from lightning_efficient.activations.planner.rehearse import referred_batches, rehearse_step
+from lightning_efficient.activations.planner.tracker import Tracker
 from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
 
@@ -67,8 +68,8 @@ class CheckpointHandle:
         self.forwards = {
             name: CheckpointedForward.attach(name, block, verify) for name, block in blocks.items()
         }
-        self._blocks, self._ledger = blocks, Ledger(model, budget)
-        self._planning: Planning | None = None
+        self._blocks, self._accounting = blocks, MemoryAccounting(model, budget)
+        self._planner: Planner | None = None
         self._plan: Plan | None = None
         self._parameters: list[Tensor] = []
         self._conditions: Hashable = None
@@ -88,53 +89,57 @@ class CheckpointHandle:
     @property
     def times_planned(self) -> int:
         """How often the step has been rehearsed for a new plan."""
-        return 0 if self._planning is None else self._planning.times_planned
+        return 0 if self._planner is None else self._planner.times_planned
 
     @property
     def can_spare_gradients(self) -> bool:
         """Whether rehearsals have shown that the step does not look at the last step's."""
-        return self._planning is not None and self._planning.reads_gradients is False
+        return self._planner is not None and self._planner.reads_gradients is False
 
     @keeping_interrupts()
-    def plan_for(self, step: Callable[..., Any], *batch: Any, loop: Loop | None = None) -> bool:
+    def plan_for(
+        self, step: Callable[..., Any], *batch: Any, loop: TrainingLoop | None = None
+    ) -> bool:
         """Follow a plan that fits ``step(*batch)``, and return whether it had to be rehearsed.
 
         A step that returns no loss with gradients tells nothing: every block then recomputes.
         """
-        context, is_first = context_of(self._model), self._planning is None
-        planning = self._planning_under(loop or Loop(), context.splitter)
+        context, is_first = context_of(self._model), self._planner is None
+        planner = self._planner_under(loop or TrainingLoop(), context.splitter)
 
-        def rehearse(mode: Observer, arguments: tuple[Any, ...]) -> None:
+        def rehearse(tracker: Tracker, arguments: tuple[Any, ...]) -> None:
             # A forward pass opens a loss scaler's window, so the scaler is rewound too.
-            probe_step(self._model, step, mode, arguments, [context.scaler, *_held(step)])
+            rehearse_step(
+                self._model, step, tracker, arguments, [context.scaler, *referred_batches(step)]
+            )
 
-        before, parts = planning.times_planned, Batch(batch, context.splitter, self._model)
+        before, parts = planner.times_planned, SplittableBatch(batch, context.splitter, self._model)
         is_joint = is_first and context.sharding is not None
         with _failing_together(context, self._parameters) if is_joint else nullcontext():
-            self._plan = planning.plan_for(rehearse, parts)
+            self._plan = planner.plan_for(rehearse, parts)
         if self._plan is not None:
             self._plan.apply(self.forwards)
             if parts.is_open_to_choice:
                 context.planned_part_size = self._plan.micro_batch_size
-        return planning.times_planned > before
+        return planner.times_planned > before
 
-    def _planning_under(self, loop: Loop, splitter: Splitter | None) -> Planning:
+    def _planner_under(self, loop: TrainingLoop, splitter: Splitter | None) -> Planner:
         self._parameters = self._parameters or list(named_parameters(self._model).values())
         trained = frozenset(id(each) for each in self._parameters if each.requires_grad)
         size = None if splitter is None else splitter.size
         # Optimizers and other pieces settle in their first steps, and are not asked after those.
         conditions = trained, size, loop.cleared, min(loop.steps, _SETTLING_STEPS)
-        if self._planning is None or conditions != self._conditions:
+        if self._planner is None or conditions != self._conditions:
             self.check_can_plan()
             device = accelerator_of(self._parameters)
-            if self._planning is None:
+            if self._planner is None:
                 is_sharded = context_of(self._model).sharding is not None
-                self._planning = Planning(
-                    self._blocks, self.forwards, self._ledger, device, is_sharded
+                self._planner = Planner(
+                    self._blocks, self.forwards, self._accounting, device, is_sharded
                 )
-            self._planning.note_conditions(trained, (size, self._ledger.update(loop, device)))
+            self._planner.note_conditions(trained, (size, self._accounting.update(loop, device)))
             self._conditions = conditions
-        return self._planning
+        return self._planner
 
     def check_can_plan(self) -> None:
         """Refuse a model whose first step cannot be undone."""
@@ -151,9 +156,9 @@ class CheckpointHandle:
         self._plan = self.plan
         for forward in self.forwards.values():
             forward.detach(self._verify)
-        if self._planning is not None:
+        if self._planner is not None:
             context_of(self._model).planned_part_size = None
-        self.forwards, self._blocks, self._planning, self._parameters = {}, {}, None, []
+        self.forwards, self._blocks, self._planner, self._parameters = {}, {}, None, []
         check_arrived(wait=True)
 
 
@@ -204,7 +209,7 @@ def checkpoint_modules(
         cleared = "never" if check_flag("accumulates", accumulates) else "before forward"
     check_choice("reduce_scatter", reduce_scatter, ("micro_batch", "window"))
     by_window = reduce_scatter == "window"
-    loop = Loop(cleared, _optimizers_of(model, optimizer), keeps_whole_gradients=by_window)
+    loop = TrainingLoop(cleared, _optimizers_of(model, optimizer), keeps_whole_gradients=by_window)
     handle = CheckpointHandle(model, check_modules(modules), budget, check_flag("verify", verify))
     try:
         if step is not None and not handle.plan_for(step, loop=loop):
@@ -242,24 +247,3 @@ def _optimizers_of(model: nn.Module, given: object) -> list[Optimizer]:
     if not all(hasattr(each, "param_groups") for each in optimizers):
         raise TypeError(f"`optimizer` must be an optimizer, a list of them or None, got {given!r}.")
     return optimizers
-
-
-def _held(step: Any) -> list[Any]:
-    """The batches that a function refers to, which it may change as it would an argument."""
-    if isinstance(step, functools.partial):
-        return [*step.args, *step.keywords.values(), *_held(step.func)]
-    if not inspect.isfunction(step):
-        return []
-    try:
-        names = inspect.getclosurevars(step)
-    except ValueError:  # a variable that has no value yet
-        return []
-    values = *names.nonlocals.values(), *names.globals.values(), *(step.__defaults__ or ())
-    batches = [
-        each for each in values if any(isinstance(leaf, Tensor | Iterator) for leaf in leaves(each))
-    ]
-    # No stand-in can take an iterator's place in a tuple that the function itself refers to.
-    for leaf in leaves([each for each in batches if isinstance(each, tuple)]):
-        if isinstance(leaf, Iterator):
-            raise NeedsIterator(type(leaf).__name__)
-    return batches

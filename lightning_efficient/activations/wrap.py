@@ -9,18 +9,19 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import units_among
+from lightning_efficient._compat.fsdp_recompute import forward_passes
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.generators import accessor_of
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient._shared.write_history import WriteHistory
 from lightning_efficient.activations.recompute import Recomputation, nesting
 from lightning_efficient.activations.selective import KeptResults, OperatorKey
-from lightning_efficient.activations.units import gathered_together
 
 Choice: TypeAlias = frozenset[OperatorKey] | None
 """The operators whose results a block keeps while it recomputes the rest. None keeps all."""
@@ -164,8 +165,8 @@ class CheckpointedForward:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call_around_units(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.choice is KEEP:
-            return gathered_together(self._units, lambda: self._forward(*args, **kwargs))
-        return gathered_together(self._units, lambda: self._checkpoint(args, kwargs))
+            return _gathered_together(self._units, lambda: self._forward(*args, **kwargs))
+        return _gathered_together(self._units, lambda: self._checkpoint(args, kwargs))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _checkpoint_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -256,3 +257,23 @@ def _is_immutable(value: object) -> bool:
         return all(map(_is_immutable, value))
     # A tuple, because the compiler of torch 2.9 cannot trace a union of types.
     return value is None or isinstance(value, (Tensor, bool, int, float, str))
+
+
+def _gathered_together(units: Sequence[Any], call: Callable[[], Any]) -> Any:
+    """Make a block's call, and gather the units that it ran as soon as its backward pass starts.
+
+    Units are the modules inside the block that ``fully_shard`` was called on. A recomputation needs
+    them all at once, and each stays for its own backward pass. A block that keeps its activations
+    does the same, so ranks pair their collectives whatever each has chosen.
+    """
+    before = list(map(forward_passes, units))
+    output = call()
+    ran = [unit for unit, count in zip(units, before, strict=True) if forward_passes(unit) > count]
+
+    def gather(_: object) -> None:
+        for unit in ran:
+            unit.unshard()
+
+    results = [leaf for leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn]
+    register_multi_grad_hook(results, gather, mode="any")
+    return output

@@ -15,9 +15,10 @@ from lightning_efficient._compat.requirements import require
 from lightning_efficient._shared.arguments import check_flag
 from lightning_efficient.activations.blocks import check_modules
 from lightning_efficient.activations.handle import CheckpointHandle
-from lightning_efficient.activations.planner.budget import MIB, check_budget
+from lightning_efficient.activations.planner.budget import TrainingLoop, check_budget
+from lightning_efficient.activations.planner.operators import MIB
 from lightning_efficient.activations.planner.plan import Plan
-from lightning_efficient.activations.planner.surroundings import Cleared, Loop
+from lightning_efficient.activations.planner.predict import Cleared
 from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
@@ -165,7 +166,7 @@ class ActivationCheckpointing(Callback):
         cleared = _when_gradients_can_go(trainer)
         if self._budget is not None and cleared == "before forward" and handle.can_spare_gradients:
             trainer.optimizers[0].zero_grad()
-        loop = Loop(
+        loop = TrainingLoop(
             cleared,
             trainer.optimizers,
             steps=trainer.global_step - self._first_step,

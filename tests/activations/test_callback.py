@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_efficient import ActivationCheckpointing
-from lightning_efficient.activations.planner.extent import extent_of
+from lightning_efficient.activations.planner.batches import extent_of
 from tests.activations.models import (
     WIDTH,
     Block,

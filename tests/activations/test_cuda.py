@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from benchmarks.activation_models import ResNet, Transformer
 from benchmarks.activation_referee import peak_bytes
 from lightning_efficient import ActivationCheckpointing, GradientAccumulator, checkpoint_modules
-from lightning_efficient.activations.planner.allocator import allocated_size
+from lightning_efficient.activations.planner.operators import allocated_size
 from tests.activations.models import WIDTH, Block, Stack, Task, fit, random_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights are not")

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 import lightning_efficient as le
 from benchmarks.activation_referee import peak_bytes
 from lightning_efficient._compat import fsdp
-from lightning_efficient.activations.planner.surroundings import GATHERED, GRADIENTS
+from lightning_efficient.activations.planner.predict import GATHERED, GRADIENTS
 from tests.activations.models import Block, Stack, assert_identical
 from tests.sharded.models import (
     HYBRID,

@@ -1,11 +1,28 @@
-"""Reading a memory budget as people write it, and writing sizes as people read them."""
+"""The memory budget: reading it as people write it, and what it must allow for."""
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Any, NamedTuple
 
-MIB = 2**20
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._compat.fsdp import whole_gradient_bytes
+from lightning_efficient._shared.context import Footprint, context_of, unwrap
+from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient.activations.planner.capacity import (
+    MARGIN,
+    DeviceCapacity,
+    optimizer_footprint,
+)
+from lightning_efficient.activations.planner.plan import Plan
+from lightning_efficient.activations.planner.predict import Cleared, LoopMemory
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -91,9 +108,114 @@ def _read(name: str, value: object, forms: str, units: tuple[str, ...]) -> tuple
     return number, unit
 
 
-def format_bytes(size: int) -> str:
-    """Write a size in the largest unit that suits it."""
-    for unit, scale in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size} B"
+class TrainingLoop(NamedTuple):
+    """What the caller knows of the loop that will follow the plan.
+
+    Attributes:
+        cleared: None, for a loop that cannot be seen, is planned for as if it accumulated.
+        steps: The optimizer's steps since the blocks were wrapped.
+        has_started: Whether there is progress to lose, as in a resumed run.
+        local_ranks: The processes that share this host's memory.
+        keeps_whole_gradients: Whether FSDP2 reduces once a window, and no piece declares that.
+    """
+
+    cleared: Cleared | None = None
+    optimizers: Sequence[Optimizer] = ()
+    steps: int = 0
+    has_started: bool = False
+    local_ranks: int | None = None
+    keeps_whole_gradients: bool = False
+
+
+class MemoryAccounting:
+    """Works out the budget in bytes, and what the loop and other pieces need beside activations.
+
+    ``update`` must come first. ``model`` is as the user gave it, with any wrappers.
+    """
+
+    def __init__(self, model: nn.Module, budget: Budget | AutoBudget | None) -> None:
+        self._model, self._budget = model, budget
+        self._loop = TrainingLoop()
+        self._footprints: dict[str, Footprint] = {}
+        self._capacity: DeviceCapacity | None = None
+        self._largest_unwrapped = 0
+
+    @property
+    def has_budget(self) -> bool:
+        """False if plans are only measured."""
+        return self._budget is not None
+
+    def update(self, loop: TrainingLoop, device: torch.device) -> Hashable:
+        """Ask the optimizers and the other pieces again. The result changes if their needs have."""
+        module, ddp = unwrap(self._model)
+        is_auto, optimizers = isinstance(self._budget, AutoBudget), loop.optimizers
+        stepped = {parameter for each in optimizers for parameter in optimized_parameters(each)}
+        parameters = named_parameters(module).values()
+        if stepped and any(p.requires_grad and p not in stepped for p in parameters):
+            loop = loop._replace(cleared=loop.cleared and "never")  # no optimizer clears those
+        if (context := context_of(module)).sharding is not None and context.splitter is not None:
+            loop = loop._replace(cleared="never")  # a rank runs as many parts as any other needs
+        if is_auto and not optimizers:
+            optimizers = [torch.optim.AdamW(parameters)]
+        footprints = {"Optimizer": optimizer_footprint(optimizers, device, tries_any=is_auto)}
+        if ddp is not None:
+            size = torch_wrappers.reduced_size(ddp)[1]
+            footprints["DDP's buckets"] = Footprint(lasting=size, existing=size)
+        if loop.keeps_whole_gradients:
+            size = whole_gradient_bytes(module)
+            footprints["a window's whole gradients"] = Footprint(in_forward=size, in_backward=size)
+        declared = context.footprints()
+        if isinstance(self._budget, Budget) and self._budget.is_share:
+            # Compression's first calibrations can outweigh a small model, whatever it recomputes.
+            declared = {name: each._replace(in_step=0) for name, each in declared.items()}
+        self._loop, self._footprints = loop, footprints | declared
+        if isinstance(self._budget, AutoBudget) and self._capacity is None:
+            total, ranks = self._budget.total, loop.local_ranks
+            self._capacity = DeviceCapacity(module, device, self._footprints, total, ranks)
+        # A step count beside each tensor of the state is not worth a new plan.
+        return loop.cleared, *(
+            each._replace(lasting=each.lasting >> 20 if is_auto else 0, existing=0)
+            for each in self._footprints.values()
+        )
+
+    def loop_memory(self, parts: int = 1) -> LoopMemory:
+        """Of the passes of a batch that is split into this many parts."""
+        cleared = self._loop.cleared if parts == 1 else None
+        return LoopMemory(cleared or "never", self._footprints, parts)
+
+    def certain_loop_memory(self, parts: int) -> LoopMemory:
+        """Without what is only allowed for to be safe, or only at the start."""
+        lasting = {name: each._replace(at_start=0) for name, each in self._footprints.items()}
+        cleared = self.loop_memory(parts).cleared if self._loop.cleared else "before forward"
+        return LoopMemory(cleared, lasting, parts)
+
+    def blank_plan(self, unwrapped_peak: int, batch: Any) -> Plan:
+        """A plan without choices, which holds the budget for a batch with this peak."""
+        plan = Plan({}, unwrapped_peak=unwrapped_peak)
+        if isinstance(self._budget, Budget):
+            largest = max(unwrapped_peak, self._largest_unwrapped + self._at_start())
+            return replace(plan, budget=self._budget.in_bytes(largest))
+        if self._capacity is None:
+            return plan
+        total, outside = self._capacity.total, self._capacity.outside_step(self._footprints, batch)
+        budget = max(total - sum(outside.values()), 0)
+        return replace(plan, budget=budget, device_memory=total, outside_step=outside)
+
+    def note_rehearsed(self, unwrapped_peak: int) -> bool:
+        """A share is of the largest batch so far. Returns whether the budget has just grown."""
+        unwrapped_peak -= self._at_start()  # which must not raise the share for good
+        has_grown = unwrapped_peak > self._largest_unwrapped
+        self._largest_unwrapped = max(unwrapped_peak, self._largest_unwrapped)
+        return has_grown and isinstance(self._budget, Budget) and self._budget.is_share
+
+    def hard_limit(self, plan: Plan) -> int | None:
+        """The size that the user has named, if a run that passes it should not even start."""
+        if self._loop.has_started or plan.budget is None:
+            return None
+        if isinstance(self._budget, AutoBudget):
+            is_named = self._budget.total is not None
+            return plan.budget + plan.outside_step.get(MARGIN, 0) if is_named else None
+        return None if self._budget is None or self._budget.is_share else plan.budget
+
+    def _at_start(self) -> int:
+        return sum(each.at_start for each in self._footprints.values())

@@ -1,16 +1,11 @@
-"""A plan, and deciding from a prediction what each block recomputes."""
+"""A plan: what each block recomputes, and the memory that this comes to."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lightning_efficient.activations.operators import kind_of
-from lightning_efficient.activations.planner import search
-from lightning_efficient.activations.planner.budget import format_bytes
-from lightning_efficient.activations.planner.predict import Option, Predictor
+from lightning_efficient.activations.planner.operators import MIB, kind_of
 from lightning_efficient.activations.wrap import KEEP, CheckpointedForward, Choice
-
-_PREDICTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -84,44 +79,6 @@ class Plan:
         return "\n".join(f"{label:<{width}}  {text}".rstrip() for label, text in rows)
 
 
-class Planner:
-    """Searches a predictor's options. It runs nothing."""
-
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
-        self._base, self._changes = predictor.phase_peaks()
-
-    def cheapest(self, limit: int) -> dict[str, Option] | None:
-        """The options of least time whose predicted peak is within the limit, if any."""
-        costs = [[o.seconds for o in options] for options in self._predictor.options.values()]
-        free = self._options([-1] * len(costs))
-        if self._predictor.peak(free.values()) <= limit:
-            return free
-        if not costs:
-            return None
-        # The search miscounts tensors that several blocks hold, so its answer is checked.
-        target = limit
-        for _ in range(_PREDICTIONS):
-            if (picks := search.cheapest(self._base, self._changes, costs, target)) is None:
-                break
-            chosen = self._options(picks)
-            if (excess := self._predictor.peak(chosen.values()) - limit) <= 0:
-                return chosen
-            searched = self._base + sum(c[i] for c, i in zip(self._changes, picks, strict=True))
-            target = int(searched.max()) - excess
-        return None
-
-    def leanest(self) -> dict[str, Option]:
-        """The options with the lowest predicted peak."""
-        blocks = len(self._changes)
-        candidates = [search.leanest(self._base, self._changes), [0] * blocks, [-1] * blocks]
-        return min(map(self._options, candidates), key=lambda c: self._predictor.peak(c.values()))
-
-    def _options(self, picks: list[int]) -> dict[str, Option]:
-        blocks = self._predictor.options.items()
-        return {name: options[pick] for (name, options), pick in zip(blocks, picks, strict=True)}
-
-
 def _describe(choice: Choice) -> str:
     if choice is None:
         return "keep everything"
@@ -162,3 +119,11 @@ def explain_excess(plan: Plan, peak: int, parts: Counter[str]) -> str:
         f"({peak} bytes, {share:.0%} of the peak without checkpointing). Its largest parts are: "
         f"{listed}. {advice}"
     )
+
+
+def format_bytes(size: int) -> str:
+    """Write a size in the largest unit that suits it."""
+    for unit, scale in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"

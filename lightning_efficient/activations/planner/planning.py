@@ -4,30 +4,41 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
 
-from lightning_efficient.activations.failures import unless_it_always_fails, unless_out_of_memory
-from lightning_efficient.activations.iterators import NeedsIterator
-from lightning_efficient.activations.planner.absences import note_absences
-from lightning_efficient.activations.planner.extent import Extent
-from lightning_efficient.activations.planner.growth import Growth, grown, growth_between
-from lightning_efficient.activations.planner.ledger import Ledger
-from lightning_efficient.activations.planner.measure import Probe, measure_peak, trace_step
-from lightning_efficient.activations.planner.observer import Observer
-from lightning_efficient.activations.planner.parts import Batch
-from lightning_efficient.activations.planner.plan import Plan, Planner, explain_excess
-from lightning_efficient.activations.planner.predict import Option, Predictor
-from lightning_efficient.activations.planner.surroundings import GATHERED, GRADIENTS
-from lightning_efficient.activations.planner.trace import Trace
+from lightning_efficient.activations.planner.batches import (
+    BatchExtent,
+    BatchGrowth,
+    SplittableBatch,
+    TracedBatch,
+    grown,
+    growth_between,
+)
+from lightning_efficient.activations.planner.budget import MemoryAccounting
+from lightning_efficient.activations.planner.failures import (
+    unless_it_always_fails,
+    unless_out_of_memory,
+)
+from lightning_efficient.activations.planner.plan import Plan, explain_excess
+from lightning_efficient.activations.planner.predict import GATHERED, GRADIENTS, Option, Predictor
+from lightning_efficient.activations.planner.rehearse import (
+    NeedsIterator,
+    Rehearsal,
+    measure_peak,
+    trace_step,
+)
+from lightning_efficient.activations.planner.search import Search
+from lightning_efficient.activations.planner.trace import note_skipped_blocks
+from lightning_efficient.activations.planner.tracker import Tracker
 from lightning_efficient.activations.wrap import RECOMPUTE, CheckpointedForward
 
-Rehearse: TypeAlias = Callable[[Observer, tuple[Any, ...]], None]
-"""Like a ``Probe``, for any arguments of the step."""
+Rehearse: TypeAlias = Callable[[Tracker, tuple[Any, ...]], None]
+"""Like a ``Rehearsal``, for any arguments of the step."""
 
 _MEASUREMENTS = 3
 _TRACED_SIZES = 3
@@ -46,27 +57,20 @@ _NEEDS_ITERATOR = (
 )
 
 
-@dataclass
-class _Rehearsed:
-    """A trace, the part that it is of, and how its plan then measured."""
-
-    extent: Extent
-    trace: Trace
-    measured_peak: int | None = None
-    unforeseen: int = 0
-
-
-class _Draft(NamedTuple):
+class _Candidate(NamedTuple):
     """A size of the parts and an option for each block, by prediction alone."""
 
     size: int | None
-    source: _Rehearsed
+    source: TracedBatch
     predictor: Predictor
     chosen: dict[str, Option]
     peak: int
 
+    def apply(self, forwards: Mapping[str, CheckpointedForward]) -> None:
+        Plan({name: option.choice for name, option in self.chosen.items()}).apply(forwards)
 
-class Planning:
+
+class Planner:
     """The plans of one model, and the rehearsals that they come from.
 
     Attributes:
@@ -79,14 +83,14 @@ class Planning:
         self,
         blocks: Mapping[str, nn.Module],
         forwards: Mapping[str, CheckpointedForward],
-        ledger: Ledger,
+        accounting: MemoryAccounting,
         device: torch.device,
-        is_sharded: bool = False,
+        is_sharded: bool,
     ) -> None:
-        self._is_sharded = is_sharded
-        self._blocks, self._forwards, self._ledger, self._device = blocks, forwards, ledger, device
-        self._traces: deque[_Rehearsed] = deque(maxlen=_KEPT_TRACES)
-        self._plans: deque[tuple[Extent, Extent, Plan]] = deque(maxlen=_KEPT_PLANS)
+        self._blocks, self._forwards, self._accounting = blocks, forwards, accounting
+        self._device, self._is_sharded = device, is_sharded
+        self._traces: deque[TracedBatch] = deque(maxlen=_KEPT_TRACES)
+        self._plans: deque[tuple[BatchExtent, BatchExtent, Plan]] = deque(maxlen=_KEPT_PLANS)
         self._trained: Hashable = None
         self._needs: Hashable = None
         self.times_planned = self._batches = self._rehearsals = 0
@@ -103,7 +107,7 @@ class Planning:
             self._plans.clear()
         self._trained, self._needs = trained, needs
 
-    def plan_for(self, rehearse: Rehearse, batch: Batch) -> Plan | None:
+    def plan_for(self, rehearse: Rehearse, batch: SplittableBatch) -> Plan | None:
         """None if the step skips this batch, which tells nothing."""
         self._batches += 1
         may_rehearse = self._rehearsals < _FREE_REHEARSALS + math.sqrt(self._batches)
@@ -126,38 +130,38 @@ class Planning:
             self._plans.append((whole, batch.in_parts(plan.micro_batch_size).extent, plan))
         return plan
 
-    def _estimate(self, batch: Batch) -> Plan | None:
-        if (drafted := self._draft(batch, self._sizes(batch))) is None:
+    def _estimate(self, batch: SplittableBatch) -> Plan | None:
+        if (best := self._best_candidate(batch, self._sizes(batch))) is None:
             return None
-        blank, draft = drafted
-        plan = replace(self._filled(blank, draft, batch), is_estimated=True)
+        blank, candidate = best
+        plan = replace(self._filled(blank, candidate, batch), is_estimated=True)
         if plan.measured_peak is None:  # the source only served to choose a size
             measured = (each.measured_peak for each in reversed(self._traces))
             plan = replace(plan, measured_peak=next(filter(None, measured), None))
-        self._check(plan, draft, draft.peak, batch)
+        self._check(plan, candidate, candidate.peak, batch)
         return plan
 
-    def _rehearse(self, rehearse: Rehearse, batch: Batch) -> Plan | None:
+    def _rehearse(self, rehearse: Rehearse, batch: SplittableBatch) -> Plan | None:
         """Trace parts of the sizes that look best, until the best has been traced. Then measure."""
         sizes, traced = self._sizes(batch), list[int | None]()
 
-        def probe_of(size: int | None) -> Probe:
-            def probe(mode: Observer) -> None:
+        def rehearsal_of(size: int | None) -> Rehearsal:
+            def rehearsal(tracker: Tracker) -> None:
                 self._rehearsals += 1
-                rehearse(mode, batch.in_parts(size).arguments)
+                rehearse(tracker, batch.in_parts(size).arguments)
 
-            return probe
+            return rehearsal
 
         while True:
-            drafted = self._draft(batch, sizes) if traced or len(sizes) > 1 else None
-            if drafted and drafted[1].size not in traced and len(traced) >= _TRACED_SIZES:
-                settled = self._draft(batch, [size for size in sizes if size in traced])
+            best = self._best_candidate(batch, sizes) if traced or len(sizes) > 1 else None
+            if best and best[1].size not in traced and len(traced) >= _TRACED_SIZES:
+                settled = self._best_candidate(batch, [size for size in sizes if size in traced])
                 if settled and self._fits(settled[0], settled[1].peak):
-                    drafted = settled
+                    best = settled
             # The first part is the smallest, so that planning needs no more memory than the plan.
-            size = drafted[1].size if drafted else sizes[-1]
-            if drafted is None or size not in traced:
-                trace = partial(self._trace, probe_of(size), batch, size)
+            size = best[1].size if best else sizes[-1]
+            if best is None or size not in traced:
+                trace = partial(self._trace, rehearsal_of(size), batch, size)
                 may_fail = size == 1 < len(sizes)  # not every step can take a single sample
                 outcome = unless_it_always_fails(trace) if may_fail else trace()
                 if may_fail and outcome in (None, "skipped"):
@@ -169,11 +173,11 @@ class Planning:
                 if outcome == "traced":
                     traced.append(size)
                     continue
-            elif (measured := self._measure(probe_of(size), *drafted)) is not None:
-                blank, (draft, peak) = drafted[0], measured
-                was_misjudged = self._fits(blank, drafted[1].peak) and not self._fits(blank, peak)
+            elif (measured := self._measure(rehearsal_of(size), *best)) is not None:
+                blank, (candidate, peak) = best[0], measured
+                was_misjudged = self._fits(blank, best[1].peak) and not self._fits(blank, peak)
                 if size == sizes[-1] or not was_misjudged:
-                    return self._accept(blank, draft, peak, batch)
+                    return self._accept(blank, candidate, peak, batch)
                 sizes = sizes[sizes.index(size) + 1 :]
                 continue
             if size is None or size == sizes[-1]:
@@ -182,24 +186,26 @@ class Planning:
             sizes = self._sizes(batch)
 
     def _trace(
-        self, probe: Probe, batch: Batch, size: int | None
+        self, rehearsal: Rehearsal, batch: SplittableBatch, size: int | None
     ) -> Literal["traced", "skipped", "out of memory"]:
-        trace = unless_out_of_memory(trace_step, probe, self._forwards, self._device)
+        trace = unless_out_of_memory(trace_step, rehearsal, self._forwards, self._device)
         if trace is None or not trace.gradients:
             return "out of memory" if trace is None else "skipped"
-        note_absences(trace, self._blocks)
+        note_skipped_blocks(trace, self._blocks)
         self.reads_gradients = self.reads_gradients or trace.reads_gradients
-        self._traces.append(_Rehearsed(batch.in_parts(size).extent, trace))
+        self._traces.append(TracedBatch(batch.in_parts(size).extent, trace))
         return "traced"
 
-    def _sizes(self, batch: Batch) -> list[int | None]:
+    def _sizes(self, batch: SplittableBatch) -> list[int | None]:
         sizes = batch.sizes()
-        if len(sizes) == 1 or not self._ledger.has_budget:
+        if len(sizes) == 1 or not self._accounting.has_budget:
             return sizes[:1]
         sizes = [size for size in sizes if (size or 0) >= self._smallest_part]
         return [size for size in sizes if (size or 0) <= self._largest_part] or sizes[-1:]
 
-    def _draft(self, batch: Batch, sizes: list[int | None]) -> tuple[Plan, _Draft] | None:
+    def _best_candidate(
+        self, batch: SplittableBatch, sizes: list[int | None]
+    ) -> tuple[Plan, _Candidate] | None:
         """The budget, and the size and the options that fit it in the least time."""
         if not sizes or (whole := self._nearest(batch, sizes[0])) is None:
             return None
@@ -208,8 +214,8 @@ class Planning:
             source, growth = self._nearest(batch, None) or whole
             parts = 1
         unwrapped = self._predictor(source, growth, parts).unwrapped_peak()
-        blank = self._ledger.blank_plan(unwrapped, batch.arguments)
-        best: tuple[tuple[float, float], _Draft] | None = None
+        blank = self._accounting.blank_plan(unwrapped, batch.arguments)
+        best: tuple[tuple[float, float], _Candidate] | None = None
         for size in sizes:
             if (nearest := self._nearest(batch, size)) is None:
                 continue
@@ -217,30 +223,32 @@ class Planning:
             predictor = self._predictor(source, growth, parts)
             unforeseen = math.ceil(source.unforeseen * max(growth.linear, 1))
             chosen = self._choose(predictor, blank, spare=unforeseen)
-            draft = _Draft(size, source, predictor, chosen, predictor.peak(chosen.values()))
+            candidate = _Candidate(size, source, predictor, chosen, predictor.peak(chosen.values()))
             overhead = parts * predictor.seconds_per_part()
             if best is not None and best[0] <= (0, overhead):
                 break  # more parts can only cost more
             seconds = overhead + parts * sum(option.seconds for option in chosen.values())
-            fits = self._fits(blank, draft.peak + unforeseen)
-            if best is None or (0 if fits else draft.peak, seconds) < best[0]:
-                best = (0 if fits else draft.peak, seconds), draft
+            fits = self._fits(blank, candidate.peak + unforeseen)
+            if best is None or (0 if fits else candidate.peak, seconds) < best[0]:
+                best = (0 if fits else candidate.peak, seconds), candidate
             # Batch norm's gradient changes with the parts, so there splitting is the last resort.
             if fits and (seconds == overhead or batch.mixes_samples):
                 break
         return None if best is None else (blank, best[1])
 
-    def _nearest(self, batch: Batch, size: int | None) -> tuple[_Rehearsed, Growth] | None:
+    def _nearest(
+        self, batch: SplittableBatch, size: int | None
+    ) -> tuple[TracedBatch, BatchGrowth] | None:
         extent = batch.in_parts(size).extent
         growths = ((each, growth_between(each.extent, extent)) for each in reversed(self._traces))
         comparable = [(each, growth) for each, growth in growths if growth is not None]
         return min(comparable, key=lambda pair: pair[1].distance, default=None)
 
-    def _predictor(self, source: _Rehearsed, growth: Growth, parts: int) -> Predictor:
-        surroundings = self._ledger.surroundings(parts)
-        if self.reads_gradients and surroundings.cleared == "before forward":
-            surroundings = replace(surroundings, cleared="before backward")
-        return Predictor(grown(source.trace, growth), self._forwards, surroundings)
+    def _predictor(self, source: TracedBatch, growth: BatchGrowth, parts: int) -> Predictor:
+        loop_memory = self._accounting.loop_memory(parts)
+        if self.reads_gradients and loop_memory.cleared == "before forward":
+            loop_memory = replace(loop_memory, cleared="before backward")
+        return Predictor(grown(source.trace, growth), self._forwards, loop_memory)
 
     def _limit(self, blank: Plan) -> float:
         return min(math.inf if blank.budget is None else blank.budget, self._ceiling)
@@ -251,66 +259,70 @@ class Planning:
     def _choose(self, predictor: Predictor, blank: Plan, spare: int) -> dict[str, Option]:
         if blank.budget is None:
             return {name: options[0] for name, options in predictor.options.items()}
-        planner = Planner(predictor)
-        cheapest = planner.cheapest(int(self._limit(blank)) - spare)
-        return planner.leanest() if cheapest is None else cheapest
+        search = Search(predictor)
+        cheapest = search.cheapest(int(self._limit(blank)) - spare)
+        return search.leanest() if cheapest is None else cheapest
 
-    def _measure(self, probe: Probe, blank: Plan, draft: _Draft) -> tuple[_Draft, int] | None:
-        """Tighten a draft until it fits or is the leanest. None if even that runs out of memory."""
-        predictor, misses, spare = draft.predictor, 0, 0
+    def _measure(
+        self, rehearsal: Rehearsal, blank: Plan, candidate: _Candidate
+    ) -> tuple[_Candidate, int] | None:
+        """Tighten a candidate until it fits or is the leanest. None if that runs out of memory."""
+        predictor, misses, spare = candidate.predictor, 0, 0
         while True:
-            Plan({name: o.choice for name, o in draft.chosen.items()}).apply(self._forwards)
-            where = self._forwards, self._device, predictor.trace.scratch, predictor.surroundings
-            peak = unless_out_of_memory(measure_peak, probe, *where)
+            candidate.apply(self._forwards)
+            where = self._forwards, self._device, predictor.trace.scratch, predictor.loop_memory
+            peak = unless_out_of_memory(measure_peak, rehearsal, *where)
             if peak is None:
-                self._ceiling = min(self._ceiling, int(_AFTER_OUT_OF_MEMORY * draft.peak))
+                self._ceiling = min(self._ceiling, int(_AFTER_OUT_OF_MEMORY * candidate.peak))
             else:
-                draft.source.measured_peak = peak
-                draft.source.unforeseen = max(peak - draft.peak, 0)
-                if predictor.trace.absences:  # blocks were left out, so it was not the worst case
-                    peak = max(peak, draft.peak)
+                candidate.source.measured_peak = peak
+                candidate.source.unforeseen = max(peak - candidate.peak, 0)
+                if predictor.trace.skipped_blocks:  # so it was not the worst case
+                    peak = max(peak, candidate.peak)
                 if self._fits(blank, peak):
-                    return draft, peak
+                    return candidate, peak
                 misses += 1
                 # After enough misses, ask for the impossible: that gives the leanest plan.
-                spare = peak - draft.peak if misses < _MEASUREMENTS else peak
+                spare = peak - candidate.peak if misses < _MEASUREMENTS else peak
             chosen = self._choose(predictor, blank, spare)
-            if (lower := predictor.peak(chosen.values())) >= draft.peak:
-                return None if peak is None else (draft, peak)
-            draft = draft._replace(chosen=chosen, peak=lower)
+            if (lower := predictor.peak(chosen.values())) >= candidate.peak:
+                return None if peak is None else (candidate, peak)
+            candidate = candidate._replace(chosen=chosen, peak=lower)
 
-    def _accept(self, blank: Plan, draft: _Draft, peak: int, batch: Batch) -> Plan:
-        plan = self._filled(blank, draft, batch)
-        self._check(plan, draft, peak, batch)
-        if self._ledger.note_rehearsed(blank.unwrapped_peak or 0):
+    def _accept(
+        self, blank: Plan, candidate: _Candidate, peak: int, batch: SplittableBatch
+    ) -> Plan:
+        plan = self._filled(blank, candidate, batch)
+        self._check(plan, candidate, peak, batch)
+        if self._accounting.note_rehearsed(blank.unwrapped_peak or 0):
             self._plans.clear()
         self.times_planned += 1
         return plan
 
-    def _filled(self, blank: Plan, draft: _Draft, batch: Batch) -> Plan:
-        Plan({name: option.choice for name, option in draft.chosen.items()}).apply(self._forwards)
-        predictor, parts = draft.predictor, batch.in_parts(draft.size).number
+    def _filled(self, blank: Plan, candidate: _Candidate, batch: SplittableBatch) -> Plan:
+        candidate.apply(self._forwards)
+        predictor, parts = candidate.predictor, batch.in_parts(candidate.size).number
         gradients = sum(gradient.size for gradient in predictor.trace.gradients.values())
         gathered = {GATHERED: predictor.gathered_peak()} if self._is_sharded else {}
         return replace(
             blank,
             choices={name: forward.choice for name, forward in self._forwards.items()},
-            predicted_peak=draft.peak,
-            measured_peak=draft.source.measured_peak,
-            recomputed_flops=parts * sum(option.flops for option in draft.chosen.values()),
-            micro_batch_size=draft.size,
-            inside_step={GRADIENTS: gradients, **gathered, **predictor.surroundings.temporaries()},
+            predicted_peak=candidate.peak,
+            measured_peak=candidate.source.measured_peak,
+            recomputed_flops=parts * sum(option.flops for option in candidate.chosen.values()),
+            micro_batch_size=candidate.size,
+            inside_step={GRADIENTS: gradients, **gathered, **predictor.loop_memory.temporaries()},
         )
 
-    def _check(self, plan: Plan, draft: _Draft, peak: int, batch: Batch) -> None:
+    def _check(self, plan: Plan, candidate: _Candidate, peak: int, batch: SplittableBatch) -> None:
         """Refuse to start on a size that cannot be met. Any other excess is worth one warning."""
         if plan.budget is None or peak <= plan.budget:
             return
-        message = explain_excess(plan, peak, draft.predictor.at_peak(draft.chosen))
-        if not self.times_planned and (limit := self._ledger.hard_limit(plan)) is not None:
-            certain = self._ledger.certain_surroundings(batch.in_parts(draft.size).number)
-            predictor = Predictor(draft.predictor.trace, self._forwards, certain)
-            if predictor.peak(Planner(predictor).leanest().values()) + peak - draft.peak > limit:
+        message = explain_excess(plan, peak, candidate.predictor.at_peak(candidate.chosen))
+        if not self.times_planned and (limit := self._accounting.hard_limit(plan)) is not None:
+            certain = self._accounting.certain_loop_memory(batch.in_parts(candidate.size).number)
+            predictor = Predictor(candidate.predictor.trace, self._forwards, certain)
+            if predictor.peak(Search(predictor).leanest().values()) + peak - candidate.peak > limit:
                 raise ValueError(message)
         self._warn_once(f"{message} Training goes on with the leanest plan.")
 
@@ -319,7 +331,7 @@ class Planning:
         self.times_planned += 1
         return Plan(dict.fromkeys(self._forwards, RECOMPUTE), micro_batch_size=size)
 
-    def _after_failure(self, error: str, batch: Batch) -> Plan:
+    def _after_failure(self, error: str, batch: SplittableBatch) -> Plan:
         """A fault of the step itself shows again at once, in the real one."""
         self._warn_once(f"A rehearsal failed with {error}, so this batch's plan is an estimate.")
         leanest = Plan(

@@ -4,27 +4,77 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-from lightning_efficient.activations.planner.surroundings import GATHERED, Surroundings
+from lightning_efficient._shared.context import Footprint
 from lightning_efficient.activations.planner.trace import (
     NEVER,
-    Absence,
     Allocation,
     BlockCall,
     Operation,
     Replay,
+    SkippedBlock,
     Span,
     Trace,
     timeline,
 )
 from lightning_efficient.activations.wrap import KEEP, RECOMPUTE, Choice
 
+Cleared: TypeAlias = Literal["before forward", "before backward", "never"]
+"""When earlier gradients are freed: as in most loops, as in Lightning's, or as inside a window."""
+
+GRADIENTS = "the parameters' gradients"
+GATHERED = "gathered weights and FSDP2's buffers"
+_OUTPUTS = "what `training_step` returns beside its loss"
+
 _SELECTIVE_CHOICES = 7
 # A part reads the weights in both passes, and writes its gradients, and adds them to the others'.
 _PASSES_OVER_WEIGHTS = 6
+
+
+@dataclass(frozen=True)
+class LoopMemory:
+    """What a training loop holds around one forward and backward pass.
+
+    That is the gradients in ``.grad``, the outputs of a batch's parts, and the pieces' temporaries.
+    """
+
+    cleared: Cleared = "before forward"
+    footprints: Mapping[str, Footprint] = field(default_factory=dict)
+    parts: int = 1
+
+    def spans(self, trace: Trace) -> list[tuple[str, Span]]:
+        """That memory on the step's timeline, each span with what it is."""
+        backward, step = trace.backward_start, trace.ticks
+        earlier_end = {"before forward": 0, "before backward": backward, "never": NEVER}
+        spans = []
+        for size, tick in trace.gradients.values():
+            spans.append((GRADIENTS, (size, 0, min(tick, earlier_end[self.cleared]))))
+            spans.append((GRADIENTS, (size, tick, NEVER)))
+        if outputs := sum(allocation.size for allocation in trace.outputs):
+            joined = self.parts * outputs if self.parts > 1 else 0
+            spans.append((_OUTPUTS, ((self.parts - 1) * outputs, 0, NEVER)))
+            spans.append((_OUTPUTS, (outputs + joined, step, NEVER)))
+        for name, footprint in self.footprints.items():
+            what = f"temporaries ({name})"
+            spans.append((what, (footprint.at_start, 0, NEVER)))
+            spans.append((what, (footprint.in_forward, 0, backward)))
+            spans.append((what, (footprint.in_backward, backward, step)))
+        if self.footprints:  # they take turns in the step
+            name, largest = max(self.footprints.items(), key=lambda item: item[1].in_step)
+            spans.append((f"temporaries ({name})", (largest.in_step, step, NEVER)))
+        return spans
+
+    def temporaries(self) -> dict[str, int]:
+        """The most that each piece adds at any time."""
+        return {
+            f"temporaries ({name})": each.at_start
+            + max(each.in_forward, each.in_backward, each.in_step)
+            for name, each in self.footprints.items()
+        }
 
 
 @dataclass
@@ -48,9 +98,9 @@ class Predictor:
     """``options[name]`` lists a block's choices. The first recomputes everything."""
 
     def __init__(
-        self, trace: Trace, names: Iterable[str], surroundings: Surroundings | None = None
+        self, trace: Trace, names: Iterable[str], loop_memory: LoopMemory | None = None
     ) -> None:
-        self.trace, self.surroundings = trace, surroundings or Surroundings()
+        self.trace, self.loop_memory = trace, loop_memory or LoopMemory()
         calls: dict[str, list[BlockCall]] = {call.name: [] for call in trace.calls}
         for call in trace.calls:
             calls[call.name].append(call)
@@ -60,9 +110,9 @@ class Predictor:
             for name, own in calls.items()
         }
         self._unwrapped = {name: self._option(own, KEEP) for name, own in calls.items()}
-        self._around = self.surroundings.spans(trace)
+        self._around = self.loop_memory.spans(trace)
         self._unheld = self._timeline((a.size, a.start, a.end) for a in trace.allocations)
-        if trace.absences:
+        if trace.skipped_blocks:
             self._stand_in(calls)
         self._unheld += self._timeline(span for _, span in self._around)
 
@@ -96,7 +146,7 @@ class Predictor:
         starts = [call.start for call in self.trace.calls]
         starts += [replay.tick for call in self.trace.calls for replay in call.replays]
         starts += [self.trace.backward_start, self.trace.ticks]
-        starts += [each.backward + i for each in self.trace.absences.values() for i in (0, 1)]
+        starts += [each.backward + i for each in self.trace.skipped_blocks.values() for i in (0, 1)]
         boundaries = torch.tensor(sorted(set(starts)), dtype=torch.long, device="cpu")
         ticks = torch.arange(len(self._unheld), device="cpu")
         phases = torch.bucketize(ticks, boundaries, right=True)
@@ -148,26 +198,26 @@ class Predictor:
         """Give each block that was skipped the options of its sibling, in its own place."""
         recomputed = self._usage(options[0] for options in self.options.values())
 
-        def moved(option: Option, call: BlockCall, absence: Absence) -> Option:
+        def moved(option: Option, call: BlockCall, skipped: SkippedBlock) -> Option:
             # One more block means one more output, which the next block holds whatever it chooses.
             outputs = {each for each in call.outputs if each.start >= call.start}
             held = sum(a.size for a in outputs | {a for a in option.holds if a.start >= call.start})
             held += 0 if option.choice is KEEP else call.copied_bytes
-            spans = [(held, absence.start, absence.backward + 1)]
-            if absence.is_last and call.replays and call.released != NEVER:
+            spans = [(held, skipped.start, skipped.backward + 1)]
+            if skipped.is_last and call.replays and call.released != NEVER:
                 during = recomputed[call.replays[0].tick - 1 : call.released]
                 working = int(during.max() - during[0]) + call.copied_bytes
                 working += sum(allocation.size for allocation in outputs)
-                spans.append((max(working - held, 0), absence.backward, absence.backward + 1))
+                spans.append((max(working - held, 0), skipped.backward, skipped.backward + 1))
             return Option(option.choice, option.seconds, option.flops, spans=spans)
 
-        for name, absence in self.trace.absences.items():
-            call = calls[absence.sibling][0]
-            self.options[name] = [moved(o, call, absence) for o in self.options[absence.sibling]]
-            self._unwrapped[name] = moved(self._unwrapped[absence.sibling], call, absence)
+        for name, skipped in self.trace.skipped_blocks.items():
+            call = calls[skipped.sibling][0]
+            self.options[name] = [moved(o, call, skipped) for o in self.options[skipped.sibling]]
+            self._unwrapped[name] = moved(self._unwrapped[skipped.sibling], call, skipped)
         # The search wants the blocks in the order of the forward pass.
         starts = {name: own[0].start for name, own in calls.items() if own}
-        starts |= {name: absence.start for name, absence in self.trace.absences.items()}
+        starts |= {name: skipped.start for name, skipped in self.trace.skipped_blocks.items()}
         self.options = dict(sorted(self.options.items(), key=lambda o: starts.get(o[0], NEVER)))
 
     def _describe(self, allocation: Allocation, is_in_block: bool) -> str:

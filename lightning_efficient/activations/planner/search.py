@@ -9,10 +9,51 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_efficient.activations.planner.predict import Option, Predictor
+
 _PARTIAL_PLANS = 192
+_PREDICTIONS = 8
 
 
-def cheapest(
+class Search:
+    """Searches a predictor's options. It runs nothing."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self._base, self._changes = predictor.phase_peaks()
+
+    def cheapest(self, limit: int) -> dict[str, Option] | None:
+        """The options of least time whose predicted peak is within the limit, if any."""
+        costs = [[o.seconds for o in options] for options in self._predictor.options.values()]
+        free = self._options([-1] * len(costs))
+        if self._predictor.peak(free.values()) <= limit:
+            return free
+        if not costs:
+            return None
+        # The search miscounts tensors that several blocks hold, so its answer is checked.
+        target = limit
+        for _ in range(_PREDICTIONS):
+            if (picks := _cheapest(self._base, self._changes, costs, target)) is None:
+                break
+            chosen = self._options(picks)
+            if (excess := self._predictor.peak(chosen.values()) - limit) <= 0:
+                return chosen
+            searched = self._base + sum(c[i] for c, i in zip(self._changes, picks, strict=True))
+            target = int(searched.max()) - excess
+        return None
+
+    def leanest(self) -> dict[str, Option]:
+        """The options with the lowest predicted peak."""
+        blocks = len(self._changes)
+        candidates = [_leanest(self._base, self._changes), [0] * blocks, [-1] * blocks]
+        return min(map(self._options, candidates), key=lambda c: self._predictor.peak(c.values()))
+
+    def _options(self, picks: list[int]) -> dict[str, Option]:
+        blocks = self._predictor.options.items()
+        return {name: options[pick] for (name, options), pick in zip(blocks, picks, strict=True)}
+
+
+def _cheapest(
     base: Tensor, changes: Sequence[Tensor], costs: Sequence[Sequence[float]], limit: int
 ) -> list[int] | None:
     """Return the options of least total cost that keep every phase within ``limit``, if any.
@@ -43,7 +84,7 @@ def cheapest(
     return picks[::-1]
 
 
-def leanest(base: Tensor, changes: Sequence[Tensor]) -> list[int]:
+def _leanest(base: Tensor, changes: Sequence[Tensor]) -> list[int]:
     """Return options for a low peak. Recomputing is not always best: it holds on to the inputs."""
     picks, usage = [], base
     for change in changes:

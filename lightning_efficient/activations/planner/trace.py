@@ -4,15 +4,17 @@ Time is counted in ticks, one to an operator. A span includes its start and excl
 """
 
 import sys
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_efficient.activations.operators import Speeds
-from lightning_efficient.activations.planner.allocator import Scratch
+from lightning_efficient._compat.fsdp import local
+from lightning_efficient.activations.blocks import own_class
+from lightning_efficient.activations.planner.operators import DeviceSpeeds, ScratchSpace
 from lightning_efficient.activations.selective import OperatorKey
 
 NEVER = sys.maxsize
@@ -91,7 +93,7 @@ class Gradient(NamedTuple):
     tick: int
 
 
-class Absence(NamedTuple):
+class SkippedBlock(NamedTuple):
     """A block that the step skipped. It is planned for as if it had run like ``sibling``.
 
     Attributes:
@@ -110,8 +112,8 @@ class Absence(NamedTuple):
 class Trace:
     """The allocations and the block calls of one step."""
 
-    speeds: Speeds
-    scratch: Scratch
+    speeds: DeviceSpeeds
+    scratch: ScratchSpace
     ticks: int = 0
     allocations: list[Allocation] = field(default_factory=list)
     calls: list[BlockCall] = field(default_factory=list)
@@ -120,7 +122,7 @@ class Trace:
     """By the id of the parameter. Their allocations end where ``.grad`` would take them over."""
     outputs: set[Allocation] = field(default_factory=set)
     """What the step returns beside its loss."""
-    absences: dict[str, Absence] = field(default_factory=dict)
+    skipped_blocks: dict[str, SkippedBlock] = field(default_factory=dict)
     work: list[float] = field(default_factory=list)
     """The seconds of each kernel, beyond its launch."""
     communicated_bytes: int = 0
@@ -140,3 +142,65 @@ def timeline(spans: Iterable[Span], ticks: int) -> Tensor:
     steps.index_add_(0, starts.clamp(max=length), sizes)
     steps.index_add_(0, ends.clamp(max=length), -sizes)
     return torch.cumsum(steps[:length], dim=0)
+
+
+def note_skipped_blocks(trace: Trace, blocks: Mapping[str, nn.Module]) -> None:
+    """Replace the calls of blocks that did less than their siblings with a ``SkippedBlock``.
+
+    Under stochastic depth, another step may run them all. It makes no difference whether the model
+    left a block out or the block returned early.
+    """
+    calls: defaultdict[str, list[BlockCall]] = defaultdict(list)
+    for call in trace.calls:
+        calls[call.name].append(call)
+    products = {
+        name: max((sum(op.flops > 0 for op in call.operations) for call in calls[name]), default=0)
+        for name in blocks
+    }
+    families: defaultdict[tuple[str, type], list[str]] = defaultdict(list)
+    for name, block in blocks.items():
+        families[name.rpartition(".")[0], own_class(block)].append(name)
+
+    for family in families.values():
+        shapes = {name: _shapes(blocks[name]) for name in family}
+        siblings = {}
+        for name in family:
+            alike = [other for other in family if shapes[other] == shapes[name]]
+            if not any(products[other] for other in alike):
+                alike = family
+            fullest = max(alike[::-1], key=products.__getitem__)  # the first may need no gradient
+            if products[name] < products[fullest] and not any(c.communicates for c in calls[name]):
+                siblings[name] = fullest
+        ran = [name for name in family if calls[name] and name not in siblings]
+        for name, sibling in siblings.items():
+            place = family.index(name)
+            start, backward = _place(trace, [calls[n][0] for n in ran], _count(family[:place], ran))
+            is_last = place + 1 == len(family) or family[place + 1] not in siblings
+            trace.skipped_blocks[name] = SkippedBlock(sibling, start, backward, is_last)
+            for parameter in blocks[name].parameters():
+                if parameter.requires_grad:
+                    trace.gradients.setdefault(
+                        id(parameter), Gradient(local(parameter).nbytes, backward)
+                    )
+    trace.calls = [call for call in trace.calls if call.name not in trace.skipped_blocks]
+
+
+def _shapes(block: nn.Module) -> list[Hashable]:
+    return [(parameter.shape, parameter.requires_grad) for parameter in block.parameters()]
+
+
+def _count(names: list[str], among: list[str]) -> int:
+    return sum(name in among for name in names)
+
+
+def _place(trace: Trace, calls: list[BlockCall], earlier: int) -> tuple[int, int]:
+    """The ticks of the two passes of a block that follows this many of the calls."""
+    if earlier:
+        before = calls[earlier - 1]
+        start = before.operations[-1].tick + 1 if before.operations else before.start
+        if before.replays:
+            return start, before.replays[0].tick - 1
+    else:
+        start = calls[0].start
+    ends = [call.released for call in calls[earlier:] if call.replays]
+    return start, min(max(ends, default=trace.backward_start), trace.ticks - 1)

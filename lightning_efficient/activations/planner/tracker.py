@@ -1,11 +1,11 @@
-"""Following each operator of a step, and the life of each tensor that it makes."""
+"""Recording a trace: each operator, the life of each tensor, and what each block holds."""
 
 import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,28 +14,32 @@ from torch import Tensor, UntypedStorage, nn
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.tensors import is_plain, tensors_in
+from lightning_efficient._shared.trees import leaves
 from lightning_efficient._shared.write_history import HeldTensor
-from lightning_efficient.activations import operators
-from lightning_efficient.activations.planner.allocator import Scratch, allocated_size
-from lightning_efficient.activations.planner.observer import Observer
+from lightning_efficient.activations.planner import operators
+from lightning_efficient.activations.planner.operators import ScratchSpace, allocated_size
 from lightning_efficient.activations.planner.trace import (
+    NEVER,
     Allocation,
     BlockCall,
     Gradient,
     Operation,
+    Replay,
     Trace,
 )
+from lightning_efficient.activations.recompute import Recomputation
+from lightning_efficient.activations.selective import name_of
 
 # How parts of a parameter's gradient become the whole.
 _GRADIENT_JOINS = frozenset({"add", "_to_copy", "clone"})
 
 
-class Tracker(Observer):
+class Tracker(torch_ops.DispatchMode):
     """Notes the birth and the death of every storage that an operator makes on one device."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, scratch: Scratch, *, measures: bool) -> None:
+    def __init__(self, device: torch.device, scratch: ScratchSpace, *, measures: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace(operators.speeds_of(device.type), scratch)
         self.usage: list[int] = []  # the bytes in use at each operator
@@ -54,21 +58,26 @@ class Tracker(Observer):
         self._moved = weakref.WeakValueDictionary()
 
     def note_gradient_read(self) -> None:
+        """The forward pass has looked at a parameter's ``.grad``."""
         self.trace.reads_gradients = True
 
     def note_output(self, tensor: Tensor) -> None:
+        """The step has returned this beside its loss."""
         self.trace.outputs.update(filter(None, [self.find(tensor)]))
 
     def start_backward(self) -> None:
+        """The forward pass has ended."""
         self.trace.backward_start = self.trace.ticks
 
     def note_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        """A parameter's gradient is complete, and about to be freed."""
         is_here = is_plain(gradient) and gradient.device.type == self._device_type
         size = allocated_size(gradient.nbytes, self._device_type) if is_here else 0
         self.trace.gradients[id(parameter)] = Gradient(size, self.trace.ticks)
         self.note_whole_gradient(gradient)
 
     def note_whole_gradient(self, gradient: Tensor | None) -> None:
+        """A gathered weight's gradient is complete, and stays until FSDP2 has reduced it."""
         if gradient is None:
             return
         parts = [self.find(gradient)]
@@ -78,6 +87,7 @@ class Tracker(Observer):
                 parts += self._joined_from.pop(part, [])
 
     def note_reduced_gradient(self, parameter: Tensor, shard: Tensor) -> None:
+        """A sharded parameter's gradient is complete, and is freed once FSDP2 lets go of it."""
         trace, key = self.trace, id(parameter)
         size = local(parameter).untyped_storage().nbytes()  # both are padded alike
 
@@ -89,6 +99,7 @@ class Tracker(Observer):
             weakref.finalize(shard.untyped_storage(), take_over)
 
     def note_resize(self, storage: UntypedStorage) -> None:
+        """FSDP2 has freed a gathered weight, or made room for it again. No operator shows that."""
         if (old := self._live.get(id(storage))) is not None and old.is_of_fsdp:
             size = allocated_size(storage.nbytes(), self._device_type)
             new = replace(old, size=size, start=self.trace.ticks)
@@ -98,6 +109,7 @@ class Tracker(Observer):
 
     @contextmanager
     def moving_weights(self) -> Iterator[None]:
+        """A context in which FSDP2 gathers weights or reduces their gradients."""
         before, self._is_moving_weights = self._is_moving_weights, True
         try:
             with self.observing(None, paused=self._is_paused):
@@ -157,7 +169,7 @@ class Tracker(Observer):
     def _record(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, scratch: int
     ) -> None:
-        trace, tick, name = self.trace, self.trace.ticks, operators.name_of(func)
+        trace, tick, name = self.trace, self.trace.ticks, name_of(func)
         inputs = [tensor for tensor in tensors_in((args, *kwargs.values())) if is_plain(tensor)]
         given = {id(tensor.untyped_storage()) for tensor in inputs}
         allocations = [
@@ -240,3 +252,89 @@ class Tracker(Observer):
     def _free(self, storage_id: int) -> None:
         self._end(allocation := self._live.pop(storage_id))
         self._live_bytes -= allocation.size
+
+
+class MeasuredRecomputation(Recomputation):
+    """Counts the states of the CPU's generator, which are tensors that no operator makes."""
+
+    def __init__(self, tracker: Tracker, *args: Any) -> None:
+        super().__init__(*args)
+        self._tracker = tracker
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super().run(args, kwargs)
+        size = self._snapshot.generator_bytes if self._is_repeatable else 0
+        self._tracker.reserve(size)
+        weakref.finalize(self, self._tracker.reserve, -size)
+        return output
+
+
+@dataclass(eq=False)
+class _Saved:
+    """Autograd holds this for as long as it would hold the saved tensor."""
+
+    index: int
+    allocation: Allocation | None
+
+
+class TracedRecomputation(Recomputation):
+    """Traces a block as if it kept nothing, and notes what it would keep under each choice."""
+
+    def __init__(self, tracker: Tracker, name: str, *args: Any) -> None:
+        super().__init__(name, *args)
+        self._tracker = tracker
+        self._traced = call = BlockCall(name, tracker.trace.ticks)
+        self._holders: Counter[Allocation] = Counter()
+        tracker.trace.calls.append(call)
+        weakref.finalize(self, lambda: setattr(call, "released", tracker.trace.ticks))
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._tracker.observing(None, paused=True):
+            output = super().run(args, kwargs)
+            if not self._is_repeatable:
+                self._tracker.is_typical = False
+                return output
+            tensors = (leaf for leaf in leaves(output) if isinstance(leaf, Tensor))
+            self._traced.outputs = list(filter(None, map(self._tracker.find, tensors)))
+            self._traced.copied_bytes = self._snapshot.generator_bytes
+            for held in self._snapshot.tensors:
+                if held.copied:
+                    size = allocated_size(held.value.nbytes, held.value.device.type)
+                    self._traced.copied_bytes += size
+                elif (allocation := self._tracker.find(held.value)) is not None:
+                    self._traced.inputs.append(allocation)
+                    self._tracker.move(held, allocation)
+        return output
+
+    def _run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._tracker.observing(self._traced, paused=False):
+            return super()._run_first(args, kwargs)
+
+    def _pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(super()._pack(tensor), self._tracker.find(tensor))
+        call, trace, holders = self._traced, self._tracker.trace, self._holders
+        call.last_save = trace.ticks
+
+        def release(allocation: Allocation) -> None:
+            holders[allocation] -= 1
+            if not holders[allocation]:
+                call.saved[allocation] = trace.ticks
+
+        if saved.allocation is not None:
+            call.saved[saved.allocation] = NEVER
+            holders[saved.allocation] += 1
+            weakref.finalize(saved, release, saved.allocation)
+        return saved
+
+    def _unpack(self, saved: _Saved) -> Tensor:
+        with self._tracker.observing(None, paused=True):
+            tensor = super()._unpack(saved.index)
+        allocation, call = saved.allocation, self._traced
+        if allocation and allocation.start >= call.start and not self._tracker.find(tensor):
+            call.replays[-1].copies[allocation] = self._tracker.watch(tensor)
+        return tensor
+
+    def _run_again(self) -> None:
+        self._traced.replays.append(Replay(self._tracker.trace.ticks))
+        self._tracker.trace.ticks += 1
+        super()._run_again()

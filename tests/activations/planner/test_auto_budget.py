@@ -12,7 +12,7 @@ from torch import nn
 import lightning_efficient as le
 from benchmarks.activation_referee import peak_bytes
 from lightning_efficient.activations.planner import capacity
-from lightning_efficient.activations.planner.optimizers import bytes_on, optimizer_footprint
+from lightning_efficient.activations.planner.capacity import bytes_on, optimizer_footprint
 from tests.activations.models import WIDTH, Block, Stack, Task, fit, random_batches
 from tests.activations.planner.profiled import Heavy, heavy_batches, run_peak
 from tests.simulated_device import DEVICE

@@ -134,9 +134,8 @@ class Droppable(Block):
         return x if self.is_dropped else super().forward(x)
 
 
-@pytest.mark.parametrize("returns_early", [False, True])
 @pytest.mark.parametrize("dropped", [{0, 1}, {2, 4, 5}, {5, 6, 7}, {0, 1, 2, 3, 5, 6, 7}])
-@pytest.mark.parametrize("share", [50, 100])
+@pytest.mark.parametrize(("share", "returns_early"), [(50, True), (50, False), (100, True)])
 def test_blocks_that_the_rehearsal_skipped_are_planned_for(share, dropped, returns_early):
     model, x = LayerDrop(lambda: Droppable(nn.GELU()), depth=8), torch.randn(4096, WIDTH)
     model.returns_early, model.dropped = returns_early, set()

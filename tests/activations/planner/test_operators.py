@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.activation_referee import peak_bytes
-from lightning_efficient.activations import operators
-from lightning_efficient.activations.planner.allocator import Scratch, allocated_size
+from lightning_efficient.activations.planner import operators
+from lightning_efficient.activations.planner.operators import ScratchSpace, allocated_size
 
 aten = torch.ops.aten
 
@@ -89,7 +89,7 @@ def test_only_cudas_allocator_rounds():
 def test_a_convolutions_scratch_space_is_this_processors(channels, stride):
     args = torch.randn(4, channels, 32, 32), torch.randn(8, channels, 3, 3), None
     args += [stride] * 2, [1, 1], [1, 1], False, [0, 0], 1
-    scratch = Scratch("cpu").measure(aten.convolution.default, args, {})
+    scratch = ScratchSpace("cpu").measure(aten.convolution.default, args, {})
     assert scratch + aten.convolution(*args).nbytes == peak_bytes(lambda: aten.convolution(*args))
 
 
@@ -99,7 +99,7 @@ def test_scratch_space_is_that_of_the_users_number_of_threads(threads):
     args = torch.randn(224, 63, dtype=torch.bfloat16), torch.randn(63, 252, dtype=torch.bfloat16)
     torch.set_num_threads(threads)
     try:
-        scratch = Scratch("cpu").measure(aten.mm.default, args, {})
+        scratch = ScratchSpace("cpu").measure(aten.mm.default, args, {})
         assert scratch + aten.mm(*args).nbytes == peak_bytes(lambda: aten.mm(*args))
     finally:
         torch.set_num_threads(1)
@@ -107,7 +107,7 @@ def test_scratch_space_is_that_of_the_users_number_of_threads(threads):
 
 def test_measuring_draws_no_random_number_and_changes_no_argument():
     x, mean, variance = torch.randn(4, 3), torch.zeros(3), torch.ones(3)
-    state, scratch = torch.get_rng_state(), Scratch("cpu")
+    state, scratch = torch.get_rng_state(), ScratchSpace("cpu")
     scratch.measure(aten.native_dropout.default, (x, 0.5, True), {})
     scratch.measure(
         aten.native_batch_norm.default, (x, None, None, mean, variance, True, 0.1, 1), {}
@@ -128,4 +128,4 @@ def test_garbage_that_is_collected_meanwhile_is_no_scratch_space():
     older = []  # made under a profiler, so that later ones are told when it is freed
     peak_bytes(lambda: older.append(torch.zeros(2**15)))
     operator = torch.ops.tests.starts_a_collection.default
-    assert Scratch("cpu").measure(operator, (torch.ones(4),), {}) == 0
+    assert ScratchSpace("cpu").measure(operator, (torch.ones(4),), {}) == 0

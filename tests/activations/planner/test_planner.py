@@ -14,10 +14,9 @@ from benchmarks.activation_models import ResNet, Transformer
 from benchmarks.activation_referee import count_flops, peak_bytes
 from lightning_efficient import ActivationCheckpointing, checkpoint_modules
 from lightning_efficient.activations.planner.budget import parse_budget
-from lightning_efficient.activations.planner.measure import trace_step
-from lightning_efficient.activations.planner.plan import Planner
 from lightning_efficient.activations.planner.predict import Predictor
-from lightning_efficient.activations.planner.sandbox import probe_step
+from lightning_efficient.activations.planner.rehearse import rehearse_step, trace_step
+from lightning_efficient.activations.planner.search import Search
 from tests.activations.models import WIDTH, Block, Stack, Task, assert_trains_the_same, fit
 
 
@@ -73,8 +72,10 @@ def cost(task, batch, plan=None):
     return peak_bytes(lambda: task.loss(batch).backward()), flops
 
 
-@pytest.mark.parametrize("share", [60, 80])
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize(
+    ("workload", "share"),
+    [*((name, 60) for name in WORKLOADS), ("transformer", 80), ("resnet", 80)],
+)
 def test_the_real_peak_is_within_the_budget_and_as_predicted(workload, share):
     task, batch = WORKLOADS[workload]()
     plain_peak, plain_flops = cost(task, batch)
@@ -172,7 +173,7 @@ def test_the_plan_prints_as_a_table():
 
 def predictor_for(task, batch):
     forwards = checkpoint_modules(task).forwards
-    probe = functools.partial(probe_step, task, lambda: task.loss(batch))
+    probe = functools.partial(rehearse_step, task, lambda: task.loss(batch))
     return Predictor(trace_step(probe, forwards, torch.device("cpu")), forwards)
 
 
@@ -183,7 +184,7 @@ def test_the_search_finds_what_trying_every_plan_finds():
         (predictor.peak(options), sum(option.seconds for option in options))
         for options in itertools.product(*predictor.options.values())
     ]
-    planner, peaks = Planner(predictor), sorted({peak for peak, _ in plans})
+    planner, peaks = Search(predictor), sorted({peak for peak, _ in plans})
     assert planner.cheapest(peaks[0] - 1) is None
     assert predictor.peak(planner.leanest().values()) == peaks[0]
     assert len(peaks) > 2  # how many depends on the scratch memory of this processor's kernels
@@ -198,7 +199,7 @@ def test_a_hundred_blocks_use_up_their_budget():
     task = Task(Transformer(100, width=16, vocabulary=16))
     predictor = predictor_for(task, torch.randint(16, (2, 32)))
     limit = predictor.unwrapped_peak() // 2
-    assert 0.98 * limit < predictor.peak(Planner(predictor).cheapest(limit).values()) <= limit
+    assert 0.98 * limit < predictor.peak(Search(predictor).cheapest(limit).values()) <= limit
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch import nn
 import lightning_efficient as le
 from benchmarks.activation_models import Transformer, Workload
 from benchmarks.activation_referee import peak_bytes
-from lightning_efficient.activations import operators
+from lightning_efficient.activations.planner import operators
 from tests.activations.models import WIDTH, Block, Stack, Task, fit, random_batches
 from tests.activations.planner.profiled import run_peak
 

@@ -1,11 +1,13 @@
-"""What an operator costs in time, estimated from its shapes and dtypes alone.
+"""What an operator costs: its time, estimated from shapes and dtypes, and its hidden memory.
 
-Only the ratios between these figures matter: they rank the ways to save a byte.
+Only the ratios between the times matter: they rank the ways to save a byte.
 """
 
-import functools
+import gc
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +15,17 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
+from lightning_efficient._compat.torch_ops import cpu_allocations
+from lightning_efficient._shared.generators import generator_of
 from lightning_efficient._shared.tensors import is_plain, tensors_in
+from lightning_efficient.activations.planner.failures import unless_it_always_fails
+from lightning_efficient.activations.selective import name_of
+
+MIB = 2**20
 
 
 @dataclass(frozen=True)
-class Speeds:
+class DeviceSpeeds:
     """A nominal device, with rates per second. Being fixed, it gives every run the same plan."""
 
     flops: Mapping[int | str, float]
@@ -35,7 +43,7 @@ class Speeds:
 
 
 # Processors differ too widely in half precision for any other ratio to be right.
-_CPU = Speeds(
+_CPU = DeviceSpeeds(
     flops={1: 6e10, 2: 6e10, 4: 6e10, 8: 3e10},
     bytes_moved=8e9,
     bytes_communicated=1e9,
@@ -46,7 +54,7 @@ _CPU = Speeds(
     seconds_per_block=4e-4,
 )
 # An H100, at about four fifths of its peak rates. Its queue of kernels hides part of the Python.
-_ACCELERATOR = Speeds(
+_ACCELERATOR = DeviceSpeeds(
     flops={1: 1.6e15, 2: 8e14, "tf32": 4e14, 4: 5e13, 8: 5e13},
     bytes_moved=3e12,
     bytes_communicated=1e11,
@@ -63,15 +71,9 @@ _ATTENTION_SLOWDOWN = 1.5
 _RANDOM = frozenset({"bernoulli", "bernoulli_", "native_dropout", "normal_", "uniform_"})
 
 
-def speeds_of(device_type: str) -> Speeds:
+def speeds_of(device_type: str) -> DeviceSpeeds:
     """The nominal device that stands for this type."""
     return _CPU if device_type == "cpu" else _ACCELERATOR
-
-
-@functools.cache
-def name_of(operator: torch_ops.Operator) -> str:
-    """``aten::add.Tensor`` is ``add``. Other libraries keep their prefix."""
-    return str(operator.name()).removeprefix("aten::").partition(".")[0]
 
 
 def kind_of(name: str) -> str:
@@ -102,7 +104,9 @@ def count_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], r
     return 0
 
 
-def estimate_seconds(name: str, flops: int, args: Sequence[Any], result: Any, on: Speeds) -> float:
+def estimate_seconds(
+    name: str, flops: int, args: Sequence[Any], result: Any, on: DeviceSpeeds
+) -> float:
     """The time of an operator that writes memory, rather than only making a view."""
     tensors = [tensor for tensor in tensors_in((args, result)) if is_plain(tensor)]
     if name.startswith("empty") or not tensors:
@@ -116,7 +120,7 @@ def estimate_seconds(name: str, flops: int, args: Sequence[Any], result: Any, on
     return seconds
 
 
-def _flops_a_second(name: str, operand: Tensor, on: Speeds) -> float:
+def _flops_a_second(name: str, operand: Tensor, on: DeviceSpeeds) -> float:
     if operand.dtype is torch.float32 and "tf32" in on.flops:
         cudnn: Any = torch.backends.cudnn
         backends = {"convolution": cudnn.conv, "recurrent layer": cudnn.rnn}
@@ -163,3 +167,90 @@ _FORMULAS: dict[str, Callable[[Sequence[Any], Any], Any]] = {
     **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), lambda args, _: _recurrence(*args[:2])),
     "mkldnn_rnn_layer": lambda args, _: _recurrence(args[0], args[1:3]),
 }
+
+
+def allocated_size(size: int, device_type: str) -> int:
+    """The bytes that the device's allocator sets aside for a storage of this size."""
+    if device_type != "cuda":
+        return size
+    size += -size % 512
+    # A large block has a segment of its own, whose remainder is split off only if it is large too.
+    remainder = -size % (2 * MIB)
+    return size + remainder if size >= 10 * MIB and remainder <= MIB else size
+
+
+class ScratchSpace:
+    """What kernels allocate and free within one call, measured once for each set of shapes.
+
+    It depends on the processor and on the libraries' choice of algorithm, so no formula holds.
+    """
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+        self._sizes: dict[Hashable, int] = {}
+
+    def known(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+        """The bytes of a call like one that has been measured, or else zero."""
+        return self._sizes.get(_signature((func, args, *kwargs.items())), 0)
+
+    def measure(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+        """The bytes of this call. The first of its kind is run, and its result thrown away."""
+        key = _signature((func, args, *kwargs.items()))
+        if key not in self._sizes:
+            # An operator that fails here fails again in the step itself, where that is clearer.
+            with torch_ops.without_dispatch_modes():
+                size = unless_it_always_fails(
+                    lambda: _measure(func, args, kwargs, self._device_type)
+                )
+            self._sizes[key] = size or 0
+        return self._sizes[key]
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return (value.shape, value.stride(), value.dtype) if is_plain(value) else None
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return value if isinstance(value, int | str | torch.dtype | torch_ops.Operator) else None
+
+
+def _measure(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device_type: str) -> int:
+    tensors = list(tensors_in((args, *kwargs.values())))
+    if not (isinstance(func, torch_ops.Operator) and tensors and all(map(is_plain, tensors))):
+        return 0
+    written = set(map(id, tensors_in(torch_ops.written_arguments(func, args, kwargs))))
+    name, device = name_of(func), max(tensors, key=Tensor.numel).device
+    if device.type != device_type or device_type not in ("cpu", "cuda"):
+        return 0
+    if func.is_view or "c10d" in name or (written and func.namespace == "aten"):
+        return 0
+    if "batch_norm" in name:  # its schema omits that it writes the running statistics
+        written |= {id(tensor) for tensor in tensors if tensor.ndim == 1}
+    args, kwargs = torch_ops.map_tensors(
+        lambda tensor: tensor.detach().clone() if id(tensor) in written else tensor.detach(),
+        (args, kwargs),
+    )
+    generator, grad_mode = generator_of(device), torch.is_grad_enabled()
+    state, collects = generator.get(), gc.isenabled()
+
+    def run() -> Any:
+        with torch.set_grad_enabled(grad_mode):
+            return func(*args, **kwargs)
+
+    try:
+        gc.disable()  # older tensors that it freed meanwhile would pass for scratch space
+        if device.type == "cuda":
+            run()  # the first call may try out algorithms, or make a workspace that lasts
+            torch.cuda.reset_peak_memory_stats(device)
+            result = run()  # noqa: F841  (it must be alive for the next line)
+            return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+        # A thread has one profiler at most, and the user's may be running on this one.
+        # A new one must be told the user's number of threads, each of which may take a buffer.
+        with ThreadPoolExecutor(1, initializer=torch.init_num_threads) as pool:
+            changes = pool.submit(cpu_allocations, run).result()
+        return max(itertools.accumulate(changes, initial=0)) - sum(changes)
+    finally:
+        if collects:
+            gc.enable()
+        if not state.equal(generator.get()):
+            generator.set(state)

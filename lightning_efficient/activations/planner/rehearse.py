@@ -1,0 +1,258 @@
+"""Running a step to trace or measure it, without a mark on the model or the batch."""
+
+import functools
+import inspect
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._compat.fsdp import is_dtensor
+from lightning_efficient._compat.patches import Patches
+from lightning_efficient._shared.rewind import Snapshot, run_to_the_end
+from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient._shared.tensors import is_plain
+from lightning_efficient._shared.trees import leaves
+from lightning_efficient.activations.planner.isolation import (
+    IsolationMode,
+    LocalFSDP,
+    hidden_from_wrappers,
+)
+from lightning_efficient.activations.planner.operators import ScratchSpace
+from lightning_efficient.activations.planner.predict import LoopMemory
+from lightning_efficient.activations.planner.trace import Trace, timeline
+from lightning_efficient.activations.planner.tracker import (
+    MeasuredRecomputation,
+    TracedRecomputation,
+    Tracker,
+)
+from lightning_efficient.activations.recompute import Recomputation
+from lightning_efficient.activations.wrap import (
+    RECOMPUTE,
+    TURN_OFF_OWN_CHECKPOINTS,
+    CheckpointedForward,
+)
+
+Rehearsal: TypeAlias = Callable[[Tracker], None]
+"""Runs forward and backward inside the given tracker, and leaves no mark."""
+
+
+def measure_peak(
+    rehearsal: Rehearsal,
+    forwards: Mapping[str, CheckpointedForward],
+    device: torch.device,
+    scratch: ScratchSpace,
+    loop_memory: LoopMemory,
+) -> int:
+    """The most bytes that the step and the loop around it hold at once."""
+    tracker, unseen = Tracker(device, scratch, measures=False), 0
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        _run_tracked(rehearsal, tracker, forwards, Recomputation)
+        unseen = torch.cuda.max_memory_allocated(device) - before - max(tracker.usage, default=0)
+    else:
+        _run_tracked(
+            rehearsal, tracker, forwards, functools.partial(MeasuredRecomputation, tracker)
+        )
+    trace = tracker.trace
+    around = timeline((span for _, span in loop_memory.spans(trace)), trace.ticks)
+    return int((around + around.new_tensor([*tracker.usage, 0])).max()) + max(unseen, 0)
+
+
+def measure_call(function: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that a function's tensors hold at once."""
+    with (tracker := Tracker(device, ScratchSpace(device.type), measures=False)):
+        function()
+    return max(tracker.usage, default=0)
+
+
+def trace_step(
+    rehearsal: Rehearsal, forwards: Mapping[str, CheckpointedForward], device: torch.device
+) -> Trace:
+    """Record a step that recomputes every block, and so needs about the least memory possible."""
+    for forward in forwards.values():
+        forward.choose(RECOMPUTE)
+    scratch = ScratchSpace(device.type)
+    for _ in range(2):  # a block keeps its activations in the call that first writes to a tensor
+        tracker = Tracker(device, scratch, measures=True)
+        traced = functools.partial(TracedRecomputation, tracker)
+        _run_tracked(rehearsal, tracker, forwards, traced)
+        if tracker.is_typical:
+            break
+    return tracker.trace
+
+
+def _run_tracked(
+    rehearsal: Rehearsal,
+    tracker: Tracker,
+    forwards: Mapping[str, CheckpointedForward],
+    recomputation: Callable[..., Recomputation],
+) -> None:
+    for name, forward in forwards.items():
+        forward.rehearse_with(functools.partial(recomputation, name))
+    try:
+        rehearsal(tracker)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+        names = [f"`{name}`" for name, forward in forwards.items() if forward.has_own_checkpoint]
+        raise ValueError(
+            "The step cannot be rehearsed, because the model's own reentrant checkpointing is on "
+            f"for {', '.join(names) or 'a part outside the blocks'}. "
+            f"{TURN_OFF_OWN_CHECKPOINTS}, or give it `use_reentrant=False`."
+        ) from error
+    finally:
+        for forward in forwards.values():
+            forward.rehearse_with(None)
+
+
+def rehearse_step(
+    model: nn.Module,
+    step: Callable[..., Any],
+    tracker: Tracker,
+    batch: Sequence[Any] = (),
+    others: Sequence[Any] = (),
+) -> None:
+    """Compute ``step(*batch)`` and its gradients inside ``tracker``, as if it had never happened.
+
+    The step returns its loss, or a mapping with it, which lives through the backward pass as it
+    does in Lightning. ``others`` are further objects that the step may change.
+    """
+    trainable = [each for each in named_parameters(model).values() if each.requires_grad]
+    shards = LocalFSDP(tracker, isolation := IsolationMode())
+    with (
+        torch.enable_grad(),
+        shards.standing_in(),
+        Snapshot([model, *others], batch, replace=iterator_stand_in).rewound() as own_batch,
+        _weights_restored(model),
+        hidden_from_wrappers(model),
+        # Compiled code hides its tensors, and would be compiled again for each trial.
+        torch.compiler.set_stance("force_eager"),
+        isolation.undoing_writes(),
+        tracker,
+    ):
+        with _watching_gradients(tracker, trainable):
+            output = step(*own_batch)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not (isinstance(loss, Tensor) and loss.requires_grad and trainable):
+            return
+        for leaf in leaves(output):
+            if isinstance(leaf, Tensor) and leaf is not loss:
+                tracker.note_output(leaf)
+        tracker.start_backward()
+        if any(map(is_dtensor, trainable)):
+            shards.backward(loss)
+            return
+        with ExitStack() as hooks:
+            for parameter in trainable:
+                drop = functools.partial(_drop_gradient, tracker, parameter)
+                hooks.enter_context(parameter.register_hook(drop))
+            # Unlike `backward`, this neither touches `.grad` nor wakes DDP's reducer.
+            torch.autograd.grad(loss, trainable, allow_unused=True)
+
+
+@contextmanager
+def _watching_gradients(tracker: Tracker, parameters: Sequence[Tensor]) -> Iterator[None]:
+    attribute: Any = inspect.getattr_static(nn.Parameter, "grad")
+
+    def read(parameter: Tensor) -> Any:
+        tracker.note_gradient_read()
+        return attribute.__get__(parameter)
+
+    patches = Patches()
+    for kind in {nn.Parameter, *map(type, filter(is_dtensor, parameters))}:
+        patches.replace(kind, "grad", property(read, attribute.__set__, attribute.__delete__))
+    try:
+        yield
+    finally:
+        patches.restore()
+
+
+def _drop_gradient(tracker: Tracker, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """Free each at once, or a rehearsal would hold a second set beside those in ``.grad``."""
+    if gradient is None:
+        return None
+    tracker.note_gradient(parameter, gradient)
+    with torch_ops.without_dispatch_modes():
+        return gradient.new_zeros(()).expand_as(gradient) if is_plain(gradient) else gradient
+
+
+@contextmanager
+def _weights_restored(model: nn.Module) -> Iterator[None]:
+    """Undo assignments to ``.data`` and ``.grad``, which no operator shows."""
+    before = [(parameter, parameter.data, parameter.grad) for parameter in model.parameters()]
+
+    def restore() -> None:
+        torch.clear_autocast_cache()
+        for parameter, data, gradient in before:
+            if is_plain(data) and not parameter.is_set_to(data):
+                parameter.data = data
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
+
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        run_to_the_end(restore)
+
+
+def referred_batches(step: Any) -> list[Any]:
+    """The batches that a function refers to, which it may change as it would an argument."""
+    if isinstance(step, functools.partial):
+        return [*step.args, *step.keywords.values(), *referred_batches(step.func)]
+    if not inspect.isfunction(step):
+        return []
+    try:
+        names = inspect.getclosurevars(step)
+    except ValueError:  # a variable that has no value yet
+        return []
+    values = *names.nonlocals.values(), *names.globals.values(), *(step.__defaults__ or ())
+    batches = [
+        each for each in values if any(isinstance(leaf, Tensor | Iterator) for leaf in leaves(each))
+    ]
+    # No stand-in can take an iterator's place in a tuple that the function itself refers to.
+    for leaf in leaves([each for each in batches if isinstance(each, tuple)]):
+        if isinstance(leaf, Iterator):
+            raise NeedsIterator(type(leaf).__name__)
+    return batches
+
+
+class NeedsIterator(BaseException):
+    """Ends a rehearsal. It is no ``Exception``, so that the step cannot take it for its own."""
+
+
+def iterator_stand_in(value: Any, is_argument: bool) -> Any:
+    """Nothing could put back what a rehearsal drew. A file that a model holds is only a log."""
+    if isinstance(value, Iterator) and (is_argument or not isinstance(value, io.IOBase)):
+        return _IteratorStandIn(type(value))
+    return value
+
+
+class _IteratorStandIn:
+    """Passes for an iterator until it is used."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):  # libraries probe for these
+            raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise NeedsIterator(self._kind.__name__)
+
+    __iter__ = __next__ = __len__ = __enter__ = __exit__ = _refuse
