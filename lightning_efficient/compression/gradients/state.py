@@ -35,27 +35,14 @@ _DECLARED_AS = "Gradient compression"
 class CompressionState(CompressionHandle):
     """The state of ``threshold_hook``. Build it on every rank: the ranks compare their settings.
 
+    The settings are those of ``GradientCompression``. Give ``max_norm`` if you clip gradients.
+
     Args:
         model: The DDP model on which the hook is registered. Or a model that ``fully_shard`` has
             spread over several replicas, which needs no hook.
-        threshold: A rule, a number (a fixed, absolute threshold), or None for the default rule.
-        relative: Measure each entry against the running root mean square of its own gradient.
-            None does so for the parameter groups that step like Adam, unless the threshold starts
-            from a given number or only signs are sent.
-        encoding: How a value is sent: "exponent" (the nearest power of two), "sign" (plus or
-            minus the threshold), "bfloat16" or "float32". Rounding errors stay in the residual.
-        warmup_steps: How many steps to send uncompressed first.
-        residual_clip: Bound the residual to this many thresholds, dropping the excess.
         scaler: The ``GradScaler`` in use, if any. A step by one that was not given is refused.
         process_group: Defaults to the DDP model's.
         optimizer: One or several, for the defaults that suit them. Any left out are found.
-        momentum: "auto" adjusts the betas of Adam to the residual's delay, during each update
-            only. "keep" never touches an optimizer.
-        kernels: "triton" (GPUs), "numba" (CPUs), "torch" (any device), or "auto" for the fastest.
-        max_norm: The norm to which you clip gradients, if you do. A rank then clips its own
-            spikes before they enter its residual.
-        measure_link: Time a few all-reduces before training, to estimate what dense DDP would
-            wait. False spares their bytes, and gives no estimate and no verdict.
         idle: For a single process or replica, which has no hook: only save again what was loaded.
         may_discard: False promises a step for each finite gradient, which spares a copy.
     """
