@@ -24,7 +24,7 @@ class Scaler(Protocol):
         """The factor on the loss in the next backward pass."""
 
 
-class Splitter(Protocol):
+class SplitsBatches(Protocol):
     """Whatever runs each batch in parts, so that a memory budget is planned for one part."""
 
     @property
@@ -100,7 +100,7 @@ class StepContext:
     planned_part_size: int | None = None
     set_aside: Sequence[tuple[Tensor, Tensor, float]] = ()
     sharding: Sharding | None = None
-    _splitter: weakref.ref[Splitter] | None = None
+    _splitter: weakref.ref[SplitsBatches] | None = None
     _footprints: Mapping[str, weakref.WeakMethod[Callable[[], Footprint]]] = {}
     _local_steps: weakref.ref[LocalSteps] | None = None
     _is_together: bool = False
@@ -181,12 +181,12 @@ class StepContext:
         self._scaler = None if scaler is None else weakref.ref(scaler)
 
     @property
-    def splitter(self) -> Splitter | None:
+    def splitter(self) -> SplitsBatches | None:
         """Whatever splits the batches. Held weakly too."""
         return None if self._splitter is None else self._splitter()
 
     @splitter.setter
-    def splitter(self, splitter: Splitter | None) -> None:
+    def splitter(self, splitter: SplitsBatches | None) -> None:
         self._splitter = None if splitter is None else weakref.ref(splitter)
 
     def declare_memory(self, name: str, footprint: Callable[[], Footprint] | None) -> None:

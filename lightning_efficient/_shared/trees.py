@@ -34,7 +34,7 @@ _MACHINERY = (
 )
 
 
-class _Layout(NamedTuple):
+class _ClassLayout(NamedTuple):
     base: Any  # its methods are used, because a subclass may forbid or redefine changes
     has_attributes: bool
     slots: tuple[Any, ...]
@@ -180,14 +180,14 @@ def _items(contents: Contents, slots: tuple[Hashable, ...]) -> Contents:
     return {key: item for key, item in contents.items() if not any(key is s for s in slots)}
 
 
-def _known_layout(kind: type) -> _Layout:
+def _known_layout(kind: type) -> _ClassLayout:
     if (layout := _layout(kind)) is None:
         raise TypeError(f"{kind.__name__} is not a structure.")
     return layout
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(kind: type) -> _Layout | None:
+def _layout(kind: type) -> _ClassLayout | None:
     base: Any = next(b for b in (*_CONTAINERS, SimpleNamespace, object) if issubclass(kind, b))
     if base is object and not issubclass(kind, nn.Module):
         packages = (f"{ancestor.__module__}." for ancestor in kind.__mro__)
@@ -210,8 +210,8 @@ def _layout(kind: type) -> _Layout | None:
         if isinstance(member, MemberDescriptorType) and name not in ("__dict__", "__weakref__")
     ]
     if base not in _CONTAINERS:
-        return _Layout(base, bool(attributes), tuple(slots)) if attributes or slots else None
+        return _ClassLayout(base, bool(attributes), tuple(slots)) if attributes or slots else None
     if base is deque:
         slots.append(_MAXLEN)
     # A container's attributes are one part, so that their names do not clash with its keys.
-    return _Layout(base, False, (*slots, *(attributes if kind is not base else ())))
+    return _ClassLayout(base, False, (*slots, *(attributes if kind is not base else ())))

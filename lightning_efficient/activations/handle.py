@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._shared.arguments import check_choice, check_flag
-from lightning_efficient._shared.context import Splitter, StepContext, context_of, unwrap
+from lightning_efficient._shared.context import SplitsBatches, StepContext, context_of, unwrap
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient._shared.selectors import Selector, Selectors
 from lightning_efficient._shared.sharding import named_parameters
@@ -123,7 +123,7 @@ class CheckpointHandle:
                 context.planned_part_size = self._plan.micro_batch_size
         return planner.times_planned > before
 
-    def _planner_under(self, loop: TrainingLoop, splitter: Splitter | None) -> Planner:
+    def _planner_under(self, loop: TrainingLoop, splitter: SplitsBatches | None) -> Planner:
         self._parameters = self._parameters or list(named_parameters(self._model).values())
         trained = frozenset(id(each) for each in self._parameters if each.requires_grad)
         size = None if splitter is None else splitter.size

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from lightning_efficient._compat import torch_wrappers
-from lightning_efficient._shared.context import Splitter
+from lightning_efficient._shared.context import SplitsBatches
 from lightning_efficient._shared.generators import is_array
 from lightning_efficient._shared.trees import contents_of
 from lightning_efficient.activations.planner.trace import (
@@ -79,7 +79,7 @@ class SplittableBatch:
     """The arguments of a step, which are none if the step refers to its batch by itself."""
 
     def __init__(
-        self, arguments: tuple[Any, ...], splitter: Splitter | None, model: nn.Module
+        self, arguments: tuple[Any, ...], splitter: SplitsBatches | None, model: nn.Module
     ) -> None:
         self._model = model
         self.arguments, self._splitter = arguments, splitter if arguments else None
