@@ -93,7 +93,7 @@ def test_every_reason_is_for_a_patch_in_use():
     patched = set()
     for path in ROOT.glob("lightning_efficient/**/*.py"):
         source = path.read_text()
-        if "patches import" in source or (path.parent.name == "_compat" and path.stem != "patches"):
+        if path.stem != "patches" and ("patches" in source or path.parent.name == "_compat"):
             nodes = ast.walk(ast.parse(source))
             patched |= {node.value for node in nodes if isinstance(node, ast.Constant)}
     assert set(REASONS) - patched == set()
