@@ -25,6 +25,13 @@ from lightning_efficient.compression.gradients.exchange import GroupExchange
 from lightning_efficient.compression.gradients.residuals import ResidualCopy
 from lightning_efficient.compression.parameters import as_real, hookable
 
+_SURGERY = (
+    "A gradient of {!r} was cleared without a step, so gradient compression took it back, but "
+    "`.grad` has since been replaced or added to, and may hold it after all. If you apply copies "
+    "of cleared gradients, use `compress_gradients(..., may_discard=False)`. If not, keep the "
+    "backward pass that you drop from reaching this parameter, as `toggle_optimizer` does."
+)
+
 
 class DiscardTracker:
     """Follows each parameter's reduced gradient until it is applied or cleared.
@@ -51,13 +58,12 @@ class DiscardTracker:
         self._compressor, self._stepped, self._is_joining = compressor, stepped, is_joining
         self._parameters = {name: each for name, each in parameters.items() if local(each).numel()}
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
-        self._copies: dict[
-            str, ResidualCopy
-        ] = {}  # from before the gradients that have not been applied
+        self._copies: dict[str, ResidualCopy] = {}  # from before the gradients not yet applied
         self._mark: CountsSnapshot | None = None  # from before all of them, until any is applied
         self._cleared: set[str] = set()
         # Those taken back since their last update, each with any gradient that was reduced since.
         self._successors: dict[str, Tensor | None] = {}
+        self._entries: dict[str, Tensor] = {}  # how many of each such gradient were not zero
         self._reached: set[str] = set()  # by a backward pass, since the last reduction
         self._handles: list[RemovableHandle] = []
         self.is_on = self._has_warned = False
@@ -101,8 +107,7 @@ class DiscardTracker:
             return
         self._reached -= names
         self.settle()
-        for name in names & self._successors.keys():
-            _refuse_replacement(name, self._successors.pop(name), self._parameters[name].grad)
+        self._refuse_surgery(names & self._successors.keys())
         for name in names & self._copies.keys():
             del self._copies[name]
             self._mark = None
@@ -126,6 +131,9 @@ class DiscardTracker:
         self._copies |= self._compressor.residuals.copy(groups, names - self._copies.keys())
         yield
         for group in groups:
+            if self._successors:
+                reduced = zip(group.layout.names, group.layout.gradients(), strict=True)
+                self._entries |= {n: _count_entries(x) for n, x in reduced if n in self._successors}
             firsts = group.layout.first_entries()
             values = torch.stack(firsts)
             torch_ops.copy_all(firsts, values.where(values != 0, -0.0).unbind())
@@ -182,6 +190,23 @@ class DiscardTracker:
             self._compressor.rewind(copies, None if self._copies else self._mark)
         self._cleared = set()
 
+    def _refuse_surgery(self, names: set[str]) -> None:
+        """Gradient surgery copies each task's gradient, clears it, and combines the copies.
+
+        That replaces ``.grad``, or fills some of its zeros, which clipping and masks never do.
+        """
+        suspects: dict[str, Tensor] = {}
+        for name in names:
+            reduced, entries = self._successors.pop(name), self._entries.pop(name, None)
+            if reduced is None or (applied := self._parameters[name].grad) is None:
+                continue
+            if applied is not reduced:
+                raise ValueError(_SURGERY.format(name))
+            if entries is not None:
+                suspects[name] = _count_entries(as_real(local(applied))) > 1.001 * entries
+        if suspects and (flags := torch.stack(list(suspects.values()))).any():
+            raise ValueError(_SURGERY.format(list(suspects)[int(flags.nonzero()[0])]))
+
     def _warn_of_repeats(self, parameter: Tensor) -> None:
         if not self._has_warned:
             self._has_warned = True
@@ -197,12 +222,8 @@ class DiscardTracker:
             )
 
 
-def _refuse_replacement(name: str, reduced: Tensor | None, applied: Tensor | None) -> None:
-    """As in gradient surgery, which copies each task's gradient, clears it, and combines them."""
-    if reduced is not None and applied is not None and applied is not reduced:
-        raise ValueError(
-            f"A gradient of {name!r} was cleared without a step, so gradient compression took it "
-            "back, but `.grad` has since been replaced and may hold it after all. If you apply "
-            "copies of cleared gradients, use `compress_gradients(..., may_discard=False)`. If "
-            "not, change `.grad` in place."
-        )
+def _count_entries(values: Tensor) -> Tensor:
+    """Those that are not zero, without the temporary that ``count_nonzero`` makes."""
+    wide = torch.promote_types(values.dtype, torch.float32)
+    count: Tensor = torch.linalg.vector_norm(values.detach(), 0, dtype=wide)
+    return count

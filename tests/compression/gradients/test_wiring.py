@@ -143,6 +143,14 @@ def apply_what_left_grad():
     with pytest.raises(ValueError, match="may_discard=False"):
         surgery(refused)
     assert not refused.model.tied.any()
+    compress_gradients((added := Loop(optim.SGD)).ddp, added.optimizer)
+    added.loss(0).backward()
+    first = added.model.tied.grad.clone()
+    added.optimizer.zero_grad()
+    added.loss(1).backward()
+    added.model.tied.grad += first
+    with pytest.raises(ValueError, match="may_discard=False"):
+        added.optimizer.step()
     state = compress_gradients(copied.ddp, copied.optimizer, may_discard=False)
     surgery(copied)
     assert_conserved(copied, state, sum(given[:2]))
