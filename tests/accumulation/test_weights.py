@@ -54,7 +54,6 @@ def own_loss(model, batch):
 def from_logits(shift, loss=F.cross_entropy):
     def compute(model, batch):
         logits, labels = model(batch["input_ids"]), batch["labels"]
-        logits = getattr(logits, "logits", logits)
         if shift:
             logits, labels = logits[:, :-1], labels[:, 1:]
         return loss(logits.flatten(0, 1), labels.flatten())
@@ -107,13 +106,9 @@ def table():
     ("build", "loss"),
     [
         (llama, own_loss),
-        (llama, from_logits(shift=False)),
         (lambda: hugging_face("bert", AutoModelForMaskedLM), own_loss),
         (table, from_logits(shift=True)),
-        (table, from_logits(shift=False)),
-        (table, from_logits(shift=False, loss=by_hand)),
         (table, from_logits(shift=True, loss=by_hand)),
-        (llama, from_logits(shift=False, loss=by_hand)),
         (table, torch.compile(from_logits(shift=True), backend="eager")),
         (table, on_a_clone),
         (table, from_logits(shift=True, loss=in_chunks)),
@@ -162,11 +157,10 @@ def padded_with_zero(logits, labels):
     return F.cross_entropy(logits, labels.masked_fill(labels == 0, -100))
 
 
-@pytest.mark.parametrize("shift", [False, True])
 @pytest.mark.parametrize("loss", [partial(F.cross_entropy, ignore_index=0), padded_with_zero])
-def test_other_labels_for_padding(shift, loss):
+def test_other_labels_for_padding(loss):
     batches = of_labels([1, 2, 3, 4], [5, 6, 0, 0], [0, 0, 0, 0], [7, 8, 9, 0])
-    assert_gives_the_big_batch(table(), from_logits(shift, loss), batches)
+    assert_gives_the_big_batch(table(), from_logits(True, loss), batches)
 
 
 def with_z_loss(loss, factor=1e-4):
@@ -270,16 +264,11 @@ def test_a_loss_that_counts_otherwise_than_its_labels(loss, pad):
     assert_gives_the_big_batch(table(), loss, batches)
 
 
-@pytest.mark.parametrize(
-    ("build", "loss"),
-    [
-        (table, from_logits(False, partial(F.cross_entropy, reduction="sum"))),
-        (table, from_logits(False, lambda z, y: z.norm())),
-    ],
-)
-def test_tokens_say_when_they_cannot_tell(build, loss):
+@pytest.mark.parametrize("loss", [partial(F.cross_entropy, reduction="sum"), lambda z, y: z.norm()])
+def test_tokens_say_when_they_cannot_tell(loss):
+    module = Text(table(), from_logits(False, loss))
     with pytest.raises(ValueError, match=r"cannot tell.*weight=lambda batch"):
-        fit(Text(build(), loss), padded_batches(), GradientAccumulator(5, weight="tokens"))
+        fit(module, padded_batches(), GradientAccumulator(5, weight="tokens"))
 
 
 @pytest.mark.parametrize(

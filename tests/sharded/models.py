@@ -110,6 +110,10 @@ def weights_of(model):
     return vector_of(model.state_dict().values())
 
 
+def trained(model):
+    return [each for each in model.parameters() if each.requires_grad]
+
+
 def gradients_of(model):
     return wholes({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
 

@@ -43,6 +43,7 @@ from tests.sharded.models import (
     run,
     shard,
     sharded_trainer,
+    trained,
     weights_of,
     whole,
     wholes,
@@ -52,10 +53,6 @@ from tests.trainers import NAMESPACES, MemoryLogger, loader
 LOSSLESS = {"threshold": 0, "encoding": "float32"}
 SPARSE = TargetDensityThreshold(0.1)
 REPLICAS = (4, 1)  # more than two, which send their entries to owners
-
-
-def trained(model):
-    return [each for each in model.parameters() if each.requires_grad]
 
 
 def mean_loss(plain, index):

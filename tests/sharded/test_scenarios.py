@@ -13,9 +13,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 from tests.sharded.models import HYBRID, SHARDS, gradients_of, mesh_of, run, sharded_trainer, wholes
-from tests.signals import interruptible
 from tests.together.scenarios import (
-    COUNTS,
     EPOCHS,
     OUT_OF_MEMORY,
     OVERFLOWS,
@@ -23,9 +21,8 @@ from tests.together.scenarios import (
     assert_true_result,
     draw_scenario,
 )
-from tests.together.test_scenarios import Leg, chosen_pieces
+from tests.together.test_scenarios import Leg, chosen_pieces, fit_leg
 from tests.together.test_scenarios import pytestmark as pytestmark
-from tests.trainers import loader
 
 DEFAULT_SEEDS = 10
 MESHES = [SHARDS, HYBRID, HYBRID, (2, 1), (3,)]  # three shards are uneven, and some are empty
@@ -90,21 +87,9 @@ class ShardedLeg(Leg):
 def run_leg(shape, scenario, last, folder, ckpt_path):
     base = importlib.import_module(scenario.namespace).LightningModule
     model = type("Model", (ShardedLeg, base), {"shape": shape})(scenario, last, folder)
-    trainer = sharded_trainer(
-        distributed_checkpoint=scenario.is_distributed,
-        namespace=scenario.namespace,
-        max_epochs=EPOCHS,
-        accumulate_grad_batches=scenario.window,
-        gradient_clip_val=scenario.clip,
-        val_check_interval=scenario.validate_every,
-        **chosen_pieces(scenario, reduce_scatter=scenario.reduce_scatter),
-    )
-    name, _ = scenario.signals.get(last, (None, None))
-    with interruptible(trainer, name, folder / f"{last}.ckpt"):
-        trainer.fit(
-            model, loader([0] * scenario.batches_per_epoch), loader([0]), ckpt_path=ckpt_path
-        )
-    counts = [getattr(trainer.precision_plugin, name, None) for name in COUNTS]
+    settings = chosen_pieces(scenario, reduce_scatter=scenario.reduce_scatter)
+    settings["distributed_checkpoint"] = scenario.is_distributed
+    counts = fit_leg(model, sharded_trainer, ckpt_path, **settings)
     state = wholes(model.state_dict())
     return model.applied, state, counts
 

@@ -36,14 +36,11 @@ from tests.sharded.models import (
     run,
     shard,
     sharded_trainer,
+    trained,
     vector_of,
     weights_of,
 )
 from tests.trainers import loader
-
-
-def trained(model):
-    return [each for each in model.parameters() if each.requires_grad]
 
 
 def take_step(model, optimizers, index, ranks=None):

@@ -129,28 +129,34 @@ def chosen_pieces(scenario, **accumulation):
     }
 
 
-def run_leg(scenario, last, folder, ckpt_path):
-    base = importlib.import_module(scenario.namespace).LightningModule
-    model = type("Model", (Leg, base), {})(scenario, last, folder)
+def fit_leg(model, make_trainer, ckpt_path, **settings):
+    """Returns the precision plugin's counts."""
+    scenario, last = model.scenario, model.last
     trainer = make_trainer(
         namespace=scenario.namespace,
-        ddp={
-            "find_unused_parameters": True,
-            "gradient_as_bucket_view": scenario.bucket_views,
-            "bucket_cap_mb": 0.0005,
-        },
         max_epochs=EPOCHS,
         accumulate_grad_batches=scenario.window,
         gradient_clip_val=scenario.clip,
         val_check_interval=scenario.validate_every,
-        **chosen_pieces(scenario),
+        **settings,
     )
     name, _ = scenario.signals.get(last, (None, None))
-    with interruptible(trainer, name, folder / f"{last}.ckpt"):
+    with interruptible(trainer, name, model.folder / f"{last}.ckpt"):
         trainer.fit(
             model, loader([0] * scenario.batches_per_epoch), loader([0]), ckpt_path=ckpt_path
         )
-    counts = [getattr(trainer.precision_plugin, name, None) for name in COUNTS]
+    return [getattr(trainer.precision_plugin, name, None) for name in COUNTS]
+
+
+def run_leg(scenario, last, folder, ckpt_path):
+    base = importlib.import_module(scenario.namespace).LightningModule
+    model = type("Model", (Leg, base), {})(scenario, last, folder)
+    ddp = {
+        "find_unused_parameters": True,
+        "gradient_as_bucket_view": scenario.bucket_views,
+        "bucket_cap_mb": 0.0005,
+    }
+    counts = fit_leg(model, make_trainer, ckpt_path, ddp=ddp, **chosen_pieces(scenario))
     return model.applied, dict(model.network.named_parameters()), counts
 
 

@@ -161,13 +161,21 @@ def load_and_resume(path):
     return loaded, weights, trainer.precision_plugin.statistics()
 
 
-def test_a_checkpoint_of_format_1_opens_whole(ranks):
-    """Never regenerate the fixture. A new format adds a file, and a migration for this one."""
-    loaded, weights, statistics = ranks(2).run(load_and_resume, FORMAT_1)[0]
-    saved = torch.load(FORMAT_1, weights_only=True)
+def loaded_and_saved_states(ranks, path):
+    """Checks that the file has an open window and a residual, and that the run goes on."""
+    loaded, weights, statistics = ranks(2).run(load_and_resume, path)[0]
+    assert (statistics.total_steps, statistics.skipped_steps) == (5, 1)
+    assert weights.isfinite().all()
+    saved = torch.load(path, weights_only=True)
     states = saved["callbacks"] | {"LossScalingPrecision": saved["LossScalingPrecision"]}
     assert states["GradientAccumulator"]["window"]["micro_batches"] == 2
     assert states["GradientCompression"]["residual"]["norm.weight"].any()
+    return loaded, states
+
+
+def test_a_checkpoint_of_format_1_opens_whole(ranks):
+    """Never regenerate the fixture. A new format adds a file, and a migration for this one."""
+    loaded, states = loaded_and_saved_states(ranks, FORMAT_1)
     compression = states["GradientCompression"]
     assert compression.pop("relative")
     controls = {"sender": compression.pop("control"), "owner": compression.pop("owner_control")}
@@ -175,21 +183,13 @@ def test_a_checkpoint_of_format_1_opens_whole(ranks):
     for key, state in states.items():
         assert state.pop("version") == 1
         assert_same_state(loaded[key], state)
-    assert (statistics.total_steps, statistics.skipped_steps) == (5, 1)
-    assert weights.isfinite().all()
 
 
 def test_a_checkpoint_of_format_2_opens_whole(ranks):
-    loaded, weights, statistics = ranks(2).run(load_and_resume, FORMAT_2)[0]
-    saved = torch.load(FORMAT_2, weights_only=True)
-    states = saved["callbacks"] | {"LossScalingPrecision": saved["LossScalingPrecision"]}
-    assert states["GradientAccumulator"]["window"]["micro_batches"] == 2
-    assert states["GradientCompression"]["residual"]["norm.weight"].any()
+    loaded, states = loaded_and_saved_states(ranks, FORMAT_2)
     assert states["LossScalingPrecision"]["overflows_since_growth"] == 1
     assert [state.pop("version") for state in states.values()] == [1, 2, 2]
     assert_same_state(loaded, states)
-    assert (statistics.total_steps, statistics.skipped_steps) == (5, 1)
-    assert weights.isfinite().all()
 
 
 def assert_same_state(actual, expected):

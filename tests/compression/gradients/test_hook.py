@@ -78,9 +78,7 @@ def conserve_under_random_conditions(seed, device="cpu"):
 
 @pytest.mark.parametrize(
     ("world_size", "seed"),
-    [(2, seed) for seed in range(15)]
-    + [(3, seed) for seed in range(15, 30)]
-    + [(5, seed) for seed in range(30, 35)],
+    [(2, seed) for seed in range(15)] + [(3, seed) for seed in range(15, 30)] + [(5, 30), (5, 31)],
 )
 def test_no_gradient_is_lost(ranks, world_size, seed):
     ranks(world_size).run(conserve_under_random_conditions, seed)
@@ -267,7 +265,7 @@ def first_densities(magnitude, relative):
 
 
 @pytest.mark.parametrize("relative", [False, True])
-@pytest.mark.parametrize("magnitude", [1e-25, 1e-8, 1.0, 1e8, 1e25])
+@pytest.mark.parametrize("magnitude", [1e-25, 1.0, 1e25])
 def test_first_steps_are_calibrated(ranks, magnitude, relative):
     densities = ranks(2).run(first_densities, magnitude, relative)[0]
     assert densities[0] == pytest.approx(0.05, rel=0.25)

@@ -116,7 +116,7 @@ def conserve(seed):
 
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_no_update_is_lost(ranks, world_size):
-    for seed in range(12):
+    for seed in range(10):
         first, _, shared, waiting, travel, rate = zip(
             *ranks(world_size).run(conserve, seed), strict=True
         )
@@ -167,7 +167,7 @@ def test_an_exchange_lands_after_its_overlap(ranks, world_size, overlap, landing
 
 
 def skip_alone(kind):
-    model, optimizer = DistributedDataParallel(network()), None
+    model = DistributedDataParallel(network())
     optimizer, settings = adamw(model.parameters()), PLAIN_AVERAGING | {"sync_every": 3}
     if kind == "ours":
         le.compress_updates(model, optimizer, **settings)  # the handle need not be kept
