@@ -64,18 +64,24 @@ class _DeferredSignals:
             is_due = bool(self._peers.broadcast(flag))
         if is_due:
             self._poll()
-        if self._trainer.received_sigterm:
-            self._save_and_requeue()  # if both have come, there is no later chance
-        original(*args)  # which raises after SIGTERM, unless the epoch is about to end
-        if not lightning_loops.ends_epoch(
-            self._trainer
-        ):  # Lightning would resume that an epoch too late
+        self._end(original, *args)
+        # From a save after an epoch's last batch, Lightning would resume with a batch too many.
+        if not lightning_loops.ends_epoch(self._trainer):
             self._save_and_requeue()
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
-        original()
+        self._end(original)
         self._poll()
         self._act()
+
+    def _end(self, original: Callable[..., None], *args: Any) -> None:
+        """End a batch or an epoch, which is where Lightning raises after SIGTERM."""
+        try:
+            original(*args)
+        except SystemExit:
+            if self._trainer.received_sigterm:
+                self._save_and_requeue()  # if both have come, there is no later chance
+            raise
 
     def _validation_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._trainer.world_size == 1 or not self._validation_batches % _POLL_VALIDATION_BATCHES:

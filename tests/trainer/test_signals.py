@@ -146,3 +146,24 @@ def test_a_resumed_run_leaves_nothing_out(tmp_path, name, place, at, interval):
     torch.testing.assert_close(rest.state_dict(), whole.state_dict())
     # A requeued job goes on until SLURM ends it, and so may have validated after the save.
     assert whole.done in (first.done + rest.done, first.done[:-1] + rest.done)
+
+
+class SignalledTwice(Counting):
+    def reach(self, place):
+        if self.is_pending and place == self.place and self.batch_idx == self.at:
+            signal.raise_signal(signal.SIGTERM)
+        super().reach(place)
+
+
+@pytest.mark.parametrize("at", [1, 3])
+def test_a_requeue_that_comes_with_sigterm_repeats_no_batch(tmp_path, at):
+    batches, path = loader([torch.ones(2, 32)] * 4), tmp_path / "saved.ckpt"
+    first, rest = SignalledTwice("SIGUSR1", "forward", at, None), Counting(None, None, at, None)
+    trainer, resumed = (
+        make_trainer(callbacks=[le.GradientAccumulator(3)], max_epochs=2, limit_val_batches=0)
+        for _ in range(2)
+    )
+    with pytest.raises(SystemExit), interruptible(trainer, "SIGUSR1", path):
+        trainer.fit(first, batches)
+    resumed.fit(rest, batches, ckpt_path=path)
+    assert first.done + rest.done == [(epoch, batch) for epoch in (0, 1) for batch in range(4)]
