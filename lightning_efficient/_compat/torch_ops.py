@@ -145,6 +145,11 @@ def output_shape(node: Any, index: int) -> torch.Size:
     return torch.Size([0] if output.is_nested_tensor else output.shape)
 
 
+def is_ragged(node: Any, index: int) -> bool:
+    """Whether that output is a nested tensor, whose size the node does not show."""
+    return bool(node._input_metadata[index].is_nested_tensor)
+
+
 def saved_by(node: Any, name: str, *, may_recompute: bool = False) -> Any:
     """What an autograd node keeps for backward, or None if reading it might recompute a block."""
     value = getattr(node, f"_saved_{name}", None) if may_recompute else _kept_by(node, name)

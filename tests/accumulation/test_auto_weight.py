@@ -60,12 +60,16 @@ OVER_LABELS = {
     "mask's mean": lambda z, b: masked(z, b).mean() / b["mask"].double().mean(),
     "divided first": lambda z, b: (masked(z, b) / b["mask"].sum()).sum(),
     "in bits": lambda z, b: 0.5 * entropy(z, b["labels"]) / 0.693,
+    "warming up": lambda z, b: 0.0 * (loss := entropy(z, b["labels"])) + loss,
     "two heads": lambda z, b: (entropy(z, b["labels"]) + entropy(-z, b["labels"])) / 2,
 }
 READ_BY_THE_STEP = {
     "selected": lambda z, b: each(z, b)[b["mask"]].mean(),
     "a number": lambda z, b: masked(z, b).sum() / max(int(b["mask"].sum()), 1),
     "a stand-in": lambda z, b: entropy(z, b["labels"]) if b["mask"].any() else z.sum() * 0,
+    "a constant": lambda z, b: (
+        entropy(z, b["labels"]) if b["mask"].any() else z.new_zeros((), requires_grad=True)
+    ),
     "two branches": lambda z, b: OVER_LABELS["padded" if len(z) > 4 else "clamped mask"](z, b),
 }
 OVER_SAMPLES = {
@@ -77,6 +81,8 @@ OVER_SAMPLES = {
     ),
     "sum by length": lambda z, b: (z.square().sum() + z.sum()) / len(z),
     "sequences": lambda z, b: (masked(z, b).sum(1) / b["mask"].sum(1)).mean(),
+    "sequences summed": lambda z, b: (masked(z, b).sum(1) / b["mask"].sum(1)).sum() / len(z),
+    "nested": lambda z, b: torch.nested.as_nested_tensor(list(z), layout=torch.jagged).mean(),
     "features summed": lambda z, b: z.square().mean(0).sum(),
     "unseen": lambda z, b: z.flatten() @ (z.flatten() * z.new_tensor([1 / len(z)])),
 }
@@ -126,7 +132,30 @@ def test_a_loop_over_the_samples(combine):
     def loss(z, batch):
         return combine(list(map(F.cross_entropy, z, batch["labels"])))
 
-    check(of_model(loss), window((8, 2, 5)))
+    check(of_model(loss), window((8, 2, 1, 5)))
+
+
+def test_a_sum_over_time_steps_does_not_count_by_their_number():
+    def loss(z, batch):
+        steps = range(int(batch["mask"].sum(1).max()))
+        return sum(masked(z, batch)[:, step].mean() for step in steps)
+
+    batches = window((4, 4))
+    batches[0]["mask"][:, 2:] = False
+    check(of_model(loss), batches)
+
+
+@pytest.mark.parametrize("other", [lambda x: x.square().mean(), lambda x: F.mse_loss(x, 0 * x)])
+@pytest.mark.parametrize("empty", [(), [1]])
+def test_the_pixels_of_another_term_do_not_outweigh_labels(other, empty):
+    def loss(z, batch):
+        return entropy(z, batch["labels"]).nan_to_num() + other(0 * z.repeat(1, 100, 1))
+
+    batches = window((4, 4), empty)
+    value, gradient = big_batch(of_model(loss), batches)
+    labels = int(batches[0]["mask"].sum())
+    share = labels / (labels + 4) if empty else 1  # a batch without labels counts by its samples
+    check(of_model(loss), batches, (share * value, share * gradient))
 
 
 @pytest.mark.parametrize("name", SUMS)

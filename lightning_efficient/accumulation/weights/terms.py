@@ -116,9 +116,10 @@ def terms_in_graph(loss: Tensor, *, may_recompute: bool = False) -> list[Term]:
     waiting = [((loss.grad_fn, loss.output_nr), Term())]
     while waiting:
         edge, path = waiting.pop()
-        if edge[0] is None or edge in seen:
+        # A term that one path multiplies by 0 may still count by another.
+        if edge[0] is None or (visit := (edge, all(path.factors))) in seen:
             continue
-        seen.add(edge)
+        seen.add(visit)
         if isinstance(found := _visit(edge, path, may_recompute), Term):
             terms.append(found)
         else:
@@ -144,10 +145,8 @@ def _visit(edge: Edge, path: Term, may_recompute: bool) -> Term | list[tuple[Edg
             return [(inputs[0], path)]
         if scalars := _stacked_scalars(inputs[0][0]):
             return [(each, path.divided(size) if is_mean else path) for each in scalars]
-        path = path._replace(is_penalty=_is_of_parameter(inputs[0]))
-        if is_mean:
-            return path._replace(reduction="mean", items=float(size))
-        return _sum_over(inputs[0], path)
+        term = _mean_over(inputs, size, path) if is_mean else _sum_over(inputs[0], path)
+        return term._replace(is_penalty=_is_of_parameter(inputs[0]))
     if (reduction := saved("reduction")) == _SUM:
         return path._replace(reduction="sum")
     if reduction == _MEAN and name.startswith("NllLoss"):
@@ -156,7 +155,7 @@ def _visit(edge: Edge, path: Term, may_recompute: bool) -> Term | list[tuple[Edg
         labels = LabelCounting(False, _signed(saved("ignore_index")), saved("weight"))
         return path._replace(reduction="mean", items=as_count(total), labels=labels)
     if reduction == _MEAN:
-        return path._replace(reduction="mean", items=float(size), kernel=name)
+        return _mean_over(inputs, size, path._replace(kernel=name))
     if sizes - {1}:
         return path._replace(is_penalty=len(inputs) == 1 and _is_of_parameter(inputs[0]))
     if name.startswith("DivBackward") and edges[0][0] is not None:
@@ -170,12 +169,20 @@ def _visit(edge: Edge, path: Term, may_recompute: bool) -> Term | list[tuple[Edg
     return [(each, path) for each in inputs]
 
 
+def _mean_over(inputs: list[Edge], size: int, path: Term) -> Term:
+    """A nested tensor shows a size of 0, but is not empty."""
+    if not size and any(torch_ops.is_ragged(*each) for each in inputs):
+        return path
+    return path._replace(reduction="mean", items=float(size))
+
+
 def _sum_over(edge: Edge, path: Term) -> Term:
     """A sum may follow its division, as in ``(losses / count).sum()`` or ``x.mean(0).sum()``."""
     node, shape = edge[0], torch_ops.output_shape(*edge)
     if node.name().startswith("DivBackward"):
         divisor = torch_ops.saved_by(node, "other")
-        if isinstance(divisor, float | int) or (divisor is not None and divisor.numel() == 1):
+        # One with dimensions has an entry for each sample, even in a batch of one.
+        if isinstance(divisor, float | int) or (divisor is not None and not divisor.ndim):
             _guard_division(node, divisor)
             path = path.divided(divisor)
     elif node.name() == "MeanBackward1":

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.splitting.cutting import samples_in
@@ -69,7 +69,7 @@ class Weigher:
         self._weight = weight
         self._is_first = self._watches = True
         self._proportions: list[float] | None = None
-        self._has_warned = self._has_heads = False
+        self._has_warned = self._has_heads = self._has_loop = False
         self.terms: list[Term] = []
 
     def run(
@@ -91,11 +91,13 @@ class Weigher:
             return output, Count(0.0)
         self.terms = self._find_terms(loss, watcher)
         peers = _peers(self.terms)
-        if samples is None and not (len(peers) == 1 and peers[0].reduction == "mean"):
+        if samples is None and not (len(self.terms) == 1 and peers[0].reduction == "mean"):
             samples = samples_in(batch)  # which takes a while for long lists
         self._has_heads |= 1 < len(peers) != samples
-        if 1 < len(peers) == samples and samples in peers[0].divisors and not self._has_heads:
-            count = Count(float(len(peers)), SAMPLES)  # a loop over the samples
+        # A loop over one sample looks like any other mean, unless a longer one came before.
+        may_be_loop = self._has_loop if len(peers) == 1 else 1 < len(peers) == samples
+        if may_be_loop and len(peers) in peers[0].divisors and not self._has_heads:
+            count, self._has_loop = Count(float(len(peers)), SAMPLES), True
         else:
             count = _count(self.terms, peers, loss, samples)
         if self._weight == "auto":
@@ -175,13 +177,14 @@ def _ranked(terms: list[Term]) -> list[Term]:
 
 def _peers(terms: Sequence[Term]) -> list[Term]:
     """The main term and those that the loss treats alike: chunks, heads or samples."""
-    forms = [(term.reduction, term.kernel, term.factors, term.divisors) for term in terms]
+    forms = [(x.reduction, x.kernel, x.labels is None, x.factors, x.divisors) for x in terms]
     return [term for term, form in zip(terms, forms, strict=True) if form == forms[0]]
 
 
 def _count(terms: list[Term], peers: list[Term], loss: Tensor, samples: int | None) -> Count:
     """What the main term was divided by; failing that the samples; failing that 1."""
-    if terms and not terms[0].coefficient:  # a loss times 0 stands in for an empty batch
+    is_constant = loss.grad_fn is None and not isinstance(loss, nn.Parameter)
+    if is_constant or (terms and not terms[0].coefficient):  # either stands in for an empty batch
         return Count(0.0)
     if not terms or (value := terms[0].divided_by()) is None:
         return Count(1.0, SUMS) if samples is None else Count(float(samples), SAMPLES)
@@ -190,13 +193,16 @@ def _count(terms: list[Term], peers: list[Term], loss: Tensor, samples: int | No
         return Count(1.0, SUMS)
     if main.reduction == "mean" and not main.tensor_divisors:
         value = sum((_known(term.divided_by()) for term in peers[1:]), value)
+        if len(peers) > 1 and not main.divisors and main.coefficient >= 1:
+            value = value / len(peers)  # added up, as over time steps, and not averaged
     elif len(terms) == len(peers) and (main.tensor_divisors or value == 1 != samples):
         # An empty mask's count is often clamped to 1, and then the loss is 0.
         value = where((value == 1) & (as_count(loss) == 0), 0.0, value)
     if other := next((x for x in terms if not any(x is peer for peer in peers)), None):
-        # A batch without labels may still train another term.
-        ratio = other.coefficient / main.coefficient
-        value = nonzero_or(value, _known(other.divided_by()) * ratio)
+        # A batch without labels may still train another term, whose pixels would outweigh labels.
+        ratio = min(other.coefficient / main.coefficient, 1.0)
+        items, most = _known(other.divided_by()), samples or 1
+        value = nonzero_or(value, where(items > most, float(most), items) * ratio)
     # A whole number may be the batch's size, which would make a mean a sum again.
     whole_factors = [each for each in main.factors if each > 1 and each % 1 == 0]
     return Count(value, zlib.crc32(f"mean {main.kernel} {whole_factors}".encode()))
