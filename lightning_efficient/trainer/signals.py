@@ -4,6 +4,7 @@ Python runs a handler wherever a rank happens to be. Lightning's would communica
 there: inside a backward pass, a rehearsal or an optimizer's step, and elsewhere on each rank.
 """
 
+import signal
 import time
 from collections.abc import Callable
 from typing import Any
@@ -50,6 +51,9 @@ class _DeferredSignals:
 
     def _note_sigterm(self, *_: object) -> None:
         self._sigterms += 1
+        # A launcher signals a loader's workers too, and torch would raise as soon as one has died.
+        # Lightning puts the earlier handler back.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def _note_requeue(self, *_: object) -> None:
         self._requeues = self._requeues_done + 1

@@ -83,6 +83,8 @@ OVER_SAMPLES = {
     "sequences": lambda z, b: (masked(z, b).sum(1) / b["mask"].sum(1)).mean(),
     "sequences summed": lambda z, b: (masked(z, b).sum(1) / b["mask"].sum(1)).sum() / len(z),
     "nested": lambda z, b: torch.nested.as_nested_tensor(list(z), layout=torch.jagged).mean(),
+    "features averaged": lambda z, b: z.square().mean(0).mean(),
+    "auxiliary labels": lambda z, b: z.square().mean() + 1e-9 * entropy(z, b["labels"]),
     "features summed": lambda z, b: z.square().mean(0).sum(),
     "unseen": lambda z, b: z.flatten() @ (z.flatten() * z.new_tensor([1 / len(z)])),
 }

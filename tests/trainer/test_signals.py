@@ -1,5 +1,6 @@
 """A signal, wherever it finds the ranks, saves what a save at the end of that batch would."""
 
+import multiprocessing
 import signal
 
 import lightning as L
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 import lightning_efficient as le
 from tests.signals import interruptible
@@ -167,3 +169,23 @@ def test_a_requeue_that_comes_with_sigterm_repeats_no_batch(tmp_path, at):
         trainer.fit(first, batches)
     resumed.fit(rest, batches, ckpt_path=path)
     assert first.done + rest.done == [(epoch, batch) for epoch in (0, 1) for batch in range(4)]
+
+
+class KillsWorkers(Counting):
+    def reach(self, place):
+        is_due = self.is_pending and self.batch_idx == self.at
+        super().reach(place)
+        for worker in multiprocessing.active_children() if is_due else ():
+            if worker not in self.others:
+                worker.kill()
+                worker.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_batch_ends_though_the_signal_has_killed_the_loaders_workers(tmp_path):
+    model = KillsWorkers("SIGTERM", "forward", 1, None)
+    model.others = multiprocessing.active_children()
+    trainer = make_trainer(callbacks=[le.GradientAccumulator(3)], limit_val_batches=0)
+    with interruptible(trainer, "SIGTERM", tmp_path / "saved.ckpt"):
+        trainer.fit(model, DataLoader(torch.ones(20, 32), 2, num_workers=1))
+    assert model.done == [(0, 0), (0, 1)]

@@ -173,22 +173,30 @@ def _mean_over(inputs: list[Edge], size: int, path: Term) -> Term:
     """A nested tensor shows a size of 0, but is not empty."""
     if not size and any(torch_ops.is_ragged(*each) for each in inputs):
         return path
-    return path._replace(reduction="mean", items=float(size))
+    rows = 1 if path.kernel else _rows_averaged(inputs[0]) or 1  # as in `x.mean(0).mean()`
+    return path._replace(reduction="mean", items=float(size * rows))
+
+
+def _rows_averaged(edge: Edge) -> float | None:
+    """How many entries each one averages, if a tensor is a mean over the first dimension."""
+    if (node := edge[0]).name() != "MeanBackward1":
+        return None
+    whole = torch_ops.output_shape(*node.next_functions[0])
+    if {0, -len(whole)}.isdisjoint(map(_signed, torch_ops.saved_by(node, "dim") or ())):
+        return None
+    return whole.numel() / (torch_ops.output_shape(*edge).numel() or 1)
 
 
 def _sum_over(edge: Edge, path: Term) -> Term:
     """A sum may follow its division, as in ``(losses / count).sum()`` or ``x.mean(0).sum()``."""
-    node, shape = edge[0], torch_ops.output_shape(*edge)
-    if node.name().startswith("DivBackward"):
+    if (node := edge[0]).name().startswith("DivBackward"):
         divisor = torch_ops.saved_by(node, "other")
         # One with dimensions has an entry for each sample, even in a batch of one.
         if isinstance(divisor, float | int) or (divisor is not None and not divisor.ndim):
             _guard_division(node, divisor)
             path = path.divided(divisor)
-    elif node.name() == "MeanBackward1":
-        whole = torch_ops.output_shape(*node.next_functions[0])
-        if {0, -len(whole)} & set(map(_signed, torch_ops.saved_by(node, "dim") or ())):
-            return path._replace(reduction="mean", items=whole.numel() / (shape.numel() or 1))
+    elif (rows := _rows_averaged(edge)) is not None:
+        return path._replace(reduction="mean", items=rows)
     return path._replace(reduction="sum")
 
 

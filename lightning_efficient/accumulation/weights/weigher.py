@@ -24,6 +24,8 @@ from lightning_efficient.accumulation.weights.watcher import CallWatcher
 
 Weight: TypeAlias = Literal["auto", "samples", "tokens"] | Callable[[Any], float | Tensor] | None
 
+_AUXILIARY = 0.1
+
 GIVEN, SUMS, SAMPLES = 0, 1, 2
 """Units of a ``Count``: whatever the user's setting counts, whole losses that are sums, samples."""
 
@@ -172,7 +174,16 @@ def _ranked(terms: list[Term]) -> list[Term]:
     if len(terms) < 2:
         return terms
     terms = [term for term in terms if not term.is_penalty and term.coefficient] or terms
-    return sorted(terms, key=lambda x: (not _counts_labels(x), -x.coefficient, x.is_plain_sum))
+    # Labels decide, unless their factor marks them as auxiliary beside another mean.
+    least = _AUXILIARY * max(x.coefficient * (x.reduction == "mean") for x in terms)
+    return sorted(
+        terms,
+        key=lambda x: (
+            not (_counts_labels(x) and x.coefficient >= least),
+            -x.coefficient,
+            x.is_plain_sum,
+        ),
+    )
 
 
 def _peers(terms: Sequence[Term]) -> list[Term]:
