@@ -1,6 +1,7 @@
 """A signal, wherever it finds the ranks, saves what a save at the end of that batch would."""
 
 import multiprocessing
+import os
 import signal
 
 import lightning as L
@@ -178,7 +179,7 @@ class KillsWorkers(Counting):
         for worker in multiprocessing.active_children() if is_due else ():
             if worker not in self.others:
                 worker.kill()
-                worker.join()
+                os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
