@@ -18,6 +18,8 @@ from torch.utils import flop_counter
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_NARROWER = {torch.float64: torch.half, torch.int64: torch.int8}
+
 
 def _class_or_stand_in(path: str) -> Any:
     """The package must import without it. ``requirements.py`` refuses whatever needs it."""
@@ -152,12 +154,12 @@ def is_ragged(node: Any, index: int) -> bool:
 
 def saved_by(node: Any, name: str, *, may_recompute: bool = False) -> Any:
     """What an autograd node keeps for backward, or None if reading it might recompute a block."""
-    value = getattr(node, f"_saved_{name}", None) if may_recompute else _kept_by(node, name)
-    if isinstance(value, Tensor) and value.is_cpu and not value.ndim:
-        # A Python number comes back as a tensor, but one that gives way in type promotion.
-        narrow = {torch.float64: torch.half, torch.int64: torch.int8}.get(value.dtype)
+    value: Any = getattr(node, f"_saved_{name}", None) if may_recompute else _kept_by(node, name)
+    # A Python number comes back as a tensor, but one that gives way in type promotion.
+    narrow = _NARROWER.get(value.dtype) if isinstance(value, Tensor) else None
+    if narrow and value.is_cpu and not value.ndim:
         with without_dispatch_modes():  # to which it would be a number, and no valid argument
-            if narrow and torch.result_type(value, value.new_empty((), dtype=narrow)) == narrow:
+            if torch.result_type(value, value.new_empty((), dtype=narrow)) == narrow:
                 return value.item()
     return value
 
