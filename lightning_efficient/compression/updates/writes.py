@@ -8,15 +8,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_efficient._shared.tensors import bits_of
 
 
 def differing(weights: Sequence[Tensor], copies: Sequence[Tensor]) -> list[int]:
     """Which weights differ from their copies. Only values show a write through ``.data``."""
     pairs = zip(weights, copies, strict=True)
-    if weights[0].is_cpu:
-        differs = [not torch.equal(weight, copy) for weight, copy in pairs]
+    if weights[0].is_cpu:  # where `torch.equal` is not vectorised
+        differs = [not np.array_equal(bits_of(one), bits_of(other)) for one, other in pairs]
     else:  # one wait for all
         differs = torch.stack([weight.ne(copy).any() for weight, copy in pairs]).tolist()
     return [index for index, is_different in enumerate(differs) if is_different]
