@@ -65,7 +65,9 @@ class Trainee:
         ddp: Any = self.model
         if method.startswith(OURS):
             kernels = "torch" if method == OURS_SLOW else "auto"
-            self.state = CompressionState(ddp, optimizer=self.optimizer, kernels=kernels)
+            self.state = CompressionState(
+                ddp, optimizer=self.optimizer, kernels=kernels, may_discard=False
+            )
             ddp.register_comm_hook(self.state, threshold_hook)
         elif method.startswith(UPDATES):
             self.updates = compress_updates(ddp, self.optimizer, overlap=method == UPDATES)

@@ -57,7 +57,9 @@ class ShardedTrainee(Trainee):
         elif method in (SETTLED, EARLY):
             # The default rule takes hundreds of steps to come down to this one's density.
             rule = TargetDensityThreshold() if method == SETTLED else None
-            self.state = compress_gradients(self.network, self.optimizer, threshold=rule)
+            self.state = compress_gradients(
+                self.network, self.optimizer, threshold=rule, may_discard=False
+            )
 
     def logged_bytes(self) -> int:
         """What the ranks of this replica say that they have sent."""
