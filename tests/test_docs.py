@@ -52,6 +52,7 @@ def run_page(page, folder):
     return not torch.equal(weights_of(names["model"]), weights_of(Tagger()))
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the pages' Trainers would choose the GPU")
 @pytest.mark.parametrize("page", [*filter(code_of, MANUAL)], ids=lambda page: page.name)
 def test_code_runs(page, ranks, tmp_path):
@@ -63,6 +64,7 @@ def test_code_runs(page, ranks, tmp_path):
         assert run_page(page, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_readme_runs_as_pasted_in_an_empty_folder(tmp_path):
     (snippet,) = code_of(README)
     (tmp_path / "train.py").write_text(snippet)

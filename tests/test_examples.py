@@ -21,6 +21,7 @@ def numbers(pattern, text):
     return [float(group.replace(",", "")) for group in found.groups()]
 
 
+@pytest.mark.slow
 def test_demo_on_a_users_text(tmp_path):
     (tmp_path / "my text.txt").write_text("Grüße aus Köln.\r\n" * 300, encoding="utf-16")
     output = python("-m", "examples.demo", "--steps", 8, "--text", "my text.txt", cwd=tmp_path)
@@ -50,6 +51,7 @@ def torchrun(example, *arguments, cwd):
     return python(*launcher, *local, "-m", f"examples.{example}", *arguments, cwd=cwd)
 
 
+@pytest.mark.slow
 def test_plain_loop_under_torchrun(tmp_path):
     output = torchrun("plain_loop", "--steps", 10, cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
@@ -59,6 +61,7 @@ def test_plain_loop_under_torchrun(tmp_path):
     assert numbers(r"Measured peak .* (\d+)%", output)[0] <= 70
 
 
+@pytest.mark.slow
 def test_fabric(tmp_path):
     output = on_new_ranks(2, "examples.fabric", "--steps", 20, cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
@@ -66,6 +69,7 @@ def test_fabric(tmp_path):
     assert ratio > 20
 
 
+@pytest.mark.slow
 def test_sharded(tmp_path):
     output = on_new_ranks(4, "examples.sharded", "--steps", 10, cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)

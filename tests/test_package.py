@@ -34,6 +34,7 @@ print("RESULT", compression.state.steps, E.__file__)
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_on_two_ranks_without_extras(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "lightning_efficient", source / "lightning_efficient")
@@ -72,6 +73,7 @@ print(loaded())
 """
 
 
+@pytest.mark.slow
 def test_the_plain_functions_load_no_lightning_and_importing_loads_no_extra(tmp_path):
     lines = python("-c", WITHOUT_LIGHTNING, cwd=tmp_path).splitlines()
     imported, used = (ast.literal_eval(line) for line in lines if line.startswith("{"))

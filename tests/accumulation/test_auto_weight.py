@@ -191,6 +191,7 @@ HIDE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler's own
 @pytest.mark.parametrize("hide", HIDE)
 @pytest.mark.parametrize("name", ["class weights", "mask", "kernel", "sum"])
@@ -312,6 +313,7 @@ def on_the_device(name, batches, hidden):
     return results[0], reads
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "hidden"), [*((name, False) for name in OVER_LABELS), ("mask", True)]
 )

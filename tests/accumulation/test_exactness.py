@@ -40,6 +40,7 @@ OBJECTIVES = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(40))
 def test_any_window_lengths_sizes_and_gaps(seed):
     random.seed(seed)
@@ -82,6 +83,7 @@ def on_ranks(per_rank, length, settings, ddp):
     return model.net, logger.history, reductions.count
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize("length", [1, 3])
 @pytest.mark.parametrize("weight", ["samples", None, "sum"])

@@ -93,6 +93,7 @@ def on_ranks(per_rank, *arguments):
     return run(own(per_rank), *arguments, interval=2)[0].net
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("world_size", "plugin"), [(2, "none"), (3, "none"), (2, "ours")])
 def test_resume_on_ranks(ranks, tmp_path, world_size, plugin):
     per_rank = [make_batches(SIZES[rank:] + SIZES[:rank], rank) for rank in range(world_size)]

@@ -70,6 +70,7 @@ def kept_windows(per_rank, gaps, length):
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
 def test_any_subset_of_ranks_leaves_out_any_batch(ranks, seed):
     random.seed(seed)
@@ -89,6 +90,7 @@ def test_any_subset_of_ranks_leaves_out_any_batch(ranks, seed):
         assert (empty, reductions) == (sorted(bad), sum(map(bool, windows)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("plugin", [None, "ours"])
 @pytest.mark.parametrize("gaps", [[{3, 4}, {5}], [{5}, {3, 4}], [{3, 4}, {3, 4}]])
 def test_a_save_while_some_ranks_hold_nothing(ranks, tmp_path, gaps, plugin):

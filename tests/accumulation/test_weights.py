@@ -102,6 +102,7 @@ def table():
     return nn.Embedding(VOCABULARY, VOCABULARY)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("build", "loss"),
     [

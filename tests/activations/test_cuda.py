@@ -211,6 +211,7 @@ def test_flex_attention_under_a_budget(device):
     assert (actual - expected).norm() <= 1e-4 * expected.norm()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("budget", [None, "70%"])
 def test_inductor(budget, device):
     """Every other block has buffers, and so runs between two compiled graphs."""

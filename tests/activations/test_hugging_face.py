@@ -44,6 +44,7 @@ def padded_step(model):
     return output.loss, output.past_key_values.get_seq_length()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("choice", CHOICES)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(

@@ -90,6 +90,7 @@ def test_a_source_of_numbers_as_an_argument(kind):
     assert_exact(Stack(lambda: Drawing(kind)), step)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", SOURCES)
 def test_a_rehearsal_uses_up_no_source_of_numbers(kind):
     task = Task(Stack(lambda: Drawing(kind, SOURCES[kind][0]())))
@@ -132,6 +133,7 @@ def test_an_attribute_that_the_blocks_write_to(kind):
     assert_identical(outcome(wrapped, squared_output), outcome(make(), squared_output))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", CONTAINERS)
 def test_a_batch_is_changed_once_and_a_larger_one_is_planned_for(kind):
     class Normalizing(Task):

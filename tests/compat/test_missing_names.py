@@ -120,5 +120,6 @@ def test_every_private_name_is_listed_in_needs():
         assert {name for name in read if re.match("_[^_]", name)} <= listed, path
 
 
+@pytest.mark.slow
 def test_one_device_trains_without_torch_distributed(tmp_path):
     assert "trained" in python("-m", "without_distributed", cwd=tmp_path)

@@ -143,6 +143,7 @@ def compare_with_stock(failing_hook):
     assert ours == stock, (ours, stock)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "failing_hook",
     [

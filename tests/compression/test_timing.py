@@ -220,6 +220,7 @@ def verdicts(kind):
     return [record.getMessage() for record in said]
 
 
+@pytest.mark.sweep
 @on_every_kind
 def test_one_rank_says_once_that_it_is_losing(ranks, kind, world_size):
     (message,), *others = ranks(world_size).run(verdicts, kind)
@@ -243,6 +244,7 @@ def measured_later(kind):
     assert run.timing.mean.dense_wait_ms > 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["gradients", "updates"])
 @pytest.mark.parametrize("world_size", [2, 4])
 def test_the_link_test_can_be_put_off_and_its_bytes_are_counted(ranks, kind, world_size):

@@ -74,6 +74,7 @@ def accumulate_windows(shape):
         assert_close(gradients_of(network), {name: first[name] + second[name] for name in first})
 
 
+@pytest.mark.sweep
 @on_meshes
 def test_accumulate_gives_the_big_batchs_gradient(ranks, shape):
     run(ranks, shape, accumulate_windows)
@@ -121,6 +122,7 @@ def accumulate_generated_windows(shape):
     assert_left_as_found(network)
 
 
+@pytest.mark.slow
 @on_meshes
 def test_uneven_windows_with_gaps(ranks, shape):
     run(ranks, shape, accumulate_generated_windows)
@@ -344,6 +346,7 @@ def fit_windows(shape):
             assert logged == pytest.approx([each.item() for each in expected], rel=1e-5)
 
 
+@pytest.mark.sweep
 @on_meshes
 def test_a_trainer_takes_the_big_batchs_steps(ranks, shape):
     run(ranks, shape, fit_windows)
@@ -386,6 +389,7 @@ def split_rows(batch, size):
     return [batch | {"inputs": inputs, "labels": labels} for inputs, labels in pairs]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "setting", "size"),
     [
@@ -437,6 +441,7 @@ def test_compression_ends_a_window_whose_last_batch_is_none_on_all_ranks(ranks):
     run(ranks, HYBRID, compress_window_that_ends_in_none)
 
 
+@pytest.mark.slow
 def test_windows_are_exact_under_compression(ranks):
     run(ranks, HYBRID, fit_with_compression)
 
@@ -465,6 +470,7 @@ def accumulate_compiled(shape):
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # raised inside the compiler
 def test_a_compiled_model_is_compiled_once(ranks):
     run(ranks, SHARDS, accumulate_compiled)
@@ -492,5 +498,6 @@ def fit_in_half_precision(shape):
         assert_close(weights, trained(windows_of(5, 3)), tolerance / 4)
 
 
+@pytest.mark.slow
 def test_a_trainer_with_mixed_precision(ranks):
     run(ranks, HYBRID, fit_in_half_precision)

@@ -106,6 +106,7 @@ def recompute(shape, layout):
         assert len(runs) == 2 * 2 * 3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "layout"),
     [*((SHARDS, each) for each in LAYOUTS), (HYBRID, "blocks"), (HYBRID, "both")],
@@ -196,6 +197,7 @@ def choose_differently(shape, layout):
         assert_identical(outcome(network, step), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["blocks", "inside the blocks", "both"])
 def test_ranks_that_recompute_different_blocks_stay_in_step(ranks, layout):
     run(ranks, SHARDS, choose_differently, layout)
@@ -237,6 +239,7 @@ def fine_tune_both_ways(shape, layout, options):
     assert_identical(fine_tune(shape, units_of, options, "90%"), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "layout", "options"),
     [(SHARDS, "grouped", {}), ((4,), "blocks", {"reshard_after_forward": 2})],
@@ -255,6 +258,7 @@ def compile_blocks(shape, layout):
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.parametrize("layout", ["blocks", "both"])
 def test_compiled_blocks(ranks, layout):
@@ -273,6 +277,7 @@ def fit_with_callback(shape):
     return callback.plan.checkpointed_modules
 
 
+@pytest.mark.sweep
 @on_meshes
 def test_the_callback_finds_the_blocks_of_configure_model(ranks, shape):
     assert run(ranks, shape, fit_with_callback)[0] == [f"network.blocks.{i}" for i in range(3)]

@@ -97,6 +97,7 @@ PEAKS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", PEAKS)
 def test_the_predicted_peak_is_the_profilers(ranks, case):
     run(ranks, PEAKS[case][0], compare_with_profiler, *PEAKS[case][1:])
@@ -193,6 +194,7 @@ def interrupt_window(shape, layout, setter):
     torch.testing.assert_close(gradients_of(network), gradients_of_one_process())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "layout", "setter"),
     [
@@ -270,6 +272,7 @@ def fit_growing_batches(shape, namespace):
     return plan.checkpointed_modules
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("shape", "namespace"), [(SHARDS, NAMESPACES[0]), (HYBRID, NAMESPACES[1])])
 def test_one_rank_plans_again_for_a_larger_batch(ranks, shape, namespace):
     *relaxed, pressed = run(ranks, shape, fit_growing_batches, namespace)
@@ -329,6 +332,7 @@ def plan_among_other_pieces(shape):
     assert callback.plan.checkpointed_modules
 
 
+@pytest.mark.slow
 def test_rehearsals_leave_residuals_windows_and_the_scale_alone(ranks):
     run(ranks, HYBRID, plan_among_other_pieces)
 

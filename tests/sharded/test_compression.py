@@ -95,6 +95,7 @@ def train_beside_one_process(shape, **settings):
     assert (state.steps, state.residual_norm(), state.has_adjusted_betas) == (3, 0, False)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [(HYBRID, LOSSLESS), (REPLICAS, LOSSLESS), (HYBRID, {"warmup_steps": 3})],
@@ -195,6 +196,7 @@ def conserve(shape, **settings):
         experiment.assert_conserved()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [(HYBRID, {}), (HYBRID, {"relative": True, "kernels": "torch"}), (REPLICAS, {})],
@@ -351,6 +353,7 @@ def count_traffic(shape):
     assert sum(each.numel() for each in state.residuals().values()) == entries
 
 
+@pytest.mark.slow
 def test_the_link_carries_three_small_collectives_a_step(ranks):
     run(ranks, HYBRID, count_traffic)
 
@@ -435,6 +438,7 @@ def fit_with_the_other_pieces(shape):
         assert callback.state.steps == 2  # and none for a rehearsal
 
 
+@pytest.mark.slow
 def test_a_window_is_one_exchange_beside_a_loss_scale_and_a_budget(ranks):
     run(ranks, HYBRID, fit_with_the_other_pieces)
 
@@ -490,6 +494,7 @@ def resume(shape, path, **settings):
     torch.testing.assert_close(tensors_of(handed_on), tensors_of(seen.state), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distributed", [True, False], ids=["distributed", "single file"])
 def test_a_checkpoint_resumes_exactly_here_and_whole_on_other_meshes(ranks, tmp_path, distributed):
     run(ranks, HYBRID, resume, tmp_path / "saved.ckpt", distributed_checkpoint=distributed)

@@ -98,6 +98,7 @@ def save_and_resume(shape, path, after, settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "after", "settings"),
     [
@@ -117,6 +118,7 @@ def resume_with_compression(shape, path, make):
     assert train(shape, path, make(), **settings).equal(saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [functools.partial(GradientCompression, 1e-3), UpdateCompression])
 def test_a_window_resumes_under_compression(ranks, tmp_path, make):
     run(ranks, HYBRID, resume_with_compression, tmp_path / "saved.ckpt", make)

@@ -94,6 +94,7 @@ def clip_and_skip(shape, precision, algorithm, namespace):
     return counts.most_overflowed
 
 
+@pytest.mark.sweep
 @on_meshes
 @pytest.mark.parametrize(
     ("precision", "algorithm", "namespace"),
@@ -197,6 +198,7 @@ def save_and_resume(shape, folder, is_distributed):
         assert fit(path=folder / f"epoch={epoch}.ckpt") == unsaved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_distributed", [True, False])
 def test_resumes_bit_for_bit_even_before_the_first_taken_step(ranks, tmp_path, is_distributed):
     run(ranks, SHARDS, save_and_resume, tmp_path, is_distributed)

@@ -94,6 +94,7 @@ def run_leg(shape, scenario, last, folder, ckpt_path):
     return model.applied, state, counts
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`memory_budget` allows")
 def test_a_scenario(seed, ranks, tmp_path):
     scenario, applied, path = draw_sharded(seed), [], None

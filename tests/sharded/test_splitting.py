@@ -46,6 +46,7 @@ def split_batches(shape, weight, normalize, setting):
     return len(model.sizes), sum(model.sizes) - sum(len(each["labels"]) for each in own(3))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "weight", "normalize", "setting"),
     [

@@ -114,6 +114,7 @@ def average_plainly(shape, build):
     return own, shared, weights_of(model), between_exchanges.seen
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("build", "tolerance"), [(with_adamw, 1e-4), (with_muon, 0.03)])
 def test_plain_averaging_is_local_sgd_of_the_replicas(ranks, build, tolerance):
     own, shared, closed, groups = zip(*run(ranks, HYBRID, average_plainly, build), strict=True)
@@ -191,6 +192,7 @@ def conserve(shape, seed):
     handle.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "seed"), [(HYBRID, 0), (HYBRID, 1), ((4, 1), 2)])
 def test_no_update_is_lost(ranks, shape, seed):
     run(ranks, shape, conserve, seed)
@@ -296,6 +298,7 @@ def fit(shape, folder, path=None, *, is_distributed=True, epochs=3, **settings):
     return weights_of(model), callback.state_dict(), getattr(model, "validated", None)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 @pytest.mark.parametrize("is_distributed", [True, False])
 def test_resumes_bit_for_bit_and_on_other_meshes(ranks, tmp_path, is_distributed):

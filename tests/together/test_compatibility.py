@@ -81,6 +81,7 @@ def compiled_and_not(kind, settings):
     return weights
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # in torch.compile
 @pytest.mark.parametrize(
     ("kind", "settings"),

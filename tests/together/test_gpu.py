@@ -60,11 +60,13 @@ def through_a_trainer(device, path):
     return runs_through_a_trainer(device, functools.partial(make_trainer_on, device), path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_all_four_pieces_on_ranks(on_devices, tmp_path, world_size):
     assert_all_alike_and_trained(on_devices(world_size, through_a_trainer, tmp_path / "a.ckpt"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_all_four_functions_on_ranks(on_devices, world_size):
     assert_all_alike_and_trained(on_devices(world_size, runs_in_a_plain_loop))
@@ -141,6 +143,7 @@ def train_sharded(device, shape, compresses):
     return weights_of(network).cpu()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "compresses"), [((1, 1), False), ((1, 2), False), ((2, 2), True)], ids=str
 )

@@ -138,12 +138,14 @@ def train_and_check(seed, way, members):
 WAYS = [in_a_plain_loop, under_fabric, in_manual_optimization]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", [0, 2, 4, 6])
 @pytest.mark.parametrize("way", WAYS)
 def test_all_four_give_the_true_result(ranks, way, seed):
     assert torch.equal(*ranks(2).run(train_and_check, seed, way, []))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("way", "seed"), [(in_a_plain_loop, 8), *((way, 10) for way in WAYS)])
 def test_groups_that_are_not_the_world_train_apart(ranks, way, seed):
     alone, *pair = ranks(3).run(train_and_check, seed, way, [[0], [1, 2]])

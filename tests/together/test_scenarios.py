@@ -174,6 +174,7 @@ def run_scenario(scenario, ranks, folder):
 
 
 # Parts of 20 rows can be too small for recomputation to save anything.
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:`memory_budget` allows")
 def test_a_scenario(draw, seed, ranks, tmp_path):
     scenario = draw(seed)

@@ -46,6 +46,7 @@ def test_its_collectives_stay_on_the_device(simulated):
     assert simulated(2).run(sum_of_ranks) == [(DEVICE, [3, 3])] * 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_all_four_pieces_through_a_trainer(simulated, tmp_path, world_size):
     arguments = NAME, make_simulated_trainer, tmp_path / "middle.ckpt"
@@ -53,5 +54,6 @@ def test_all_four_pieces_through_a_trainer(simulated, tmp_path, world_size):
     assert_all_alike_and_trained(results)
 
 
+@pytest.mark.slow
 def test_all_four_functions_in_a_plain_loop(simulated):
     assert_all_alike_and_trained(simulated(2).run(runs_in_a_plain_loop, DEVICE, timeout=240))

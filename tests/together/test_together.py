@@ -50,6 +50,7 @@ def save_and_resume(names, path):
     return whole, reordered, resumed, unwrapped
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("names", SUBSETS, ids="+".join)
 def test_every_subset_in_either_order_through_save_and_resume(ranks, tmp_path, names):
     first, second = ranks(2).run(save_and_resume, names, tmp_path / "middle.ckpt")
@@ -68,6 +69,7 @@ def cross_namespaces(names, folder):
     return weights
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("names", [*zip(PIECES), PIECES], ids="+".join)
 def test_both_namespaces_train_alike_and_share_checkpoints(ranks, tmp_path, names):
     first, second = ranks(2).run(cross_namespaces, names, tmp_path)
@@ -100,6 +102,7 @@ def save_on_all_ranks(path, last_batch):
     train(PIECES, SaveAfterBatch(path, last_batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_batch", [8, 7], ids=["between windows", "inside a window"])
 def test_saving_on_rank_0_alone_after_fit_works_as_in_stock_lightning(ranks, tmp_path, last_batch):
     stock, alone, together = (tmp_path / f"{name}.ckpt" for name in ("stock", "alone", "together"))
@@ -130,6 +133,7 @@ def log_to_tensorboard(folder, namespace):
     return weights, trainer.precision_plugin.statistics(), buckets
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("namespace", NAMESPACES)
 def test_all_four_reach_the_event_file(ranks, tmp_path, namespace):
     first, second = ranks(2).run(log_to_tensorboard, tmp_path, namespace)

@@ -14,6 +14,7 @@ from tests.commands import ROOT, on_new_ranks
 EXAMPLE = (ROOT / "examples" / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_the_example_runs_and_so_does_the_config_that_it_saves(tmp_path):
     command = [2, "examples.cli", "fit", "--config"]
     small = "--trainer.max_steps=3", "--model.width=32", "--data.batch_size=1"  # fp16 on a CPU
@@ -71,6 +72,7 @@ def fit_one_step(cli):
 ONE_STEP = "--trainer.max_steps=1", "--trainer.limit_val_batches=0"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("typed", "budget"),
     [("6 GB", 6e9), ("6gib", 6 * 2**30), ("1e9", 1e9), ("'80000000'", 8e7), ("'80 %'", None)],

@@ -36,6 +36,7 @@ def monitored(folder):
     return saver.best_model_path
 
 
+@pytest.mark.slow
 def test_tags_can_be_monitored_without_a_logger(ranks, tmp_path):
     best = ranks(2).run(monitored, tmp_path)[0]
     assert Stack.load_from_checkpoint(best).flat().ne(Stack().flat()).any()
@@ -89,6 +90,7 @@ def tuned(folder):
     assert torch.equal(model.flat(), fit()[0].flat())
 
 
+@pytest.mark.slow
 def test_the_learning_rate_finder_leaves_no_trace(ranks, tmp_path):
     tuned(tmp_path)
     ranks(2).run(tuned, tmp_path)
@@ -128,6 +130,7 @@ def on_started_ranks():
     return fit()[0].flat()
 
 
+@pytest.mark.slow
 def test_ddp_spawn_matches_ranks_that_were_started_outside(ranks, monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))  # Lightning would leave its own behind
     monkeypatch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)

@@ -51,6 +51,7 @@ pl.utilities.rank_zero_info("HEARD AGAIN")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("namespace", "order"),
     [

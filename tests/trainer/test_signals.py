@@ -93,6 +93,7 @@ def _numbers(value):
 pytestmark = pytest.mark.filterwarnings("ignore:`memory_budget` allows")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("piece", PIECES)
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 @pytest.mark.parametrize(("place", "at"), [("forward", 0), ("forward", 6), ("step", 5)])
@@ -102,6 +103,7 @@ def test_the_batch_ends_and_the_whole_state_is_saved(ranks, tmp_path, piece, nam
     assert_same_state(tmp_path / "signal.ckpt", tmp_path / "plain.ckpt")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 @pytest.mark.parametrize(("place", "validation"), [("forward", 0), ("validation", 2)])
 def test_a_signal_to_one_rank_reaches_all(ranks, tmp_path, name, place, validation):

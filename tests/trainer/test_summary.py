@@ -121,6 +121,7 @@ def all_pieces(namespace):
     return tables
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("namespace", NAMESPACES)
 def test_rank_0_prints_one_table_for_all_pieces(ranks, namespace):
     (table,), others = ranks(2).run(all_pieces, namespace)

@@ -133,6 +133,7 @@ def one_rank_fails(where, ddp, make=make_trainer):
     return {name: value for name, value in result[0].items() if name.startswith("blocks")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world_size", "where", "ddp"),
     [
@@ -147,6 +148,7 @@ def test_one_rank_alone_runs_out_with_all_the_other_pieces(ranks, world_size, wh
     assert not torch.equal(first["blocks.0.0.weight"], Stateful().blocks[0][0].weight)
 
 
+@pytest.mark.slow
 def test_the_same_on_another_device(simulated):
     """In forward only: any exception on that device's backward thread aborts the process."""
     assert_identical(*simulated(2).run(one_rank_fails, "forward", {}, make_simulated_trainer))

@@ -181,6 +181,7 @@ WEIGHTS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize(("loss", "weight"), WEIGHTS)
 def test_any_weight_gives_the_gradient_of_whole_batches(loss, weight, normalize):
@@ -214,6 +215,7 @@ HIDDEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler's own
 @pytest.mark.parametrize("hide", HIDDEN.values(), ids=HIDDEN)
 def test_padding_counts_in_a_cross_entropy_that_the_graph_hides(hide):

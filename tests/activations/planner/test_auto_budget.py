@@ -49,6 +49,7 @@ def train_within_on_ranks():
     assert callback.plan.device_memory == pytest.approx(share, rel=0.25)
 
 
+@pytest.mark.slow
 def test_buckets_and_residuals_count_and_ranks_share_the_host(ranks):
     ranks(2).run(train_within_on_ranks)
 

@@ -44,6 +44,7 @@ def peak_beside_what_lasts(pieces, budget, rows=224, **settings):
     return peak
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("pieces", [[], ["lightning's"], ["ours", "precision"]])
 def test_a_size_holds_over_windows_and_their_steps(pieces):
     assert peak_beside_what_lasts(pieces, 2 * MIB) > 0.85 * 2 * MIB
@@ -55,6 +56,7 @@ def hold_on_ranks():
     peak_beside_what_lasts(["ours", "compression"], "8.5MiB", rows=640)
 
 
+@pytest.mark.slow
 def test_it_holds_through_ddps_rebuild_and_with_compression(ranks):
     ranks(2).run(hold_on_ranks)
 
@@ -134,6 +136,7 @@ class Droppable(Block):
         return x if self.is_dropped else super().forward(x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dropped", [{0, 1}, {2, 4, 5}, {5, 6, 7}, {0, 1, 2, 3, 5, 6, 7}])
 @pytest.mark.parametrize(("share", "returns_early"), [(50, True), (50, False), (100, True)])
 def test_blocks_that_the_rehearsal_skipped_are_planned_for(share, dropped, returns_early):
@@ -198,6 +201,7 @@ RISING = [(4, length) for length in range(24, 124)]
 EQUAL = [(960 // length, length) for length in range(12, 112)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shapes", "budget"),
     [

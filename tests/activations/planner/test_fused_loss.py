@@ -18,6 +18,7 @@ def test_an_impossible_budget_blames_the_logits():
         fused_loss.train(LanguageModel(fused=False, vocabulary=2048, width=16), "50%")
 
 
+@pytest.mark.slow
 @needs_fused_loss
 def test_the_example_fits_a_budget_that_the_plain_loss_cannot(capsys):
     fused_loss.main()

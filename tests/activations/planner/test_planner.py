@@ -72,6 +72,7 @@ def cost(task, batch, plan=None):
     return peak_bytes(lambda: task.loss(batch).backward()), flops
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("workload", "share"),
     [*((name, 60) for name in WORKLOADS), ("transformer", 80), ("resnet", 80)],
@@ -115,6 +116,7 @@ def test_the_temporaries_inside_a_custom_operator_count():
     assert plan_for(task, batch, "1GB").measured_peak == pytest.approx(peak, rel=0.01)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("every", [1, 2, 3])
 def test_checkpointing_every_nth_block_is_not_cheaper_at_its_own_peak(every):
     task, batch = transformer()

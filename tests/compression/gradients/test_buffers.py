@@ -61,6 +61,7 @@ def count_bytes():
     return sent - start, dense, state.sent_bytes + state.timing.link_test_bytes, state.dense_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not IO.exists(), reason="needs Linux's count of written bytes")
 def test_the_reported_bytes_are_those_on_the_wire(ranks):
     sent, dense, reported, reported_dense = torch.tensor(ranks(2).run(count_bytes)).sum(0).tolist()

@@ -84,6 +84,7 @@ def with_scaling_and_weighted_windows(stock):
         assert plugin.statistics().most_overflowed == (("probe.weights.1", 1),)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("world_size", "stock"), [(2, False), (2, True), (3, False)])
 def test_conserved_under_scaling_and_weighted_windows(ranks, world_size, stock):
     ranks(world_size).run(with_scaling_and_weighted_windows, stock)

@@ -23,6 +23,7 @@ def _world():
         yield
 
 
+@pytest.mark.slow
 @needs_interpreter
 @pytest.mark.parametrize("world_size", [2, 3, 8])
 def test_triton_keeps_to_its_limits(world_size):
@@ -32,6 +33,7 @@ def test_triton_keeps_to_its_limits(world_size):
     assert (counts.waits, counts.early_waits) == (1 if world_size == 2 else 2, 0)
 
 
+@pytest.mark.slow
 def test_the_operators_launches_do_not_grow_with_the_ranks():
     counts = [
         count(prepare("Ours, operators", even_thirds(6, 240), world_size, CPU), with_triton=False)
@@ -48,6 +50,7 @@ def test_the_counts_of_torchs_hooks_are_those_worked_out_by_hand(method, passes)
     assert (counts.passes, counts.waits) == (passes, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["torch", "numba"])
 def test_no_python_runs_for_each_peer(kernels):
     def lines_run(world_size):

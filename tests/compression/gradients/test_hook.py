@@ -76,6 +76,7 @@ def conserve_under_random_conditions(seed, device="cpu"):
     assert any(applied.any() for applied in experiment.applied)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("world_size", "seed"),
     [(2, seed) for seed in range(15)] + [(3, seed) for seed in range(15, 30)] + [(5, 30), (5, 31)],
@@ -90,6 +91,7 @@ def conserve_in_float64():
     experiment.assert_conserved(1e-12)
 
 
+@pytest.mark.slow
 def test_float64_is_conserved_to_its_own_precision(ranks):
     ranks(3).run(conserve_in_float64)
 
@@ -264,6 +266,7 @@ def first_densities(magnitude, relative):
     return experiment.run(range(30), magnitude)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize("magnitude", [1e-25, 1.0, 1e25])
 def test_first_steps_are_calibrated(ranks, magnitude, relative):
@@ -282,6 +285,7 @@ def densities_after(change, relative):
     return densities
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize("change", [0, 1e-6, 1e6])
 def test_threshold_recovers_from_silence_and_jumps(ranks, change, relative):
@@ -301,6 +305,7 @@ def default_densities():
     return Experiment(Probe([(200, 100)]), relative=True).run(range(400))
 
 
+@pytest.mark.slow
 def test_the_default_starts_denser(ranks):
     densities = ranks(2).run(default_densities)[0]
     assert densities[0] == pytest.approx(0.04, rel=0.1)
@@ -336,6 +341,7 @@ def traffic_per_step(shapes=((300, 200), (40_000,)), **settings):
     return experiment.state.sent_bytes / 40, experiment.state.dense_bytes / 40
 
 
+@pytest.mark.slow
 def test_traffic_is_sparse_and_barely_grows_with_the_ranks(ranks):
     (two, dense), (five, _) = (ranks(n).run(traffic_per_step)[0] for n in (2, 5))
     assert dense == 400_000
@@ -372,6 +378,7 @@ def resume(saved, owed, channels_last):
     return experiment.applied
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "other_size"), [(2, 3), (3, 5), (5, 2)])
 def test_resume_is_exact_and_loses_nothing_on_other_ranks(ranks, world_size, other_size):
     saved, owed, applied = ranks(world_size).run(save_and_continue)[0]
@@ -442,6 +449,7 @@ def cost_of_a_step(tensors, bucket_cap_mb):
     return len(calls), any(started[:-1])
 
 
+@pytest.mark.slow
 def test_cost_does_not_grow_with_tensors_and_exchange_starts_early(ranks):
     few_calls, _ = ranks(2).run(cost_of_a_step, 50, 25)[0]
     many_calls, _ = ranks(2).run(cost_of_a_step, 400, 25)[0]
@@ -480,6 +488,7 @@ def memory_of_a_step(dtype):
     return sum(storage.nbytes() for storage in storages.values()) / entries, largest / entries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["numba", "operators"])
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_memory_for_each_parameter(ranks, dtype):

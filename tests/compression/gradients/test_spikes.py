@@ -48,6 +48,7 @@ CLIPPING = {"gradient_clip_val": 1.0}
 BY_VALUE = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world_size", "case"),
     [

@@ -75,6 +75,7 @@ def read(path, message, length, encoding):
     return Entries(positions.cpu().long(), values.cpu())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_round_trip_and_identical_messages(path, encoding):
     random.seed(0)
@@ -159,6 +160,7 @@ def test_any_damage_is_refused_or_decodes_to_positions_in_order(path):
     assert refused > 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("path", FUSED, indirect=True)
 @pytest.mark.parametrize("index", range(8))
 def test_a_whole_step_agrees_bit_for_bit_with_the_operators(path, index):
@@ -177,6 +179,7 @@ def small_group(path, relative, world_size=2, dtype=torch.float32):
     return random_group(case, [1, 63, 1024, 2100], seed=1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("relative", [False, True])
 @pytest.mark.parametrize("threshold", [0.0, 1.0, 3.7, math.inf])
 def test_select_and_commit_against_their_definition(path, relative, threshold):
@@ -233,6 +236,7 @@ def test_the_operators_sum_no_more_than_a_chunk_at_once(monkeypatch):
     assert max(lengths) == 500
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("path", FUSED[1:], indirect=True)
 @pytest.mark.parametrize("variant", ["unused parameters", "64-bit positions"])
 def test_the_self_check_finds_a_fault_in_a_rare_variant(path, variant, monkeypatch):
@@ -269,6 +273,7 @@ def test_shards_partition_a_group_evenly(world_size):
     assert layout.shard_length <= layout.length / world_size + 2 * TILE
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="Triton is for Linux")
 def test_every_triton_kernel_compiles_for_two_gpus(tmp_path, monkeypatch):
     pytest.importorskip("triton")

@@ -41,6 +41,7 @@ def train(kernels, device="cpu", steps=4):
     return tensors, experiment.state.sent_bytes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize("kernels", ["numba", pytest.param("triton", marks=needs_interpreter)])
 def test_every_path_sends_and_applies_the_same(ranks, world_size, kernels):
@@ -78,6 +79,7 @@ def with_a_broken_kernel(fault):
     return experiment.state.kernels, [str(each.message) for each in caught]
 
 
+@pytest.mark.sweep
 @needs_interpreter
 @pytest.mark.parametrize(
     ("fault", "said"), [("raises", "ptxas is missing"), ("differs", "residual")]
@@ -115,6 +117,7 @@ def on_a_device(device):
     compare_with_dense(device)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_the_hook_on_a_device(on_devices, world_size):
     on_devices(world_size, on_a_device)

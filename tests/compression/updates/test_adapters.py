@@ -56,6 +56,7 @@ def test_plain_averaging_of_adapters_is_local_sgd(ranks):
     assert 3 * trained < sent[0] < 4 * trained
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_the_defaults_train_the_adapters_and_leave_the_base_alone(ranks, world_size):
     models, before = [model for model, *_ in ranks(world_size).run(fine_tune, 300)], adapted()

@@ -322,6 +322,7 @@ def run_events(seed, folder, resume=False):
     return module.state_dict()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(8))
 def test_any_sequence_resumes_bit_for_bit(ranks, seed, tmp_path):
     group = ranks(2 + seed % 2)

@@ -31,6 +31,7 @@ def decay(build, steps, compressed=True, skips=False, **settings):
     return flat(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("world_size", "build", "settings", "tolerance"),
     [

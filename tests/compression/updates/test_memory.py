@@ -74,6 +74,7 @@ def peak_of_a_save():
     return (resident("VmHWM") - before) / model.weight.numel()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's counters")
 def test_a_save_takes_four_more_bytes_a_parameter(ranks):
     assert max(ranks(2).run(peak_of_a_save)) < 5.5

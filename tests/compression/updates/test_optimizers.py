@@ -202,6 +202,7 @@ def test_copies_are_told_from_moments_after_a_skip_and_beside_constant_weights(r
     assert ranks(2).run(find_copies, build) == [keys, keys]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("world_size", "build"),
     [(2, adamw), (3, adamw), (2, partial(optim.SGD, lr=0.02, momentum=0.9)), (2, Signs)],

@@ -114,6 +114,7 @@ def conserve(seed):
     return first, own, shared, waiting, optimizer.travel, handle.outer_lrs[0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_no_update_is_lost(ranks, world_size):
     for seed in range(10):
@@ -535,6 +536,7 @@ def on_the_simulated_device():
     return flat(model).cpu()
 
 
+@pytest.mark.slow
 def test_no_devices_are_mixed(simulated):
     weights = simulated(3).run(on_the_simulated_device)
     assert_all_equal(weights)

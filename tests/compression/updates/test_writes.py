@@ -78,6 +78,7 @@ def fit_constrained(place, folder, resume=False, make_trainer=make_trainer):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("world_size", "place"), [(2, "hook"), (3, "hook"), (2, "forward")])
 def test_a_constraint_holds_in_training_validation_and_at_the_end(
     ranks, world_size, place, tmp_path
@@ -90,6 +91,7 @@ def test_a_constraint_holds_in_training_validation_and_at_the_end(
     assert scales[0] == pytest.approx(1, abs=0.011 * (place == "forward"))  # one step of AdamW
 
 
+@pytest.mark.slow
 def test_a_constraint_holds_on_an_accelerator(simulated, tmp_path):
     make = simulated_device.make_simulated_trainer
     weights, faults, _ = zip(
@@ -142,6 +144,7 @@ def test_a_write_on_every_step_acts_once(run_on):
         assert_close(weight, network()[0].weight * 0.99**20)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("world_size", "steps"), [(2, 4), (2, 7), (3, 5)])
 def test_nothing_that_waited_lands_on_a_layer_that_was_reset(run_on, world_size, steps):
     for weight in run_on(world_size, write, "reset", steps)[1]:
