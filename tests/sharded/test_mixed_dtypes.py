@@ -17,9 +17,13 @@ ROUTES = [
 ]
 
 
-class Experts(nn.ModuleDict):
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in "abc"})
+
     def forward(self, x, name):
-        return self[name](x).tanh()
+        return self.layers[name](x).tanh()
 
 
 class Routed(nn.Module):
@@ -27,7 +31,7 @@ class Routed(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.first = nn.Linear(4, 4, bias=False)
-        self.experts = Experts({name: nn.Linear(4, 4, bias=False) for name in "abc"})
+        self.experts = Experts()
 
     def forward(self, x, route):
         x = self.first(x)
