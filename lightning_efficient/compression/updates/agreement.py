@@ -183,9 +183,11 @@ def _on_mesh(shard: Tensor, mesh: Any, layout: dict[str, Any]) -> Tensor:
 
 def _checksum(tensor: Tensor) -> Tensor:
     """Of the bits and their order. Integers wrap alike on any device, as floats would not."""
-    bits = as_real(tensor).flatten().contiguous()
+    flat = as_real(tensor).flatten().contiguous()
+    bits = flat.view(_INTEGERS[flat.element_size()])
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for chunk in bits.view(_INTEGERS[bits.element_size()]).split(_CHUNK):
-        odd_numbers = torch.arange(1, 2 * len(chunk) + 1, 2, device=tensor.device)
-        total = 31 * total + odd_numbers.mul_(chunk).sum()
+    # One for all chunks. New ones would fragment the heap, by up to twice the tensor's size.
+    scratch = total.new_empty(min(len(bits), _CHUNK))
+    for chunk in bits.split(_CHUNK):
+        total = 31 * total + scratch[: len(chunk)].copy_(chunk).cumsum_(0).sum()
     return total

@@ -60,7 +60,7 @@ def resident(key):
 
 def peak_of_a_save():
     """Each tensor is so large that the allocator takes it from the kernel, and hands it back."""
-    model = nn.Embedding(3 << 10, 3 << 10)
+    model = nn.Embedding(6 << 10, 4 << 10)  # beside which a few chunks of scratch are small
     optimizer = torch.optim.AdamW(model.parameters())
     handle = le.compress_updates(model, optimizer, measure_link=False)
     for steps in (3, 2):  # the first save compiles the kernels
