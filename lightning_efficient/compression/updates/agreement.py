@@ -17,6 +17,7 @@ from lightning_efficient.compression.parameters import as_real
 
 _CHUNK = 1 << 20  # entries, which bounds the temporaries
 _SMALL = 256  # entries, of a tensor that is not worth a message of its own
+# No entry is read as 64 bits, whose signs would cancel in pairs when a checksum wraps.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
@@ -186,7 +187,7 @@ def _checksum(tensor: Tensor) -> Tensor:
     flat = as_real(tensor).flatten().contiguous()
     bits = flat.view(_INTEGERS[flat.element_size()])
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    # One for all chunks. New ones would fragment the heap, by up to twice the tensor's size.
+    # One for all chunks. New ones would fragment the heap, by tens of MiB.
     scratch = total.new_empty(min(len(bits), _CHUNK))
     for chunk in bits.split(_CHUNK):
         total = 31 * total + scratch[: len(chunk)].copy_(chunk).cumsum_(0).sum()

@@ -77,4 +77,23 @@ def peak_of_a_save():
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's counters")
 def test_a_save_takes_four_more_bytes_a_parameter(ranks):
-    assert max(ranks(2).run(peak_of_a_save)) < 5.5
+    assert max(ranks(2).run(peak_of_a_save)) < 4.75
+
+
+def allocated_to_compare(entries):
+    """All the bytes that are ever allocated, since even freed ones can fragment the heap."""
+    model = nn.Linear(2, 2)
+    model.register_buffer("table", torch.ones(entries))
+    handle = le.compress_updates(model, torch.optim.AdamW(model.parameters()), measure_link=False)
+    with torch.autograd.profiler.profile(profile_memory=True) as run:
+        handle.synchronize()
+    handle.close()
+    return sum(max(each.self_cpu_memory_usage, 0) for each in run.function_events)
+
+
+def test_comparing_the_ranks_tensors_allocates_no_more_for_larger_ones(ranks):
+    small, large = (
+        ranks(2).run(allocated_to_compare, entries)[0] for entries in (1 << 20, 1 << 23)
+    )
+    assert small > 0
+    assert large - small < 1 << 16

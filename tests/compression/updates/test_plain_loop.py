@@ -281,6 +281,23 @@ def test_only_buffers_that_differ_are_sent(ranks):
     assert 2 * 96 * 4 < sent[0] < 2000
 
 
+def rearranged_buffers():
+    model, is_second = network(), bool(torch.distributed.get_rank())
+    model.register_buffer("swapped", torch.tensor([1.0, 3.0]))
+    model.register_buffer("signs", torch.ones(4, dtype=torch.float64))
+    handle = le.compress_updates(model, sgd(model.parameters()), measure_link=False)
+    if is_second:
+        model.swapped.copy_(model.swapped.flip(0))
+        model.signs.neg_()
+    handle.synchronize()
+    handle.close()
+    return model.swapped.tolist(), model.signs.tolist()
+
+
+def test_buffers_that_differ_only_in_order_or_signs_are_averaged(ranks):
+    assert ranks(2).run(rearranged_buffers) == [([2, 2], [0, 0, 0, 0])] * 2
+
+
 def run_and_save(build, saved=None, steps=range(11), **settings):
     model, optimizer, handle = start(build, network(norm=True), sync_every=3, **settings)
     parts = {"updates": handle, "model": model, "optimizer": optimizer}

@@ -177,8 +177,7 @@ def costs_of_steps(device):
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if not operator.is_view:
-                operators.append(operator.overloadpacket.__name__)
+            operators.append(operator.overloadpacket.__name__)
             return operator(*args, **kwargs or {})
 
     model, costs = network().to(device), []
@@ -196,8 +195,10 @@ def costs_of_steps(device):
 def test_a_step_without_an_exchange_waits_for_nothing_and_takes_few_operators(run_on):
     for reads, operators in run_on(2, costs_of_steps)[0][1:]:
         assert reads == 0
-        passes = [name for name in operators if name.startswith("_foreach")]
-        assert passes in (["_foreach_copy_"], ["_foreach_add_"] * 2)
+        passes = [name for name in operators if name.startswith("_foreach") or name == "view"]
+        assert passes in (["view"] * 8 + ["_foreach_copy_"], ["_foreach_add_"] * 2)
+        if "view" in passes:  # on a CPU, NumPy compares the bits of four weights and their copies
+            operators = [name for name in operators if name != "detach"]
         assert len(operators) <= len(passes) + 6  # a flag and its copy, and the profiler's marks
 
 
