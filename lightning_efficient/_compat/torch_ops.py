@@ -3,6 +3,7 @@
 Names that are only matched as text, such as those of operators, stay where they are matched.
 """
 
+import functools
 import itertools
 import pkgutil
 import sys
@@ -59,6 +60,18 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 saved_version: Callable[[Tensor], int] = attrgetter("_version")
 """``version`` for a tensor that autograd saves, which is never an inference tensor."""
+
+
+@functools.cache
+def name_of(operator: Operator) -> str:
+    """``aten::add.Tensor`` is ``add``. Other libraries keep their prefix."""
+    return str(operator.name()).removeprefix("aten::").partition(".")[0]
+
+
+@functools.cache
+def argument_names(operator: Operator) -> list[str]:
+    """In order. Higher-order operators have no schema."""
+    return [each.name for each in getattr(getattr(operator, "_schema", None), "arguments", ())]
 
 
 def written_arguments(

@@ -5,7 +5,6 @@ second backward pass and results that an in-place activation changes, and it shi
 numbers that follow a skipped operator. Here an operator whose result is gone simply runs again.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,18 +14,13 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
+from lightning_efficient._compat.torch_ops import name_of
 from lightning_efficient._shared.generators import Accessor, generator_of
 from lightning_efficient._shared.tensors import checksum, is_plain, tensors_in
 from lightning_efficient._shared.trees import leaves
 
 OperatorKey: TypeAlias = tuple[str, int]
 """An operator's name, and how many of that name the block ran before it."""
-
-
-@functools.cache
-def name_of(operator: torch_ops.Operator) -> str:
-    """``aten::add.Tensor`` is ``add``. Other libraries keep their prefix."""
-    return str(operator.name()).removeprefix("aten::").partition(".")[0]
 
 
 @dataclass

@@ -16,13 +16,13 @@ from torch.optim import AdamW, Optimizer
 from lightning_efficient._compat import fsdp
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.context import Footprint
+from lightning_efficient._shared.isolation import without_other_ranks
 from lightning_efficient._shared.optimizers import is_from_torch, new_optimizer
 from lightning_efficient._shared.rewind import Snapshot
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient._shared.tensors import is_freed, is_plain
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.planner.failures import unless_it_always_fails
-from lightning_efficient.activations.planner.isolation import without_other_ranks
 from lightning_efficient.activations.planner.rehearse import measure_call
 
 MARGIN = "Margin"

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
-from lightning_efficient._compat.torch_ops import cpu_allocations
+from lightning_efficient._compat.torch_ops import cpu_allocations, name_of
 from lightning_efficient._shared.generators import generator_of
 from lightning_efficient._shared.tensors import is_plain, tensors_in
 from lightning_efficient.activations.planner.failures import unless_it_always_fails
-from lightning_efficient.activations.selective import name_of
 
 MIB = 2**20
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
+from lightning_efficient._shared.rehearsal import NeedsIterator
 from lightning_efficient.activations.planner.batches import (
     BatchExtent,
     BatchGrowth,
@@ -27,7 +28,6 @@ from lightning_efficient.activations.planner.failures import (
 from lightning_efficient.activations.planner.plan import Plan, explain_excess
 from lightning_efficient.activations.planner.predict import GATHERED, GRADIENTS, Option, Predictor
 from lightning_efficient.activations.planner.rehearse import (
-    NeedsIterator,
     Rehearsal,
     measure_peak,
     trace_step,

@@ -2,10 +2,9 @@
 
 import functools
 import inspect
-import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +12,12 @@ from torch import Tensor, nn
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient._compat.patches import Patches
-from lightning_efficient._shared.rewind import Snapshot, run_to_the_end
+from lightning_efficient._shared.isolation import IsolationMode
+from lightning_efficient._shared.local_fsdp import LocalFSDP
+from lightning_efficient._shared.rehearsal import NeedsIterator, rehearsing
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient._shared.tensors import is_plain
 from lightning_efficient._shared.trees import leaves
-from lightning_efficient.activations.planner.isolation import (
-    IsolationMode,
-    LocalFSDP,
-    hidden_from_wrappers,
-)
 from lightning_efficient.activations.planner.operators import ScratchSpace
 from lightning_efficient.activations.planner.predict import LoopMemory
 from lightning_efficient.activations.planner.trace import Trace, timeline
@@ -124,16 +120,10 @@ def rehearse_step(
     does in Lightning. ``others`` are further objects that the step may change.
     """
     trainable = [each for each in named_parameters(model).values() if each.requires_grad]
-    shards = LocalFSDP(tracker, isolation := IsolationMode())
+    shards = LocalFSDP(isolation := IsolationMode(), tracker)
     with (
         torch.enable_grad(),
-        shards.standing_in(),
-        Snapshot([model, *others], batch, replace=iterator_stand_in).rewound() as own_batch,
-        _weights_restored(model),
-        hidden_from_wrappers(model),
-        # Compiled code hides its tensors, and would be compiled again for each trial.
-        torch.compiler.set_stance("force_eager"),
-        isolation.undoing_writes(),
+        rehearsing([model, *others], batch, isolation, shards) as own_batch,
         tracker,
     ):
         with _watching_gradients(tracker, trainable):
@@ -146,7 +136,7 @@ def rehearse_step(
                 tracker.note_output(leaf)
         tracker.start_backward()
         if any(map(is_dtensor, trainable)):
-            shards.backward(loss)
+            shards.backward(loss, lambda _, gradient: tracker.note_whole_gradient(gradient))
             return
         with ExitStack() as hooks:
             for parameter in trainable:
@@ -182,26 +172,6 @@ def _drop_gradient(tracker: Tracker, parameter: Tensor, gradient: Tensor | None)
         return gradient.new_zeros(()).expand_as(gradient) if is_plain(gradient) else gradient
 
 
-@contextmanager
-def _weights_restored(model: nn.Module) -> Iterator[None]:
-    """Undo assignments to ``.data`` and ``.grad``, which no operator shows."""
-    before = [(parameter, parameter.data, parameter.grad) for parameter in model.parameters()]
-
-    def restore() -> None:
-        torch.clear_autocast_cache()
-        for parameter, data, gradient in before:
-            if is_plain(data) and not parameter.is_set_to(data):
-                parameter.data = data
-            if parameter.grad is not gradient:
-                parameter.grad = gradient
-
-    torch.clear_autocast_cache()
-    try:
-        yield
-    finally:
-        run_to_the_end(restore)
-
-
 def referred_batches(step: Any) -> list[Any]:
     """The batches that a function refers to, which it may change as it would an argument."""
     if isinstance(step, functools.partial):
@@ -221,38 +191,3 @@ def referred_batches(step: Any) -> list[Any]:
         if isinstance(leaf, Iterator):
             raise NeedsIterator(type(leaf).__name__)
     return batches
-
-
-class NeedsIterator(BaseException):
-    """Ends a rehearsal. It is no ``Exception``, so that the step cannot take it for its own."""
-
-
-def iterator_stand_in(value: Any, is_argument: bool) -> Any:
-    """Nothing could put back what a rehearsal drew. A file that a model holds is only a log."""
-    if isinstance(value, Iterator) and (is_argument or not isinstance(value, io.IOBase)):
-        return _IteratorStandIn(type(value))
-    return value
-
-
-class _IteratorStandIn:
-    """Passes for an iterator until it is used."""
-
-    def __init__(self, kind: type) -> None:
-        self._kind = kind
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self._kind
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):  # libraries probe for these
-            raise AttributeError(name)
-        self._refuse()
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise NeedsIterator(self._kind.__name__)
-
-    __iter__ = __next__ = __len__ = __enter__ = __exit__ = _refuse

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import local
+from lightning_efficient._compat.torch_ops import name_of
 from lightning_efficient._shared.tensors import is_plain, tensors_in
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient._shared.write_history import HeldTensor
@@ -28,7 +29,6 @@ from lightning_efficient.activations.planner.trace import (
     Trace,
 )
 from lightning_efficient.activations.recompute import Recomputation
-from lightning_efficient.activations.selective import name_of
 
 # How parts of a parameter's gradient become the whole.
 _GRADIENT_JOINS = frozenset({"add", "_to_copy", "clone"})

@@ -4,23 +4,20 @@ Ranks meet new batches, errors and a lack of memory at different times, so a reh
 communicated would have to be agreed on before every batch, and could not be left half way.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_efficient._compat import fsdp_recompute as fsdp
 from lightning_efficient._compat import torch_ops, torch_wrappers
-from lightning_efficient._compat.fsdp import all_units, is_dtensor, local
+from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient._compat.patches import Patches
+from lightning_efficient._compat.torch_ops import name_of
 from lightning_efficient._shared.rewind import run_to_the_end
 from lightning_efficient._shared.tensors import is_plain, tensors_in
-from lightning_efficient.activations.planner.tracker import Tracker
-from lightning_efficient.activations.selective import name_of
 
 _COPYING_COLLECTIVES = frozenset(
     {"allgather_", "_allgather_base_", "reduce_scatter_", "_reduce_scatter_base_", "alltoall_"}
@@ -35,7 +32,11 @@ def without_other_ranks() -> Iterator[None]:
 
 
 class IsolationMode(torch_ops.DispatchMode):
-    """Backs older tensors up just before they are overwritten, and answers collectives locally."""
+    """Backs older tensors up just before they are overwritten, and answers collectives locally.
+
+    Attributes:
+        has_communicated: Whether it has met a collective that moves no weights of FSDP2's.
+    """
 
     supports_higher_order_operators = True
 
@@ -43,7 +44,12 @@ class IsolationMode(torch_ops.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._covered: set[int] = set()  # addresses of memory that is new or backed up
         self._backups: list[tuple[UntypedStorage, UntypedStorage]] = []
-        self._backs_up = True
+        self._backs_up, self.has_communicated = True, False
+
+    def has_written(self, tensor: Tensor) -> bool:
+        """Whether an operator has changed this older tensor."""
+        own = _storages(tensor)
+        return any(storage.data_ptr() in own for storage, _ in self._backups)
 
     @contextmanager
     def undoing_writes(self) -> Iterator[None]:
@@ -74,6 +80,7 @@ class IsolationMode(torch_ops.DispatchMode):
         name = name_of(func)
         if types and any(map(is_dtensor, tensors_in(args))):
             return NotImplemented  # it comes back as collectives, and operators on the shards
+        self.has_communicated |= self._backs_up and name.startswith(("c10d::", "_c10d_"))
         if name.startswith("_c10d_functional"):
             return _answer_functional(name.partition("::")[2], args)
         if name.startswith("c10d::"):
@@ -171,84 +178,3 @@ def _forward_without_reducer(ddp: DistributedDataParallel, *args: Any, **kwargs:
     if ddp.device_ids and (args or kwargs):
         (args,), (kwargs,) = ddp.to_kwargs(args, kwargs, ddp.device_ids[0])
     return ddp.module(*args, **kwargs)
-
-
-class LocalFSDP:
-    """Runs FSDP2's own code without the other ranks.
-
-    It covers all of the process's sharded modules: a step may call a model that it alone knows.
-    """
-
-    def __init__(self, tracker: Tracker, isolation: IsolationMode) -> None:
-        self._tracker, self._isolation, self._units = tracker, isolation, all_units()
-        self._groups = fsdp.groups_of(self._units)
-
-    @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """Start from a step's beginning, with gathered weights and gradients that are discarded."""
-        patches = Patches()
-        with fsdp.set_aside(self._units):
-            try:
-                for group in self._groups:
-                    patches.wrap(group, fsdp.START_GATHER, self._observed)
-                    patches.wrap(group, fsdp.END_FORWARD, self._observed)
-                    patches.wrap(group, fsdp.END_GATHER, functools.partial(self._gathered, group))
-                    patches.wrap(group, fsdp.REDUCE, functools.partial(self._reduced, group))
-                if self._groups:
-                    patches.replace(torch.UntypedStorage, "resize_", self._reporting_resize())
-                yield
-            finally:
-                patches.restore()
-
-    def backward(self, loss: Tensor) -> None:
-        """FSDP2 reduces what it finds in the gathered weights' ``.grad``. No other is touched."""
-        gathered = (each for group in self._groups for _, each in fsdp.weights_of(group))
-        trained = [each for each in gathered if each is not None and each.requires_grad]
-        with ExitStack() as hooks:
-            for each in trained:
-                hooks.enter_context(each.register_hook(self._tracker.note_whole_gradient))
-            if trained:
-                torch.autograd.backward(loss, inputs=trained)
-
-    def _observed(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._isolation.without_backups(), self._tracker.moving_weights():
-            return method(*args, **kwargs)
-
-    def _gathered(self, group: Any, method: Callable[[], None]) -> None:
-        """A short shard is padded with zeros, by which a step may well divide."""
-        was_gathered = group.is_unsharded
-        self._observed(method)
-        if was_gathered or not group.is_unsharded:
-            return
-        with torch_ops.without_dispatch_modes():
-            for parameter, whole in fsdp.weights_of(group):
-                shard = local(parameter).detach()
-                is_short = shard.nbytes < shard.untyped_storage().nbytes() or not shard.numel()
-                if is_short and whole is not None and is_plain(whole):
-                    fill_by_repeating(whole.data, shard if shard.numel() else shard.new_ones(1))
-
-    def _reduced(self, group: Any, method: Callable[[], None]) -> None:
-        """Free each shard of a gradient at once, and leave ``.grad`` and its hooks out of it."""
-        parameters = [parameter for parameter, _ in fsdp.weights_of(group)]
-        before = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                parameter.grad = None
-            with torch_ops.without_gradient_hooks(parameters):
-                self._observed(method)
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    self._tracker.note_reduced_gradient(parameter, local(parameter.grad))
-        finally:
-            for parameter, gradient in zip(parameters, before, strict=True):
-                parameter.grad = gradient
-
-    def _reporting_resize(self) -> Callable[..., Any]:
-        resize: Any = torch.UntypedStorage.resize_
-
-        def resize_and_report(storage: torch.UntypedStorage, size: int) -> Any:
-            result = resize(storage, size)
-            self._tracker.note_resize(storage)
-            return result
-
-        return resize_and_report
