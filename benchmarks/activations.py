@@ -12,6 +12,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -86,14 +87,15 @@ def split_and_planned(workload: Workload, budget: str) -> Entry:
     """What the two callbacks do for each batch, without a Trainer's own time."""
     model = twin(workload.model)
     handle = CheckpointHandle(model, None, parse_budget(budget), verify=True)
-    splitter = Splitter(model, lambda: list(model.parameters()), "auto", None, None)
-    window = Window(model, model.parameters, Settings(None, True, "micro_batch"))
+    settings = Settings(None, True, "micro_batch", "auto")
+    splitter = Splitter(model, lambda: list(model.parameters()), settings, lambda: nullcontext({}))
+    window = Window(model, model.parameters, settings)
     passes = Passes(model, window, workload.batch[0].device)
     context_of(model).splitter = splitter
 
     def loss(*batch: Tensor) -> Tensor:
         handle.plan_for(lambda part: model(*part), batch, loop=TrainingLoop("before forward"))
-        return splitter.run(lambda _, part: model(*part), batch, 1, passes).output
+        return splitter.run(lambda part: model(*part), batch, 1, passes).output
 
     loss(*workload.batch).backward()
     name = f"memory_budget={budget}, micro_batch_size=auto ({handle.plan.micro_batch_size})"

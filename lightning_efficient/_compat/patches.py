@@ -30,6 +30,7 @@ REASONS: dict[str, str] = {
     "accumulate_grad_batches": "Lightning takes the length of a window from nowhere else.",
     "training_step": "No hook sees a batch with its loss, or runs in the learning-rate finder. "
     "Only inside DDP's forward pass can a batch run in parts, or stand in for None.",
+    "_compiled_call_impl": "A compiled module's parts stay compiled only if they are cut outside.",
     "backward": "No hook can weigh the loss before the plugin and other callbacks act on it.",
     "optimizer_step": "No hook sees the closure, or can keep a window whose last loss is None.",
     "_training_step": "Lightning's loop refuses None from one of several ranks, before any hook.",
@@ -38,7 +39,7 @@ REASONS: dict[str, str] = {
     "all_reduce_grads": "The same.",
     #
     # Activations
-    "forward": "Hooks cannot replace a block's call, nor keep a rehearsal from DDP's reducer.",
+    "forward": "Hooks cannot replace a module's call, nor keep a rehearsal from DDP's reducer.",
     "on_train_batch_start": "Only the strategy's hook follows all those that prepare a step.",
     "grad": "No hook shows that a rehearsed step reads the gradients of the step before it.",
     "unraisablehook": "Python shows nowhere else that it has dropped a finalizer's interrupt.",

@@ -17,6 +17,7 @@ from lightning_efficient._compat import fsdp
 Feature = Literal[
     "Loss scaling",
     "Gradient accumulation",
+    "Exact splitting",
     "Activation checkpointing",
     "Planning for a memory budget",
     "Gradient compression",
@@ -30,6 +31,12 @@ _LOGGING = f"{_LOOP} fit_loop.epoch_loop._batches_that_stepped {_SIGNALS}"
 _BACKWARD = "_C._current_graph_task_id autograd.Variable._execution_engine"
 _HOOKS = "Tensor._backward_hooks Tensor._post_accumulate_grad_hooks"
 _BATCH_NORM = "nn.modules.batchnorm._BatchNorm"
+_REHEARSAL = {
+    "c10d": "_C._distributed_c10d._create_work_from_future",
+    "fsdp_state": "_state_ctx _comm_ctx",
+    "fsdp_group": "post_backward _to_sharded _reset_sharded_params",
+    "fsdp_parameter": "_init_extensions reset_sharded_param free_unsharded_param _module_info",
+}
 
 # By feature and by owner, as `_owners` names them.
 NEEDS: dict[Feature, dict[str, str]] = {
@@ -41,7 +48,7 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "trainer": f"{_LOGGING} precision_plugin._after_closure",
     },
     "Gradient accumulation": {
-        "torch": f"_foreach_mul_ _foreach_copy_ Tensor._version {_HOOKS} {_BATCH_NORM} {_BACKWARD} "
+        "torch": f"_foreach_mul_ _foreach_copy_ Tensor._version {_HOOKS} {_BACKWARD} "
         "autograd.graph.Node._input_metadata utils._python_dispatch._disable_current_modes "
         "nn.parallel.DistributedDataParallel._active_ddp_module",
         "c10d": "distributed.ProcessGroup._get_sequence_number_for_group",
@@ -50,6 +57,11 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "fsdp_group": "reduce_grads all_reduce_grads post_backward _wait_for_post_backward",
         "trainer": f"{_LOGGING} fit_loop._combined_loader fit_loop._data_fetcher "
         "fit_loop.epoch_loop.automatic_optimization._training_step",
+    },
+    "Exact splitting": {
+        "torch": "_ops.OpOverload utils._python_dispatch.TorchDispatchMode "
+        "overrides._get_current_function_mode overrides._pop_mode_temporarily",
+        **_REHEARSAL,
     },
     "Activation checkpointing": {
         "torch": "Tensor._version Tensor._base _ops.OpOverload _C._are_functorch_transforms_active "
@@ -64,13 +76,10 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "trainer": f"{_LOGGING} fit_loop.epoch_loop._build_kwargs",
     },
     "Planning for a memory budget": {
-        "torch": f"{_HOOKS} {_BATCH_NORM} _C._profiler._ExperimentalConfig "
+        "torch": f"{_HOOKS} _C._profiler._ExperimentalConfig "
         "autograd._enable_profiler_legacy autograd._disable_profiler_legacy",
-        "c10d": "_C._distributed_c10d._create_work_from_future",
         "ddp": "_get_ddp_logging_data",
-        "fsdp_state": "_state_ctx _comm_ctx",
-        "fsdp_group": "post_backward _to_sharded _reset_sharded_params",
-        "fsdp_parameter": "_init_extensions reset_sharded_param free_unsharded_param",
+        **_REHEARSAL,
     },
     "Gradient compression": {
         "torch": f"_assert_async _foreach_mul_ _foreach_copy_ {_BACKWARD} {_BATCH_NORM} "

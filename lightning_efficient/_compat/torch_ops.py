@@ -9,7 +9,7 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -104,6 +104,12 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
     """Hide operators from every mode, the ones that others have entered too."""
     context: AbstractContextManager[Any] = torch.utils._python_dispatch._disable_current_modes()
     return context
+
+
+def without_function_mode(kind: type) -> AbstractContextManager[Any]:
+    """Hide calls from the innermost function mode, if it is of this class."""
+    is_there = isinstance(torch.overrides._get_current_function_mode(), kind)
+    return torch.overrides._pop_mode_temporarily() if is_there else nullcontext()
 
 
 def autograd_node_number() -> int:

@@ -17,6 +17,11 @@ IN_FABRIC_BACKWARD = "_in_fabric_backward"
 """The flag in ``fabric_wrappers`` without which a Fabric module refuses a backward pass."""
 
 
+def outermost_method(module: nn.Module) -> str:
+    """``forward``, or what ``module.compile()`` has put around it and its hooks."""
+    return "_compiled_call_impl" if vars(module).get("_compiled_call_impl") else "forward"
+
+
 def fabric_wrappers() -> list[ModuleType]:
     """The modules that define Fabric's wrappers, in whichever namespaces are loaded."""
     names = "lightning.fabric.wrappers", "lightning_fabric.wrappers"

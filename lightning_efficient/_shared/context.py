@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,10 @@ class Scaler(Protocol):
         """The factor on the loss in the next backward pass."""
 
 
+PartWatcher: TypeAlias = Callable[[bool], AbstractContextManager[None]]
+"""Surrounds what a module computes for one part. True is for its forward pass with a graph."""
+
+
 class SplitsBatches(Protocol):
     """Whatever runs each batch in parts, so that a memory budget is planned for one part."""
 
@@ -35,6 +39,17 @@ class SplitsBatches(Protocol):
     def size(self) -> int | None:
         """The most samples that it puts in a part of its own accord. None is no limit."""
 
+    @property
+    def cuts_inside(self) -> bool:
+        """Whether the step sees each batch whole, and only its modules run in parts."""
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no split of the step's batches is exact, if that is known."""
+
+    def examine(self, step: Callable[[Any], Any], batch: Any) -> None:
+        """Find out those two, if it has yet to. It changes nothing else."""
+
     def can_cut(self, batch: Any) -> bool:
         """False for a batch that can only run whole."""
 
@@ -42,7 +57,12 @@ class SplitsBatches(Protocol):
         """The samples in a batch."""
 
     def parts(self, batch: Any, size: int) -> Sequence[Any]:
-        """What the step is given when parts hold at most ``size`` samples. It changes nothing."""
+        """The batch in parts of at most ``size`` samples. It changes nothing."""
+
+    def rehearsing_inside(
+        self, batch: Any, size: int, watcher: PartWatcher
+    ) -> AbstractContextManager[None]:
+        """Surrounds a rehearsal of the whole batch, whose modules each run one part for all."""
 
 
 class LocalSteps(Protocol):

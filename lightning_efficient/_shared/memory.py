@@ -1,8 +1,12 @@
 """Recognising that a device has run out of memory, and making room afterwards."""
 
 import gc
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 _SIGNS = (
     *("can't allocate memory", "not enough memory", "out of memory"),
@@ -17,6 +21,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
     )
+
+
+def unless_out_of_memory(function: Callable[..., T], *args: Any) -> T | None:
+    """None if memory runs out."""
+    try:
+        return function(*args)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    free_memory()
+    return None
 
 
 def free_memory() -> None:

@@ -8,13 +8,13 @@ is all in its items, its ``__dict__`` and its slots.
 import functools
 import threading
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import chain, filterfalse
 from operator import is_
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_efficient._compat import torch_wrappers
 
@@ -30,6 +30,7 @@ _MACHINERY = (
     *("torch.distributed.", "torch.optim.", "torch.utils.", "torch.cuda.", "torch._"),
     *("lightning.", "pytorch_lightning.", "lightning_fabric."),
     *("lightning_efficient.activations.", "lightning_efficient.compression."),
+    "lightning_efficient.accumulation.splitting.",
     *("threading.", "multiprocessing.", "logging.", "enum."),
 )
 
@@ -104,6 +105,25 @@ def leaves(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
         seen.add(id(value))
         for part in contents.values():
             yield from leaves(part, seen)
+
+
+def mapped(
+    value: Any,
+    change: Callable[[Any], Any],
+    is_leaf: Callable[[Any], bool],
+    known: dict[int, Any] | None = None,
+) -> Any:
+    """``value`` with each leaf changed, once. Structures in which nothing changes are shared."""
+    known = {} if known is None else known
+    if id(value) not in known:
+        known[id(value)] = value  # for a structure that holds itself
+        if is_leaf(value):
+            known[id(value)] = change(value)
+        elif not isinstance(value, Tensor | nn.Module) and (contents := contents_of(value)):
+            parts = {key: mapped(part, change, is_leaf, known) for key, part in contents.items()}
+            if not all(map(is_, parts.values(), contents.values())):
+                known[id(value)] = rebuilt(type(value), parts)
+    return known[id(value)]
 
 
 def container_of(value: Any) -> Any:

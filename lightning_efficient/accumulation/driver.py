@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lightning_efficient._shared.context import StepContext
 from lightning_efficient.accumulation.passes import Pass, Passes, ShardedPasses
-from lightning_efficient.accumulation.splitting.results import BatchResult, PartResult
-from lightning_efficient.accumulation.splitting.splitter import Splitter
+from lightning_efficient.accumulation.splitting.cutting import CannotSplit
+from lightning_efficient.accumulation.splitting.results import BatchResult
+from lightning_efficient.accumulation.splitting.splitter import REFUSED, Splitter
 from lightning_efficient.accumulation.weights.scalars import Scalar
 from lightning_efficient.accumulation.weights.weigher import Count, Weigher
 
@@ -40,14 +41,14 @@ class WindowDriver:
 
     def forward(
         self,
-        step: Callable[[int, Any], Any],
+        step: Callable[[Any], Any],
         batch: Any,
         length: int,
         *,
         is_last: bool,
         is_filler: bool = False,
     ) -> BatchResult:
-        """Run ``step(part's index, part)`` on a micro-batch, one of ``length`` in the window.
+        """Run ``step`` on a micro-batch, one of ``length`` in the window.
 
         A filler has no weight, and only keeps this rank in step with others that have more.
 
@@ -56,16 +57,21 @@ class WindowDriver:
         """
         self._coming, self._is_last = None, is_last
         if self._splitter is None:
-            run = partial(step, 0, batch)
+            run = partial(step, batch)
             counted = _without_weight if is_filler else partial(self._weigher.run, batch=batch)
             output, coming = self.passes.forward(partial(counted, run), length)
-            result = BatchResult(output, coming.weight, coming, [PartResult(output, 1.0, 0)])
+            result = BatchResult(output, coming.weight, coming, output is None, {})
         else:
             self.is_in_backward = isinstance(self.passes, ShardedPasses)  # parts go to the window
-            result = self._splitter.run(step, batch, length, self.passes)
+            try:
+                result = self._splitter.run(step, batch, length, self.passes)
+            except CannotSplit:
+                if is_last and not self.is_in_backward:  # where the others wait for this rank
+                    self._window.count_ranks(self.passes.device, flag=REFUSED)
+                raise
         coming, self._weight = result.last_pass, result.weight
         self.is_left_out, self.is_empty = result.output is None or is_filler, False
-        self._context.dropped_batch |= any(part.output is None for part in result.parts)
+        self._context.dropped_batch |= result.has_gaps
         if self.is_left_out:
             coming = coming._replace(loss=self.passes.stand_in(coming, is_last=is_last))
             self._window.leave_out()
@@ -73,7 +79,10 @@ class WindowDriver:
             self.loss = coming.loss.detach()
         if is_last:
             weight = None if self.is_left_out else self._weight
-            self.is_empty = not self._window.count_ranks(self.passes.device, weight)
+            flag = 0 if self._splitter is None else self._splitter.finding
+            self.is_empty = not self._window.count_ranks(self.passes.device, weight, flag)
+            if self._splitter is not None:
+                self._splitter.hear(self._window.highest_flag)
         if self.is_empty or coming.loss is None:
             coming, self.is_in_backward = coming._replace(loss=None), False
         self._coming = coming._replace(loss=None)  # which would keep the graph's memory

@@ -83,7 +83,7 @@ def accumulate(
     own, length = len(batches), passes.agree_on_number(len(batches))
     batches += [copied(batches[-1]) for _ in range(length - own)]
 
-    def step(_: int, batch: Batch) -> Any:
+    def step(batch: Batch) -> Any:
         if (output := loss_fn(batch)) is not None:
             gradients.include(checked_loss(output), rescaled=length > 1)
         elif reducer is not None:

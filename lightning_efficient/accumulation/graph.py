@@ -1,12 +1,10 @@
 """A step's loss, and the autograd graph behind it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from lightning_efficient._compat import torch_ops
 
 
 def loss_in(output: Any) -> Tensor | None:
@@ -32,20 +30,20 @@ def checked_loss(output: Any) -> Tensor:
     return loss
 
 
-def scalar_nodes(loss: Tensor) -> Iterator[Any]:
-    """The autograd nodes of the operators on scalars that end in the loss."""
-    return _nodes(loss, lambda node: torch_ops.output_shape(node, 0).numel() == 1)
-
-
 def leaves_of(loss: Tensor) -> Iterator[Tensor]:
     """The tensors whose ``.grad`` the loss's backward pass will write."""
-    return (node.variable for node in _nodes(loss, lambda _: True) if hasattr(node, "variable"))
+    return (node.variable for node in _nodes(loss) if hasattr(node, "variable"))
 
 
-def _nodes(loss: Tensor, is_followed: Callable[[Any], bool]) -> Iterator[Any]:
+def kinds_of_nodes(loss: Tensor) -> set[type]:
+    """The classes in the loss's graph. The compiler makes one for each graph that it compiles."""
+    return set(map(type, _nodes(loss)))
+
+
+def _nodes(loss: Tensor) -> Iterator[Any]:
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen and is_followed(node):
+        if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [child for child, _ in node.next_functions]
             yield node

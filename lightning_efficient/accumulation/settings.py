@@ -20,6 +20,7 @@ class Settings:
     reduce_scatter: ReduceScatter
     micro_batch_size: int | Literal["auto"] | None = None
     split: Split | None = None
+    exact: bool = True
 
     def __post_init__(self) -> None:
         weight, size = self.weight, self.micro_batch_size
@@ -30,6 +31,7 @@ class Settings:
             )
         if not check_flag("normalize", self.normalize) and weight == "auto":
             self.weight = None  # the losses are simply added
+        check_flag("exact", self.exact)
         check_choice("reduce_scatter", self.reduce_scatter, ("micro_batch", "window"))
         if isinstance(size, str) and size != "auto":
             raise ValueError(f"`micro_batch_size` must be an integer or 'auto', got {size!r}.")

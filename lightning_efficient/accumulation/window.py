@@ -54,7 +54,7 @@ class Window:
         self._weight: Scalar = 0.0
         self._divisor: Scalar = 0.0
         self._total_weight: Scalar = 0.0
-        self._ranks = 1  # as `count_ranks` found them
+        self._ranks, self.highest_flag = 1, 0  # as `count_ranks` found them
         self._is_closed = self._is_guess_fixed = False
         self._losses: list[tuple[Scalar, Scalar]] = []  # each with its weight
         self._shared_by = 0  # this many ranks hold their mean, until the next micro-batch
@@ -114,19 +114,23 @@ class Window:
         """Note a micro-batch without a loss. The other ranks may have added theirs."""
         self._is_open, self._shared_by = True, 0
 
-    def count_ranks(self, device: torch.device, coming: Scalar | None = None) -> bool:
+    def count_ranks(
+        self, device: torch.device, coming: Scalar | None = None, flag: int = 0
+    ) -> bool:
         """Sum the ranks' weights, and return whether any rank has a micro-batch.
 
-        ``coming`` is the weight of a last one that has yet to be added.
+        ``coming`` is the weight of a last one that has yet to be added. ``flag`` travels along,
+        to spare its owner a collective, and ``highest_flag`` is then that of any rank.
         """
         weight = self._weight if coming is None else self._weight + coming
         number = self._micro_batches + (coming is not None)
         self._ranks, self._total_weight = self._context.world_size, weight
+        self.highest_flag = flag
         if self._ranks == 1:
             return number > 0
-        own = [weight := float(weight), number, self._unit_code()]
-        weights, numbers, units = self._context.peers(device).gather(own)
-        self._total_weight = sum(weights)
+        own = [weight := float(weight), number, self._unit_code(), flag]
+        weights, numbers, units, flags = self._context.peers(device).gather(own)
+        self._total_weight, self.highest_flag = sum(weights), int(max(flags))
         if weight and len(set(units) - {_NO_UNIT}) > 1:  # then ranks count by their micro-batches
             weighted = (each for each, its in zip(numbers, weights, strict=True) if its)
             self._total_weight = sum(weighted) * weight / number

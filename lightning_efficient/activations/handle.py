@@ -105,6 +105,10 @@ class CheckpointHandle:
         A step that returns no loss with gradients tells nothing: every block then recomputes.
         """
         context, is_first = context_of(self._model), self._planner is None
+        if batch and context.splitter is not None:
+            if is_first:
+                self.check_can_plan()
+            context.splitter.examine(step, *batch)
         planner = self._planner_under(loop or TrainingLoop(), context.splitter)
 
         def rehearse(tracker: Tracker, arguments: tuple[Any, ...]) -> None:
@@ -113,7 +117,7 @@ class CheckpointHandle:
                 self._model, step, tracker, arguments, [context.scaler, *referred_batches(step)]
             )
 
-        before, parts = planner.times_planned, SplittableBatch(batch, context.splitter, self._model)
+        before, parts = planner.times_planned, SplittableBatch(batch, context.splitter)
         is_joint = is_first and context.sharding is not None
         with _failing_together(context, self._parameters) if is_joint else nullcontext():
             self._plan = planner.plan_for(rehearse, parts)
@@ -125,7 +129,8 @@ class CheckpointHandle:
 
     def _planner_under(self, loop: TrainingLoop, splitter: SplitsBatches | None) -> Planner:
         self._parameters = self._parameters or list(named_parameters(self._model).values())
-        trained = frozenset(id(each) for each in self._parameters if each.requires_grad)
+        way = None if splitter is None else (splitter.cuts_inside, splitter.obstacle)
+        trained = frozenset(id(each) for each in self._parameters if each.requires_grad), way
         size = None if splitter is None else splitter.size
         # Optimizers and other pieces settle in their first steps, and are not asked after those.
         conditions = trained, size, loop.cleared, min(loop.steps, _SETTLING_STEPS)

@@ -48,6 +48,8 @@ class GradientAccumulator(Callback):
             halves the size whenever memory runs out.
         split: ``split(batch, size)`` returns those parts, for a batch that is not made of tensors,
             arrays and lists with one row for each sample.
+        exact: A split batch has the whole one's gradient, or is refused. False checks nothing, and
+            lets each part count as a batch of its own, as with ghost batch norm.
         reduce_scatter: Under FSDP2, "micro_batch" keeps only a shard of each gradient, and "window"
             keeps them whole, to send them once.
         enable_summary: False, on any piece, neither prints nor logs the summary of ``fit``.
@@ -70,12 +72,13 @@ class GradientAccumulator(Callback):
         weight: Weight = "auto",
         micro_batch_size: int | Literal["auto"] | None = None,
         split: Split | None = None,
+        exact: bool = True,
         reduce_scatter: ReduceScatter = "micro_batch",
         enable_summary: bool = True,
     ) -> None:
         self._enable_summary = check_flag("enable_summary", enable_summary)
         self._schedule = None if accumulation_steps is None else check_schedule(accumulation_steps)
-        self._settings = Settings(weight, normalize, reduce_scatter, micro_batch_size, split)
+        self._settings = Settings(weight, normalize, reduce_scatter, micro_batch_size, split, exact)
         self._samples: int | None = None  # in the largest micro-batch: 0 if unknown
         self._run: TrainerWindows | None = None
 

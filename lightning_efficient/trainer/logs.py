@@ -1,11 +1,11 @@
-"""Making ``self.log`` see one batch when ``training_step`` runs on its parts."""
+"""Making ``self.log`` see one batch, however often ``training_step`` runs for it."""
 
 import inspect
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from functools import reduce
-from numbers import Number
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,116 +13,59 @@ from torch import Tensor
 
 from lightning_efficient._compat import lightning_loops
 from lightning_efficient._compat.patches import Patches
-from lightning_efficient._compat.torch_ops import version as version_of
-from lightning_efficient.accumulation.graph import loss_in
-from lightning_efficient.accumulation.splitting.results import BatchResult, weighted_mean
-from lightning_efficient.accumulation.splitting.splitter import PartStep
+from lightning_efficient.accumulation.splitting.logged import Logged, LogKey, Logs
 
-_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "sum": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 _ARGUMENTS = list(inspect.signature(LightningModule.log).parameters)[1:]
 
 
-class _Call(NamedTuple):
-    part: int
-    value: Any  # as it was then
-    version: int
-    arguments: dict[str, Any]
+class HeldLogs:
+    """Holds a step's calls back, to make each once. ``sync_dist`` then matches on all ranks."""
 
+    def __init__(self, module: LightningModule) -> None:
+        self._module, self._logs = module, Logs()
 
-def logging_once(
-    module: LightningModule, step: Callable[[Any], Any], run: Callable[[PartStep], BatchResult]
-) -> BatchResult:
-    """Hold the parts' calls back, and make each once. ``sync_dist`` then matches on all ranks."""
-    logs, patches = _PartLogs(), Patches()
+    @contextmanager
+    def recording(self) -> Iterator[Logs]:
+        """Collect the calls that are made inside."""
+        patches, earlier, self._logs = Patches(), self._logs, Logs()
+        try:
+            patches.replace(self._module, "log", self._record)
+            yield self._logs
+        finally:
+            patches.restore()
+            self._logs = earlier
 
-    def run_part(index: int, part: Any) -> Any:
-        logs.begin_part(index)
-        return step(part)
-
-    patches.replace(module, "log", logs.record)
-    try:
-        whole = run(run_part)
-    finally:
-        patches.restore()
-    logs.replay(module.log, whole)
-    return whole
-
-
-class _PartLogs:
-    def __init__(self) -> None:
-        self._calls: defaultdict[tuple[str, int], list[_Call]] = defaultdict(list)
-        self._part, self._repeats = 0, Counter[str]()
-
-    def begin_part(self, index: int) -> None:
-        """Part 0 starts the batch over."""
-        self._part, self._repeats = index, Counter()
-        if index == 0:
-            self._calls.clear()
+    def replay(self, logs: Logs) -> None:
+        """Make the calls, with these values."""
+        for key, (value, _, arguments) in logs.items():
+            if key.is_size:
+                continue
+            if size := logs.get(key._replace(is_size=True)):
+                arguments = arguments | {"batch_size": size.value}
+            if "value" not in arguments:
+                arguments = arguments | {"value": value}
+            elif value is not None:  # a metric, whose own state has seen every part
+                lightning_loops.set_step_value(arguments["value"], value)
+            self._module.log(**arguments)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def record(self, *args: Any, **kwargs: Any) -> None:
-        """Stands in for ``self.log``."""
+    def _record(self, *args: Any, **kwargs: Any) -> None:
         arguments = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-        name, value = arguments["name"], arguments["value"]
-        version = 0
-        if isinstance(value, Tensor):  # a graph would keep the part's memory
-            arguments["value"] = value.detach()
-            value, version = value.detach().clone(), version_of(value)
-        elif not isinstance(value, Number):
-            value = lightning_loops.step_value(value)
-            value = value.detach() if isinstance(value, Tensor) else None
-        self._calls[name, self._repeats[name]].append(_Call(self._part, value, version, arguments))
-        self._repeats[name] += 1
-
-    def replay(self, log: Callable[..., None], whole: BatchResult) -> None:
-        """Log each value as the whole batch would have."""
-        for calls in self._calls.values():
-            # Any later parts were repeats, which kept this rank in step with the others.
-            if own := [call for call in calls if call.part < len(whole.parts)]:
-                log(**_merged(own, whole))
-        self._calls.clear()
+        keys = (LogKey(arguments["name"], repeat) for repeat in itertools.count())
+        key = next(each for each in keys if each not in self._logs)
+        if (value := _number_in(arguments["value"])) is not None:
+            del arguments["value"]  # whose graph would keep the part's memory
+        elif arguments.get("on_step") is not False:
+            value = _number_in(lightning_loops.step_value(arguments["value"]))
+        how = arguments.get("reduce_fx", "mean")
+        rule = getattr(how, "__name__", str(how)).lower()
+        self._logs[key] = Logged(value, rule if rule in ("sum", "max", "min") else None, arguments)
+        if (size := _number_in(arguments.get("batch_size"))) is not None:
+            self._logs[key._replace(is_size=True)] = Logged(size, "sum")
 
 
-def _merged(calls: Sequence[_Call], whole: BatchResult) -> dict[str, Any]:
-    arguments, parts = calls[-1].arguments, [whole.parts[call.part] for call in calls]
-    weights = [part.divisor for part in parts]
-    sizes: list[Any] = [call.arguments.get("batch_size") for call in calls]
-    is_constant = len(set(sizes)) == 1 and len({part.samples for part in parts}) > 1
-    if None not in sizes and not is_constant:
-        arguments, weights = arguments | {"batch_size": sum(sizes)}, sizes
-    values, last = [call.value for call in calls], arguments["value"]
-    if not isinstance(last, Tensor | Number):  # a metric, whose own state has seen every part
-        if all(isinstance(value, Tensor) for value in values):
-            lightning_loops.set_step_value(last, weighted_mean(values, weights))
-        return arguments
-    how = arguments.get("reduce_fx", "mean")
-    if len(calls) == len(whole.parts) == 1:
-        value = values[0]
-    elif _is_loss(calls, whole):
-        value = loss_in(whole.output)
-    elif combine := _REDUCTIONS.get(getattr(how, "__name__", str(how)).lower()):
-        value = reduce(combine, map(torch.as_tensor, values))
-        value = value if isinstance(last, Tensor) else value.item()
-    else:
-        value = weighted_mean(values, weights)
-    return arguments | {"value": value}
-
-
-def _is_loss(calls: Sequence[_Call], whole: BatchResult) -> bool:
-    """Whether each part that returned a loss logged that very tensor, and did not add to it."""
-    logged = {
-        call.part: tensor
-        for call in calls
-        if isinstance(tensor := call.arguments["value"], Tensor)
-        and version_of(tensor) == call.version
-    }
-    losses = {index: loss_in(part.output) for index, part in enumerate(whole.parts)}
-    return whole.output is not None and all(
-        index in logged and logged[index].data_ptr() == loss.data_ptr()
-        for index, loss in losses.items()
-        if loss is not None
-    )
+def _number_in(value: Any) -> Any:
+    """As it is now. Anything else is left for Lightning to log, or to refuse."""
+    if isinstance(value, Tensor):
+        return value.detach().clone() if value.numel() == 1 else None
+    return value if isinstance(value, Real) else None

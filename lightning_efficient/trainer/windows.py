@@ -27,7 +27,7 @@ from lightning_efficient.accumulation.splitting.splitter import Splitter
 from lightning_efficient.accumulation.weights.weigher import Weigher
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import reporting
-from lightning_efficient.trainer.logs import logging_once
+from lightning_efficient.trainer.logs import HeldLogs
 from lightning_efficient.trainer.run import all_ranks_are_saving, step_context
 from lightning_efficient.trainer.window_saving import WindowSaver
 
@@ -48,9 +48,10 @@ class TrainerWindows:
         self._window = Window(self._module, self._parameters, settings)
         self._saver = WindowSaver(trainer, self._window)
         self.splitter: Splitter | None = None
+        self._logs = HeldLogs(self._module)
         if (size := settings.micro_batch_size) is not None:
             self._context.splitter = self.splitter = Splitter(
-                self._module, self._all_parameters, size, settings.split, settings.weight
+                self._module, self._all_parameters, settings, self._logs.recording
             )
             self._context.declare_memory(_PARTS, self._footprint)
         self._alone = Passes(self._module, self._window, self._device)
@@ -58,6 +59,7 @@ class TrainerWindows:
         self._driver = WindowDriver(self._context, self._alone, weigher, self.splitter)
         self._is_last: bool | None = None  # whether this batch ends its window, once it has run
         self._needs_batch = settings.weight not in (None, "auto") or size is not None
+        self._checks_splits = size is not None and settings.exact
         self._has_stepped = self._is_closed = False
         self._model: nn.Module | None = None  # the strategy's, when it was last looked at
         self._patches, self._held_schedulers = Patches(), Patches()
@@ -77,6 +79,8 @@ class TrainerWindows:
         """A step does this too, because the learning-rate finder calls no hook before its own."""
         self._model = self._trainer.strategy.model
         self._context.require("Gradient accumulation")
+        if self._checks_splits:
+            self._context.require("Exact splitting")
         self._saver.is_sharded = self._context.look_for_sharding("GradientAccumulator") is not None
         with (context := step_context(self._trainer)).together():
             self._saver.has_peers = context.world_size > 1  # a save may come once DDP is gone
@@ -214,11 +218,10 @@ class TrainerWindows:
     def _module_step(self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         """Under DDP this runs inside its forward pass, whose result decides what DDP waits for."""
         length, is_last = self._trainer.accumulate_grad_batches, bool(self._is_last)
-        forward = partial(self._driver.forward, batch=batch, length=length, is_last=is_last)
-        if self.splitter is None:
-            result = forward(lambda _, part: step(part, *args, **kwargs))
-        else:
-            result = logging_once(self._module, lambda part: step(part, *args, **kwargs), forward)
+        result = self._driver.forward(
+            lambda part: step(part, *args, **kwargs), batch, length, is_last=is_last
+        )
+        self._logs.replay(result.logs)
         if self._driver.is_empty:
             self._without_reduction.enter_context(self._driver.passes.without_reduction())
         return result.last_pass.loss if self._driver.is_left_out else result.output

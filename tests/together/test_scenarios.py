@@ -35,9 +35,7 @@ from tests.trainers import NAMESPACES, loader, make_trainer
 
 DEFAULT_SEEDS = 30
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:`training_step` returned `None`", "ignore:.*is a BatchNorm1d, which normalises each"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 
 
 def pytest_generate_tests(metafunc):
@@ -63,7 +61,7 @@ class Leg:
 
     def __init__(self, scenario, last, folder):
         super().__init__()
-        self.network, self.has_signalled = Network(), False
+        self.network, self.has_signalled = Network(scenario.is_exact), False
         self.scenario, self.last, self.folder, self.applied = scenario, last, folder, []
 
     def number(self, batch_idx):
@@ -114,6 +112,7 @@ def chosen_pieces(scenario, **accumulation):
             normalize=scenario.normalize,
             weight=weight,
             micro_batch_size=scenario.micro_batch_size,
+            exact=scenario.is_exact,
             **accumulation,
         ),
         "activations": le.ActivationCheckpointing(Block, **scenario.activations),

@@ -178,7 +178,7 @@ def test_without_the_link_test_there_are_times_but_no_estimate(ranks, kind):
         kind(measure_link="no")
 
 
-@pytest.mark.parametrize(("size", "expected"), [(None, 50), (16, 16), (64, 50), ("auto", 50)])
+@pytest.mark.parametrize(("size", "expected"), [(None, 50), (16, 13), (64, 50), ("auto", 50)])
 def test_the_micro_batch_size_is_the_largest_that_ran(size, expected):
     class Uneven(Stack):
         def on_before_batch_transfer(self, batch, dataloader_idx):

@@ -9,26 +9,34 @@ from torch import Tensor
 
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.passes import Pass
+from lightning_efficient.accumulation.splitting.logged import LoggedPart, Logs
 from lightning_efficient.accumulation.splitting.shares import Shares, Totals
 from lightning_efficient.accumulation.weights.scalars import Scalar
 from lightning_efficient.accumulation.weights.weigher import Count
 
 
 class PartResult(NamedTuple):
-    """A part's output without its graph, what its loss was divided by, and its samples."""
+    """A part's output without its graph, what its loss was divided by, its samples and logs."""
 
     output: Any
     divisor: float
     samples: int
+    logs: Logs
 
 
 class BatchResult(NamedTuple):
-    """What the step would have returned for the whole batch, and the batch's weight."""
+    """What the step would have returned for the whole batch, and the batch's weight.
+
+    Attributes:
+        has_gaps: Whether the step returned None for any of it.
+        logs: What the step has logged, if that was held back.
+    """
 
     output: Any
     weight: Scalar
     last_pass: Pass
-    parts: list[PartResult]
+    has_gaps: bool
+    logs: Logs
 
 
 def detached(output: Any) -> Any:
@@ -42,19 +50,24 @@ def with_loss(output: Any, loss: Tensor | None) -> Any:
     return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
 
-def joined(
-    parts: list[PartResult], shares: Shares
-) -> tuple[Any, Tensor | None, Totals, list[PartResult]]:
-    """The whole batch's output, its loss's value, its totals, and the parts to weigh logs by."""
+def joined(parts: list[PartResult], shares: Shares) -> tuple[Any, Tensor | None, Totals]:
+    """The whole batch's output, its loss's value, and its totals."""
     if not (kept := [each for each in parts if each.output is not None]):
-        return None, None, Totals(0.0, Count(0.0)), parts
-    outputs, divisors, samples = zip(*kept, strict=True)
+        return None, None, Totals(0.0, Count(0.0))
+    outputs, divisors, samples, _ = zip(*kept, strict=True)
     totals = shares.totals(divisors, sum(samples), sum(each.samples for each in parts))
     value = weighted_mean(list(map(loss_in, outputs)), divisors)
     value = value * (sum(divisors) / totals.divisor) if totals.divisor else value
-    if shares.are_sums:  # but what is returned or logged beside the loss is a mean over samples
-        parts, divisors = [each._replace(divisor=each.samples) for each in parts], samples
-    return merged(outputs, divisors), value, totals, parts
+    # Beside a loss that is a sum, other numbers are still taken for means over samples.
+    return merged(outputs, samples if shares.are_sums else divisors), value, totals
+
+
+def with_factors(parts: Sequence[PartResult], totals: Totals) -> list[LoggedPart]:
+    """Each part's logs and loss, and the factor of that loss in the whole's."""
+    return [
+        LoggedPart(x.logs, loss_in(x.output), x.divisor / (totals.divisor or 1), x.samples)
+        for x in parts
+    ]
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:

@@ -1,13 +1,10 @@
 """How much each part of a batch counts, so that their losses add up to that of the whole."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from lightning_efficient.accumulation.splitting.cutting import Part
-from lightning_efficient.accumulation.weights.terms import IGNORED_LABEL, LabelCounting
+from lightning_efficient.accumulation.weights.terms import LabelCounting
 from lightning_efficient.accumulation.weights.weigher import (
     SAMPLES,
     SUMS,
@@ -18,8 +15,10 @@ from lightning_efficient.accumulation.weights.weigher import (
     as_weight,
 )
 
-# Reading every divisor of a loss waits for the device, so only so many parts are checked.
-_CHECKED_PARTS = 32
+Rule: TypeAlias = Literal["divisors", "one divisor", "sums", "samples"]
+"""How the parts' losses join: as a mean by their divisors; as a sum, because each was divided by
+the whole's divisor, or by nothing; or as a mean by their samples, whatever they seem to divide by.
+"""
 
 
 class Totals(NamedTuple):
@@ -36,9 +35,10 @@ class Shares:
         self._weight, self._weigher = weight, Weigher(weight)
         # Whatever a batch weighs in its window, its parts count by their losses' own divisors.
         self._of_parts = self._weigher if weight in ("auto", "tokens") else Weigher("auto")
-        self._unchecked = _CHECKED_PARTS
         self._given: list[float] = []  # by the weight function: the batch's, then each part's
         self._unit, self._is_split, self._count = CommonUnit(), False, Count(0.0)
+        self._rule: Rule = "divisors"
+        self._per_sample: list[list[float]] = []  # for each part, each term's divisor
 
     @property
     def labels(self) -> LabelCounting | None:
@@ -47,17 +47,20 @@ class Shares:
 
     @property
     def are_sums(self) -> bool:
-        """Whether the parts' losses are not divided at all."""
-        return self._unit.unit == SUMS
+        """Whether the parts' losses are simply added."""
+        return self._rule in ("one divisor", "sums") or (
+            self._rule == "divisors" and self._unit.unit == SUMS
+        )
 
     @property
     def are_given(self) -> bool:
         """Whether the user's function tells the divisors."""
         return callable(self._weight)
 
-    def begin(self, batch: Any, parts: Sequence[Part]) -> None:
+    def begin(self, batch: Any, parts: Sequence[Part], rule: Rule = "divisors") -> None:
         """Start a batch, before a step can change it."""
-        self._unit, self._is_split = CommonUnit(), len(parts) > 1
+        self._unit, self._is_split, self._per_sample = CommonUnit(), len(parts) > 1, []
+        self._rule = rule if self._is_split else "divisors"
         if callable(self._weight):
             own = [as_weight(self._weight(part.batch)) for part in parts]
             self._given = [as_weight(self._weight(batch)) if self._is_split else own[0], *own]
@@ -65,39 +68,40 @@ class Shares:
     def run(self, step: Callable[[], Any], part: Part, index: int) -> tuple[Any, Count]:
         """The step's output, and what its loss was divided by: a float, if the batch is split."""
         if callable(self._weight):
-            return step(), Count(self._given[1 + index])
-        if not self._is_split:
+            output, count = step(), Count(self._given[1 + index])
+        elif not self._is_split:
             output, self._count = self._weigher.run(step, part.batch, part.samples)
             return output, self._count
-        output, count = self._of_parts.run(step, part.batch, part.samples)
-        if self._unchecked and output is not None:
-            self._unchecked -= 1
-            self._check(part, count)
-        divisor = self._unit.convert(count._replace(value=float(count.value)))
-        return output, Count(divisor, self._unit.unit or 0)
+        else:
+            output, count = self._of_parts.run(step, part.batch, part.samples)
+            count = count._replace(value=float(count.value))
+            if output is not None and part.samples:
+                others = (term.divided_by() for term in self._of_parts.terms[1:])
+                divisors = [count.value, *(each for each in others if each is not None)]
+                self._per_sample.append([float(each) / part.samples for each in divisors])
+        if count.value and self._rule in ("sums", "samples"):
+            self._count = count
+            count = Count(1.0, SUMS) if self.are_sums else Count(part.samples, SAMPLES)
+        return output, Count(self._unit.convert(count), self._unit.unit or 0)
+
+    def signs(self) -> set[Hashable]:
+        """Which terms have divisors that are out of proportion to the parts' samples."""
+        columns = enumerate(zip(*self._per_sample, strict=False))
+        return {("uneven", index) for index, each in columns if max(each) > 1.0001 * min(each)}
 
     def totals(self, divisors: Sequence[float], kept: int, samples: int) -> Totals:
         """Those of a batch in which parts with ``kept`` of its ``samples`` gave a loss."""
-        divisor = 1.0 if self.are_sums else sum(divisors)
+        divisor = max(divisors) if self.are_sums else sum(divisors)
         if callable(self._weight):  # which need not add up: a loss that is a sum has a divisor of 1
             whole, *own = self._given
+            if self._rule != "divisors":
+                return Totals(divisor, Count(whole * kept / samples))
             weight = whole * (divisor / sum(own)) if divisor else 0.0
             return Totals(weight, Count(weight))
         if not self._is_split:
             return Totals(divisor, self._count)
         if self._weight in (None, "samples"):
             return Totals(divisor, Count(kept if self._weight else kept / samples))
+        if self._rule == "samples" and self._count.unit == SUMS:  # as the whole would count
+            return Totals(divisor, self._count)
         return Totals(divisor, Count(divisor, self._unit.unit or 0))
-
-    def _check(self, part: Part, count: Count) -> None:
-        self._of_parts.check_proportions()
-        labels = part.batch.get("labels") if isinstance(part.batch, Mapping) else None
-        if count.unit == SAMPLES and isinstance(labels, Tensor) and (labels == IGNORED_LABEL).any():
-            self._unchecked = 0
-            warnings.warn(
-                "The loss does not show how many of its padded labels it averages, so the parts of "
-                "a split batch do not add up to the gradient of the whole. Tell "
-                "GradientAccumulator what the loss is divided by, as in "
-                "`weight=lambda batch: (batch['labels'][:, 1:] != -100).sum()`.",
-                stacklevel=2,
-            )

@@ -1,67 +1,74 @@
-"""The loop over a batch's parts, which starts over with smaller ones when memory runs out."""
+"""Running each batch in parts, and starting over when memory runs out or the step has changed."""
 
 import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from lightning_efficient._shared.context import context_of
+from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._shared.context import PartWatcher, context_of
 from lightning_efficient._shared.memory import free_memory, is_out_of_memory
+from lightning_efficient._shared.rehearsal import NeedsIterator
 from lightning_efficient._shared.rewind import Snapshot
 from lightning_efficient._shared.write_history import WriteHistory
-from lightning_efficient.accumulation.graph import checked_loss
-from lightning_efficient.accumulation.passes import DDPPasses, Passes, ShardedPasses
+from lightning_efficient.accumulation.passes import Passes, ShardedPasses
+from lightning_efficient.accumulation.settings import Settings
+from lightning_efficient.accumulation.splitting.additivity import StepCheck
 from lightning_efficient.accumulation.splitting.cutting import (
+    CannotSplit,
     Part,
-    Split,
     copied,
     count_samples,
     holds_iterator,
+    refined,
+    samples_in,
     split_batch,
 )
-from lightning_efficient.accumulation.splitting.interactions import Interactions
-from lightning_efficient.accumulation.splitting.results import (
-    BatchResult,
-    PartResult,
-    detached,
-    joined,
-    with_loss,
-)
-from lightning_efficient.accumulation.splitting.sharded_parts import ShardedParts, ShareEstimate
-from lightning_efficient.accumulation.splitting.shares import Shares
-from lightning_efficient.accumulation.splitting.summed_parts import SummedParts
-from lightning_efficient.accumulation.weights.weigher import Count, Weight
+from lightning_efficient.accumulation.splitting.exactness import Exactness, StepChanged
+from lightning_efficient.accumulation.splitting.inside import NoSaving, PartsInside
+from lightning_efficient.accumulation.splitting.logged import Recorder
+from lightning_efficient.accumulation.splitting.part_loop import PartLoop, Step
+from lightning_efficient.accumulation.splitting.results import BatchResult
 
-PartStep: TypeAlias = Callable[[int, Any], Any]
-"""The step, given a part's index and the part. Index 0 comes again if the batch starts over."""
+ADDS_UP, DOES_NOT, REFUSED = range(3)
+"""What a rank has found. The highest holds for all."""
 
 _LOG = logging.getLogger(__name__)
 
 _NO_SMALLER = (
     "A single sample does not fit in memory, so `micro_batch_size='auto'` can split no further. "
     "Add `ActivationCheckpointing()`, or shorten the samples. A window of several batches also "
-    "holds a second set of gradients: let the loader yield the whole batch instead."
+    "holds a second set of gradients: let the loader yield the whole batch instead. The "
+    "check of a split runs two samples without their graph, and `exact=False` turns it off."
 )
 _NO_WAY_BACK = (
-    "The batch ran out of memory and cannot be started over: it holds an iterator, or "
-    "`training_step` had initialized a lazy module or changed a large tensor in place without "
-    "warning. Use a list, run one forward pass before `fit`, make that change out of place, or "
-    "give `micro_batch_size` a number."
+    "The batch cannot be started over: it holds an iterator, or `training_step` had communicated, "
+    "initialized a lazy module, or changed a large tensor in place without warning. Use a list, "
+    "run one forward pass before `fit`, or make that change out of place. If memory ran out, a "
+    "number for `micro_batch_size` or a `memory_budget` avoids that."
 )
 _NO_RETRY = (
     "Under FSDP2, `micro_batch_size='auto'` cannot start a batch over when it runs out of memory, "
     "because the other ranks wait for this one. Give a number, or add "
     "`ActivationCheckpointing(memory_budget=...)`, which chooses the size beforehand."
 )
+_WAYS_OUT = (
+    "Use ActivationCheckpointing in place of `micro_batch_size`, which is exact. Or pass "
+    "`exact=False` to let each part count as a batch of its own, as ghost batch norm does. A batch "
+    "norm splits exactly in eval mode, as GroupNorm and LayerNorm do. If the batch is cut in the "
+    "wrong places, pass `split=lambda batch, size: [...]`."
+)
 
 
 class Splitter:
-    """Runs each batch in parts, up to the one backward pass that stands for the whole.
+    """Chooses the size of a batch's parts, and whether the step or only its modules run on them.
 
     Args:
         parameters: Lists those that may receive gradients.
@@ -76,18 +83,50 @@ class Splitter:
         self,
         module: nn.Module,
         parameters: Callable[[], Sequence[Tensor]],
-        size: int | Literal["auto"],
-        split: Split | None,
-        weight: Weight,
+        settings: Settings,
+        record: Recorder,
     ) -> None:
-        self._module, self._context, self._parameters = module, context_of(module), parameters
-        self.is_automatic, self._split, self._weight = size == "auto", split, weight
-        self.size = None if size == "auto" else size
+        self._module, self._context, self._record = module, context_of(module), record
+        size, self._split = settings.micro_batch_size, settings.split
+        self.is_automatic, self.size = size == "auto", None if size == "auto" else size
         self.last_size = self.last_largest = 0
-        self._shares, self._estimate = Shares(weight), ShareEstimate()
-        self._interactions = Interactions(module, parts_may_differ=self.is_automatic)
+        self._obstacle: str | None = None
+        check = StepCheck(module, parameters, settings.split, settings.weight, record)
+        self._exactness = Exactness(module, check) if settings.exact else None
+        self._inside = PartsInside(module, record)
+        self._loop = PartLoop(module, parameters, settings, record, self._exactness)
         self._writes = WriteHistory(for_retries=True)
-        self._abandoned: set[Tensor] = set()  # these lost a gradient when an attempt failed
+        if not self.is_automatic:  # the first batch never starts over, so it needs no trial copies
+            self._writes.note_call([])
+        self._has_glanced = self._has_surveyed = self._has_run = self._is_counted = False
+
+    @property
+    def cuts_inside(self) -> bool:
+        """Whether the step sees each batch whole, and only its modules run in parts."""
+        return self._cause is not None and self.obstacle is None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no split of the step's batches is exact, if that is known."""
+        if self._cause is not None and self._context.sharding is not None:
+            return self._explained("under FSDP2 its modules cannot run in parts inside it")
+        return self._obstacle
+
+    @property
+    def finding(self) -> int:
+        """What the other ranks should know."""
+        return ADDS_UP if self._cause is None else DOES_NOT
+
+    @property
+    def _cause(self) -> str | None:
+        return None if self._exactness is None else self._exactness.cause
+
+    def hear(self, finding: int) -> None:
+        """Adopt the highest finding of all ranks."""
+        if finding == REFUSED:
+            raise CannotSplit("Another rank cannot split its batch. Its error gives the cause.")
+        if finding == DOES_NOT and self._exactness is not None:
+            self._exactness.give_up("does not add up over the parts of another rank's batch")
 
     def limit(self, size: int | None) -> None:
         """Let an automatic size go on from one that was found earlier, or elsewhere."""
@@ -96,124 +135,185 @@ class Splitter:
 
     def can_cut(self, batch: Any) -> bool:
         """False for a batch that can only run whole."""
-        return self._split is not None or not holds_iterator(batch)
+        return self._why_not(batch) is None
 
     def count(self, batch: Any) -> int:
         """The samples in a batch."""
         return count_samples(batch, self._split)
 
     def parts(self, batch: Any, size: int) -> list[Any]:
-        """What the step is given when parts hold at most ``size`` samples."""
+        """The batch in parts of at most ``size`` samples."""
         return [part.batch for part in split_batch(batch, size, self._split)]
 
-    def run(self, step: PartStep, batch: Any, length: int, passes: Passes) -> BatchResult:
-        """Call ``step`` for each part of a batch, in a window of ``length`` batches."""
-        attempt = partial(self._attempt, step, batch, length, passes)
-        if not self.is_automatic:
-            return attempt()
+    def examine(self, step: Step, batch: Any) -> None:
+        """Find out, once, how the step can be split, before a plan relies on that."""
+        is_due = not self._has_glanced or (self.cuts_inside and not self._has_surveyed)
+        if not is_due or self._exactness is None or not self.can_cut(batch):
+            return
+        if (samples := self.count(batch)) <= (1 if self.is_automatic else self.size or 1):
+            return
+        try:
+            self._has_glanced = True
+            self._exactness.glance(step, batch)
+            if self.cuts_inside:
+                self._has_surveyed = True
+                self._inside.survey(step, batch, samples)
+        except NoSaving as reason:
+            self._obstacle = self._explained(reason)
+        except NeedsIterator:  # the plan's own rehearsal deals with that
+            pass
+        except RuntimeError as error:
+            if not is_out_of_memory(error):  # and with this
+                raise
+
+    def rehearsing_inside(
+        self, batch: Any, size: int, watcher: PartWatcher
+    ) -> AbstractContextManager[None]:
+        """Surrounds a rehearsal of the whole batch, whose modules each run one part for all."""
+        return self._inside.cutting(self.count(batch), size, watcher)
+
+    def run(self, step: Step, batch: Any, length: int, passes: Passes) -> BatchResult:
+        """Run ``step`` on a batch, in a window of ``length`` batches."""
+        self._is_counted, attempt = False, partial(self._attempt, step, batch, length, passes)
         if not isinstance(passes, ShardedPasses):  # then nothing is sent until all parts have run
-            return self._retrying(partial(attempt, may_fail=True), batch)
-        if not self.last_size and self._current_size() is None:
+            return self._starting_over(attempt, batch)
+        if self.is_automatic and not self.last_size and self._current_size() is None:
             warnings.warn(_NO_RETRY, stacklevel=2)
         try:
             return attempt()
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            if self.is_automatic and is_out_of_memory(error):
                 raise torch.OutOfMemoryError(_NO_RETRY) from error
             raise
 
     def before_reduction(self, passes: Passes) -> None:
-        """DDP has noted the parameters that a failed attempt reached, and needs their gradients."""
-        ddp = passes.reducer if isinstance(passes, DDPPasses) else None
-        while self._abandoned and ddp is not None and ddp.find_unused_parameters:
-            if (parameter := self._abandoned.pop()).grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+        """Call this before a window's last backward pass."""
+        self._loop.before_reduction(passes)
 
     def _current_size(self) -> int | None:
         planned = self._context.planned_part_size if self.is_automatic else None
         return min(filter(None, (self.size, planned)), default=None)
 
-    def _retrying(self, attempt: Callable[[], BatchResult], batch: Any) -> BatchResult:
+    def _why_not(self, batch: Any) -> str | None:
+        try:
+            if self._split is None:
+                split_batch(batch, max(self.count(batch) - 1, 1), None)
+        except CannotSplit as error:
+            return str(error)
+        return None
+
+    def _starting_over(self, attempt: Callable[[], BatchResult], batch: Any) -> BatchResult:
         snapshot = Snapshot([self._module], [batch], self._writes)
+        collectives = partial(torch_wrappers.collectives_so_far, self._context.group)
         try:
             while True:
+                before = collectives()
                 try:
                     return attempt()
+                except StepChanged:
+                    can_repeat = True  # a step that has begun to communicate does so on all ranks
+                except NoSaving as reason:
+                    self._obstacle, can_repeat = self._explained(reason), before == collectives()
+                    if not (self.is_automatic and can_repeat):
+                        raise CannotSplit(self.obstacle) from None
                 except RuntimeError as error:
                     if not is_out_of_memory(error):
                         raise
-                    size = min(self.last_size, self.last_largest)
-                    if size <= 1:
-                        raise torch.OutOfMemoryError(_NO_SMALLER) from error
-                    if holds_iterator(batch) or not snapshot.restore():
+                    can_repeat = before == collectives() and not holds_iterator(batch)
+                    self._shrink(error, batch)
+                    if not (can_repeat and snapshot.restore()):
                         raise torch.OutOfMemoryError(_NO_WAY_BACK) from error
-                self.size = math.ceil(size / 2)
-                _LOG.warning("Out of memory with %d samples at once. Trying %d.", size, self.size)
+                if not snapshot.restore():
+                    raise CannotSplit(_NO_WAY_BACK)
                 torch.clear_autocast_cache()
                 free_memory()
         finally:
             snapshot.note_writes()
 
-    def _attempt(
-        self, step: PartStep, batch: Any, length: int, passes: Passes, *, may_fail: bool = False
-    ) -> BatchResult:
-        parts = split_batch(batch, size := self._current_size(), self._split)
+    def _shrink(self, error: RuntimeError, batch: Any) -> None:
+        """Halve the size after memory ran out, or raise what the user can do."""
+        if self.cuts_inside:
+            error.add_note(
+                f"`training_step` {self._cause}, so it sees the whole batch, and only its modules "
+                f"run in parts. What it computes outside them must fit whole. {_WAYS_OUT}"
+            )
+        if not self.is_automatic:
+            raise error
+        if reason := self.obstacle or self._why_not(batch):
+            raise torch.OutOfMemoryError(f"The batch does not fit whole. {reason}") from error
+        if (size := min(self.last_size, self.last_largest)) <= 1:
+            raise torch.OutOfMemoryError(_NO_SMALLER) from error
+        self.size = math.ceil(size / 2)
+        _LOG.warning("Out of memory with %d samples at once. Trying %d.", size, self.size)
+
+    def _attempt(self, step: Step, batch: Any, length: int, passes: Passes) -> BatchResult:
+        size = None if self.is_automatic and self.obstacle else self._current_size()
+        try:
+            parts = split_batch(batch, size, self._split)
+        except CannotSplit:
+            if not self.is_automatic:
+                raise
+            parts = [Part(batch, samples_in(batch) or 0)]  # it may well fit
         self.last_size = size or parts[0].samples
-        parts = _refined(parts, number := passes.agree_on_number(len(parts)), self._split)
+        parts = refined(parts, number := passes.agree_on_number(len(parts)), self._split)
         self.last_largest = max(part.samples for part in parts)
-        self._shares.begin(batch, parts)
-        if number == 1 and not may_fail:  # as without splitting, so DDP overlaps its reduction
-            counted = partial(self._shares.run, partial(step, 0, parts[0].batch), parts[0], 0)
-            output, coming = passes.forward(counted, length)
-            return BatchResult(output, coming.weight, coming, [PartResult(output, 1.0, 0)])
-        if is_split := len(parts) > 1:
-            self._interactions.check_modules()
-
-        results: list[PartResult] = []
-        steps = [
-            partial(self._run_part, step, at, x, is_split, results) for at, x in enumerate(parts)
-        ]
-        # A rank with too few samples repeats its last part, without weight.
-        fillers = [(at, copied(parts[-1].batch)) for at in range(len(parts), number)]
-        steps += [partial(_without_weight, step, *filler) for filler in fillers]
-        gradients: SummedParts | ShardedParts
+        run = partial(self._loop.run, step, batch, length=length, passes=passes)
+        if (exactness := self._exactness) is None or number == 1:
+            return run(parts, number)
+        if not self._is_counted:
+            self._is_counted = True
+            exactness.begin_batch()
+            self._initialize(step, parts[0])
+        check = partial(exactness.adds_up, step, batch, self.last_largest)
         if isinstance(passes, ShardedPasses):
-            self._estimate.begin(parts, self._weight)
-            gradients = ShardedParts(self._context, passes, self._shares, self._estimate)
-        else:
-            steps = [partial(self._interactions.watching_ranks, each) for each in steps]
-            gradients = SummedParts(self._module, self._parameters(), passes, self._abandoned)
-        gradients.run(steps, length)
-        output, value, totals, results = joined(results, self._shares)
-        coming, weight = gradients.hand_over(value, totals, length)
-        output = None if value is None else with_loss(output, coming.loss)
-        return BatchResult(output, weight, coming, results)
+            return self._run_sharded(
+                partial(run, parts, number), check if len(parts) > 1 else None, passes
+            )
+        if check():
+            return run(parts, number)
+        if exactness.is_due:
+            self._inside.forget()
+        whole = Part(batch, sum(part.samples for part in parts))
+        with self._inside.cutting(whole.samples, self.last_largest):
+            return run([whole], 1, end_forward=self._inside.end_forward)
 
-    def _run_part(
-        self, step: PartStep, index: int, part: Part, is_split: bool, results: list[PartResult]
-    ) -> tuple[Any, Count]:
-        output, count = self._shares.run(partial(step, index, part.batch), part, index)
-        if output is None:
-            results.append(PartResult(None, 0.0, part.samples))
-            return None, Count(0.0)
-        loss = checked_loss(output)
-        if is_split:
-            self._interactions.check_loss(loss, part.samples)
-        divisor = 1.0 if isinstance(count.value, Tensor) else count.value  # of a lone part
-        results.append(PartResult(detached(output), divisor, part.samples))
-        return output, count
+    def _run_sharded(
+        self, run: Callable[..., BatchResult], check: Callable[[], bool] | None, passes: Passes
+    ) -> BatchResult:
+        """A batch cannot start over here, so a step that changes is checked between two parts."""
+        exactness = self._exactness
+        assert exactness is not None
 
+        def agree() -> None:
+            if passes.agree_on_number(self.finding):
+                self.hear(DOES_NOT)
+                raise CannotSplit(self.obstacle)
 
-def _without_weight(step: PartStep, index: int, batch: Any) -> tuple[Any, Count]:
-    return step(index, batch), Count(0.0)
+        def check_again() -> None:
+            if check is not None and exactness.has_changed:
+                rule = exactness.rule
+                check()
+                if rule != exactness.rule:
+                    exactness.give_up("has changed what its loss is divided by")
 
+        if check is not None:
+            check()
+        agree()
+        result = run(between_parts=check_again)
+        agree()
+        return result
 
-def _refined(parts: list[Part], number: int, split: Split | None) -> list[Part]:
-    """Halve the largest parts until there are so many, so that no sample need run twice."""
-    while len(parts) < number:
-        index = max(range(len(parts)), key=lambda each: parts[each].samples)
-        halves = split_batch(parts[index].batch, math.ceil(parts[index].samples / 2) or 1, split)
-        if not 1 < len(halves) <= 1 + number - len(parts):
-            break
-        parts[index : index + 1] = halves
-    return parts
+    def _initialize(self, step: Step, part: Part) -> None:
+        """No rehearsal could undo what the first call does to a lazy module."""
+        if not self._has_run and any(map(is_lazy, self._module.parameters())):
+            with torch.no_grad(), self._record():
+                step(copied(part.batch))
+            torch.clear_autocast_cache()
+        self._has_run = True
+
+    def _explained(self, reason: NoSaving | str) -> str:
+        cause = self._cause or "gives no finite loss on a few of the batch's samples"
+        return (
+            f"`micro_batch_size` cannot split this batch exactly: `training_step` {cause}, and "
+            f"{reason}. {_WAYS_OUT}"
+        )

@@ -1,6 +1,6 @@
 """Adding up the gradients of a batch's parts where nothing else sees them, not even DDP."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ class SummedParts:
 
     Args:
         abandoned: After an error, this gains the parameters that had got a gradient.
+        has_communicated: Whether the step has, on a batch that it saw whole.
     """
 
     def __init__(
@@ -34,13 +35,20 @@ class SummedParts:
         parameters: Sequence[Tensor],
         passes: Passes,
         abandoned: set[Tensor],
+        has_communicated: Callable[[], bool],
     ) -> None:
+        self._has_communicated = has_communicated
         self._module, self._parameters = module, parameters
         self._passes, self._abandoned = passes, abandoned
         self._scale, self._has_graph = context_of(module).loss_scale(), False
-        self._guess = 0.0
+        self._guess = self._joint_divisor = 0.0
         self._gradients: dict[Tensor, Tensor] = {}
         self._zeros: set[Tensor] = set()  # these get a gradient, if only one of zero
+
+    @property
+    def reached(self) -> Collection[Tensor]:
+        """The parameters that have a gradient, after ``run``."""
+        return self._gradients.keys()
 
     def run(self, steps: Sequence[CountedStep], length: int) -> None:
         """Lend ``.grad`` to the parts, and run both passes of each."""
@@ -60,20 +68,26 @@ class SummedParts:
 
     def hand_over(self, value: Tensor | None, totals: Totals, length: int) -> tuple[Pass, Scalar]:
         """A pass from a loss of this value, which moves the sum to ``.grad``, and its weight."""
-        loss = None if value is None else self._as_loss(value, totals.divisor)
+        divisor = self._joint_divisor or totals.divisor
+        loss = None if value is None else self._as_loss(value, divisor)
         _, coming = self._passes.forward(lambda: (loss, totals.weight), length)
         return coming, coming.weight
 
     def _add(self, step: CountedStep, expected_parts: int) -> None:
         output, count = step()
+        divisor = 1.0 if isinstance(count.value, Tensor) else count.value  # of a lone part
+        guess, is_joint = divisor * expected_parts, self._has_communicated()
+        if is_joint:  # gradients may cross between ranks, and must then have one scale
+            divisor = self._joint_divisor = float(count.value)
+            peers = context_of(self._module).peers(self._passes.device)
+            guess = max(peers.gather([divisor])[0]) * expected_parts or 1.0
         if (loss := loss_in(output)) is None:
             return
         self._has_graph |= loss.requires_grad
-        divisor = 1.0 if isinstance(count.value, Tensor) else count.value  # of a lone part
-        if not (divisor and loss.requires_grad):  # with a divisor of 0, the loss may be NaN
+        if not ((divisor or is_joint) and loss.requires_grad):  # the loss may then be NaN
             self._zeros.update(leaves_of(loss))
             return
-        if (guess := divisor * expected_parts) > 2 * self._guess:
+        if guess > 2 * self._guess:
             torch_ops.multiply_all(gradient_values(self._parameters), self._guess / guess)
             self._guess = guess
         torch.clear_autocast_cache()  # autocast is still open, and would keep its cast weights

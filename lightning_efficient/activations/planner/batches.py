@@ -4,13 +4,13 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._shared.context import SplitsBatches
 from lightning_efficient._shared.generators import is_array
 from lightning_efficient._shared.trees import contents_of
@@ -21,6 +21,7 @@ from lightning_efficient.activations.planner.trace import (
     Replay,
     Trace,
 )
+from lightning_efficient.activations.planner.tracker import Tracker
 
 TOTAL = "total"
 
@@ -78,10 +79,7 @@ class SplitBatch(NamedTuple):
 class SplittableBatch:
     """The arguments of a step, which are none if the step refers to its batch by itself."""
 
-    def __init__(
-        self, arguments: tuple[Any, ...], splitter: SplitsBatches | None, model: nn.Module
-    ) -> None:
-        self._model = model
+    def __init__(self, arguments: tuple[Any, ...], splitter: SplitsBatches | None) -> None:
         self.arguments, self._splitter = arguments, splitter if arguments else None
         whole = SplitBatch(1, arguments, extent_of(arguments[0] if arguments else ()))
         self._parts: dict[int | None, SplitBatch] = {None: whole}
@@ -91,12 +89,22 @@ class SplittableBatch:
         """Whether the plan may set the size of the parts."""
         return self._splitter is not None and self._splitter.is_automatic
 
-    @functools.cached_property
-    def mixes_samples(self) -> bool:
-        """Whether splitting changes the gradient, as it does with batch norm."""
-        return any(
-            torch_wrappers.is_batch_norm(each) and each.training for each in self._model.modules()
-        )
+    @property
+    def obstacle(self) -> str | None:
+        """Why it must run whole, if parts would not be exact."""
+        return None if self._splitter is None else self._splitter.obstacle
+
+    def is_cut_inside(self, size: int | None) -> bool:
+        """Whether the step then sees the whole batch, and only its modules run in parts."""
+        is_split = self.in_parts(size).number > 1
+        return is_split and self._splitter is not None and self._splitter.cuts_inside
+
+    def rehearsing(self, size: int | None, tracker: Tracker) -> AbstractContextManager[None]:
+        """Surrounds a rehearsal of the step on what ``in_parts`` gives it."""
+        if size is None or self._splitter is None or not self.is_cut_inside(size):
+            return nullcontext()
+        tracker.sees_whole = True
+        return self._splitter.rehearsing_inside(self.arguments[0], size, tracker.in_part)
 
     def sizes(self) -> list[int | None]:
         """The sizes of parts that may be used, from the largest. None is no splitting."""
@@ -107,6 +115,8 @@ class SplittableBatch:
         if not self._splitter.can_cut(self.arguments[0]):
             return [None]
         samples = max(self._splitter.count(self.arguments[0]), 1)
+        if self.obstacle is not None:
+            return [samples]
         sizes = [min(self._splitter.size or samples, samples)]
         while sizes[-1] > 1:
             number = math.ceil(samples / math.floor(sizes[-1] * _NEXT_SIZE))
@@ -123,8 +133,9 @@ class SplittableBatch:
             parts = self._splitter.parts(self.arguments[0], size)
             extents = list(map(extent_of, parts))
             largest = parts[extents.index(max(extents, key=_entries))]
+            given = self.arguments if self._splitter.cuts_inside else (largest,)
             covering: BatchExtent = functools.reduce(operator.or_, extents, Counter())
-            self._parts[size] = SplitBatch(len(parts), (largest,), covering)
+            self._parts[size] = SplitBatch(len(parts), given, covering)
         return self._parts[size]
 
 
@@ -134,9 +145,10 @@ def _entries(extent: BatchExtent) -> int:
 
 @dataclass
 class TracedBatch:
-    """A trace, the part that it is of, and how its plan then measured."""
+    """A trace, the part and the batch that it is of, and how its plan then measured."""
 
     extent: BatchExtent
+    whole: BatchExtent
     trace: Trace
     measured_peak: int | None = None
     unforeseen: int = 0
@@ -150,16 +162,19 @@ class BatchGrowth:
         linear: The ratio of their entries, with which most tensors grow.
         by_size: The ratio along each dimension, by the size that it had.
         stretch: The product of those above one, for all dimensions but the samples'.
+        of_whole: How the whole batches compare, if the trace's step saw one.
     """
 
     linear: float
     by_size: Mapping[int, float] = field(default_factory=dict)
     stretch: float = 1.0
+    of_whole: "BatchGrowth | None" = None
 
     @property
     def distance(self) -> float:
         """Zero for batches of the same shape."""
-        return abs(math.log(self.linear)) + math.log(max([self.stretch, *self.by_size.values()]))
+        own = abs(math.log(self.linear)) + math.log(max([self.stretch, *self.by_size.values()]))
+        return own + (0 if self.of_whole is None else self.of_whole.distance)
 
     def of_shape(self, shape: tuple[int, ...]) -> float:
         """A table of pairs, such as attention's scores, grows with the length once more."""
@@ -170,6 +185,20 @@ class BatchGrowth:
             return self.linear * max(min(rows, columns), 1)
         # A length may be derived from the batch's, as that of an image's patches is.
         return self.linear * (self.stretch if shape[-1] == shape[-2] else 1)
+
+
+def nearest_trace(
+    traces: Iterable[TracedBatch], batch: SplittableBatch, size: int | None
+) -> tuple[TracedBatch, BatchGrowth] | None:
+    """The first of those that best stand for the batch in parts of this size, and its growth."""
+    comparable, is_inside = [], batch.is_cut_inside(size)
+    for each in traces:
+        if (growth := growth_between(each.extent, batch.in_parts(size).extent)) is not None:
+            if has_parts := bool(each.trace.part_graphs):
+                of_whole = growth_between(each.whole, batch.in_parts(None).extent)
+                growth = replace(growth, of_whole=of_whole)
+            comparable.append(((has_parts != is_inside, growth.distance), each, growth))
+    return min(comparable, key=operator.itemgetter(0))[1:] if comparable else None
 
 
 def growth_between(before: BatchExtent, after: BatchExtent) -> BatchGrowth | None:
@@ -200,7 +229,8 @@ def grown(trace: Trace, growth: BatchGrowth) -> Trace:
 
     @functools.cache
     def allocation(old: Allocation) -> Allocation:
-        factor = 1 if old.is_fixed else growth.of_shape(old.shape)
+        own = (old.is_of_whole and growth.of_whole) or growth
+        factor = 1 if old.is_fixed else own.of_shape(old.shape)
         return replace(old, size=math.ceil(old.size * factor))
 
     def operation(old: Operation) -> Operation:

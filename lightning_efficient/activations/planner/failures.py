@@ -9,21 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_efficient._compat.patches import Patches
-from lightning_efficient._shared.memory import free_memory, is_out_of_memory
 from lightning_efficient._shared.rewind import run_to_the_end
 
 T = TypeVar("T")
-
-
-def unless_out_of_memory(function: Callable[..., T], *args: Any) -> T | None:
-    """None if memory runs out."""
-    try:
-        return function(*args)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-    free_memory()
-    return None
 
 
 def unless_it_always_fails(function: Callable[[], T]) -> T | None:

@@ -93,7 +93,7 @@ def _listed(prefix: str, sizes: Mapping[str, int]) -> list[tuple[str, str]]:
     return [(prefix + name, f"{format_bytes(size):>10}") for name, size in sizes.items() if size]
 
 
-def explain_excess(plan: Plan, peak: int, parts: Counter[str]) -> str:
+def explain_excess(plan: Plan, peak: int, parts: Counter[str], obstacle: str | None) -> str:
     """Say why even this plan, the leanest, is over its budget, and what would help."""
     allowed = f"`memory_budget` allows {format_bytes(plan.budget or 0)}"
     advice = (
@@ -105,6 +105,8 @@ def explain_excess(plan: Plan, peak: int, parts: Counter[str]) -> str:
         allowed += f" of the device's {format_bytes(plan.device_memory)} ({outside})"
     if plan.micro_batch_size == 1:
         advice = "Raise the budget, choose other `modules`, or use smaller samples."
+    if obstacle is not None:
+        advice = f"Raise the budget, choose other `modules`, or use a smaller batch. {obstacle}"
     largest = parts.most_common(3)
     listed = "; ".join(f"{what}, {format_bytes(size)}" for what, size in largest)
     if any("logits" in what and size >= peak / 4 for what, size in largest):

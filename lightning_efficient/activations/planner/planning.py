@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
+from lightning_efficient._shared.memory import unless_out_of_memory
 from lightning_efficient._shared.rehearsal import NeedsIterator
 from lightning_efficient.activations.planner.batches import (
     BatchExtent,
@@ -18,12 +19,11 @@ from lightning_efficient.activations.planner.batches import (
     SplittableBatch,
     TracedBatch,
     grown,
-    growth_between,
+    nearest_trace,
 )
 from lightning_efficient.activations.planner.budget import MemoryAccounting
 from lightning_efficient.activations.planner.failures import (
     unless_it_always_fails,
-    unless_out_of_memory,
 )
 from lightning_efficient.activations.planner.plan import Plan, explain_excess
 from lightning_efficient.activations.planner.predict import GATHERED, GRADIENTS, Option, Predictor
@@ -148,7 +148,8 @@ class Planner:
         def rehearsal_of(size: int | None) -> Rehearsal:
             def rehearsal(tracker: Tracker) -> None:
                 self._rehearsals += 1
-                rehearse(tracker, batch.in_parts(size).arguments)
+                with batch.rehearsing(size, tracker):
+                    rehearse(tracker, batch.in_parts(size).arguments)
 
             return rehearsal
 
@@ -193,7 +194,9 @@ class Planner:
             return "out of memory" if trace is None else "skipped"
         note_skipped_blocks(trace, self._blocks)
         self.reads_gradients = self.reads_gradients or trace.reads_gradients
-        self._traces.append(TracedBatch(batch.in_parts(size).extent, trace))
+        self._traces.append(
+            TracedBatch(batch.in_parts(size).extent, batch.in_parts(None).extent, trace)
+        )
         return "traced"
 
     def _sizes(self, batch: SplittableBatch) -> list[int | None]:
@@ -207,42 +210,36 @@ class Planner:
         self, batch: SplittableBatch, sizes: list[int | None]
     ) -> tuple[Plan, _Candidate] | None:
         """The budget, and the size and the options that fit it in the least time."""
-        if not sizes or (whole := self._nearest(batch, sizes[0])) is None:
+        nearest = partial(nearest_trace, list(reversed(self._traces)), batch)
+        if not sizes or (whole := nearest(sizes[0])) is None:
             return None
         (source, growth), parts = whole, batch.in_parts(sizes[0]).number
         if batch.is_open_to_choice:  # a share is then of the peak without splitting either
-            source, growth = self._nearest(batch, None) or whole
+            source, growth = nearest(None) or whole
             parts = 1
-        unwrapped = self._predictor(source, growth, parts).unwrapped_peak()
+        plain = self._predictor(source, growth, parts)
+        unwrapped = plain.unwrapped_peak() + (parts == 1) * plain.held_by_other_calls()
         blank = self._accounting.blank_plan(unwrapped, batch.arguments)
         best: tuple[tuple[float, float], _Candidate] | None = None
         for size in sizes:
-            if (nearest := self._nearest(batch, size)) is None:
+            if (found := nearest(size)) is None:
                 continue
-            (source, growth), parts = nearest, batch.in_parts(size).number
+            (source, growth), parts = found, batch.in_parts(size).number
             predictor = self._predictor(source, growth, parts)
             unforeseen = math.ceil(source.unforeseen * max(growth.linear, 1))
+            unforeseen += predictor.held_by_other_calls() if parts == 1 else 0
             chosen = self._choose(predictor, blank, spare=unforeseen)
             candidate = _Candidate(size, source, predictor, chosen, predictor.peak(chosen.values()))
-            overhead = parts * predictor.seconds_per_part()
+            overhead = parts * predictor.seconds_per_part(runs_twice=batch.is_cut_inside(size))
             if best is not None and best[0] <= (0, overhead):
                 break  # more parts can only cost more
             seconds = overhead + parts * sum(option.seconds for option in chosen.values())
             fits = self._fits(blank, candidate.peak + unforeseen)
             if best is None or (0 if fits else candidate.peak, seconds) < best[0]:
                 best = (0 if fits else candidate.peak, seconds), candidate
-            # Batch norm's gradient changes with the parts, so there splitting is the last resort.
-            if fits and (seconds == overhead or batch.mixes_samples):
+            if fits and seconds == overhead:
                 break
         return None if best is None else (blank, best[1])
-
-    def _nearest(
-        self, batch: SplittableBatch, size: int | None
-    ) -> tuple[TracedBatch, BatchGrowth] | None:
-        extent = batch.in_parts(size).extent
-        growths = ((each, growth_between(each.extent, extent)) for each in reversed(self._traces))
-        comparable = [(each, growth) for each, growth in growths if growth is not None]
-        return min(comparable, key=lambda pair: pair[1].distance, default=None)
 
     def _predictor(self, source: TracedBatch, growth: BatchGrowth, parts: int) -> Predictor:
         loop_memory = self._accounting.loop_memory(parts)
@@ -318,7 +315,9 @@ class Planner:
         """Refuse to start on a size that cannot be met. Any other excess is worth one warning."""
         if plan.budget is None or peak <= plan.budget:
             return
-        message = explain_excess(plan, peak, candidate.predictor.at_peak(candidate.chosen))
+        message = explain_excess(
+            plan, peak, candidate.predictor.at_peak(candidate.chosen), batch.obstacle
+        )
         if not self.times_planned and (limit := self._accounting.hard_limit(plan)) is not None:
             certain = self._accounting.certain_loop_memory(batch.in_parts(candidate.size).number)
             predictor = Predictor(candidate.predictor.trace, self._forwards, certain)

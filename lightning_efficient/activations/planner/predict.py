@@ -124,18 +124,27 @@ class Predictor:
         """The step's peak without checkpointing."""
         return self.peak(self._unwrapped.values())
 
+    def held_by_other_calls(self) -> int:
+        """What more a step holds without parts inside, where all its calls keep their graphs."""
+        if len(self.trace.part_graphs) < 2:
+            return 0
+        usage = self._usage(self._unwrapped.values())
+        held = [max(int(usage[end] - usage[start]), 0) for start, end in self.trace.part_graphs]
+        return sum(held) - max(held)
+
     def gathered_peak(self) -> int:
         """The most that FSDP2 holds at once, whatever the blocks choose."""
         own = (each for each in self.trace.allocations if each.is_of_fsdp)
         return int(self._timeline((each.size, each.start, each.end) for each in own).max())
 
-    def seconds_per_part(self) -> float:
+    def seconds_per_part(self, *, runs_twice: bool = False) -> float:
         """The time that one more part of this size adds to a batch, beyond its share of work."""
         trace, speeds = self.trace, self.trace.speeds
         idle = sum(max(speeds.least_work - work, 0) for work in trace.work)
         moved = _PASSES_OVER_WEIGHTS * sum(gradient.size for gradient in trace.gradients.values())
         traffic = moved / speeds.bytes_moved + trace.communicated_bytes / speeds.bytes_communicated
-        return trace.ticks * speeds.seconds_per_operator + idle + traffic
+        again = sum(trace.work) / 4 if runs_twice else 0  # of two forward passes and a backward
+        return trace.ticks * speeds.seconds_per_operator + idle + traffic + again
 
     def phase_peaks(self) -> tuple[Tensor, list[Tensor]]:
         """The peak of each phase with all blocks recomputed, and how each option changes it.

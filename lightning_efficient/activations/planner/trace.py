@@ -36,6 +36,8 @@ class Allocation:
     """Whether its size follows from a parameter's, as a cast's or a gradient's does."""
     is_of_fsdp: bool = False
     """Whether it is a gathered weight, or a buffer of one of FSDP2's collectives."""
+    is_of_whole: bool = False
+    """Whether it grows with the whole batch, in a step whose modules alone run in parts."""
 
 
 @dataclass
@@ -127,6 +129,8 @@ class Trace:
     """The seconds of each kernel, beyond its launch."""
     communicated_bytes: int = 0
     """Of the weights that FSDP2 gathers, and the gradients that it reduces."""
+    part_graphs: list[tuple[int, int]] = field(default_factory=list)
+    """For each call of a module that runs in parts, the ticks in which a part builds its graph."""
     reads_gradients: bool = False
     """Whether its forward pass looks at a parameter's ``.grad``."""
     logits_shape: tuple[int, ...] = ()

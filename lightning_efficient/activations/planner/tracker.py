@@ -43,7 +43,7 @@ class Tracker(torch_ops.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace(operators.speeds_of(device.type), scratch)
         self.usage: list[int] = []  # the bytes in use at each operator
-        self.is_typical = True
+        self.is_typical, self.sees_whole = True, False
         self._call: BlockCall | None = None
         self._is_paused = False
         self._scratch_of = scratch.measure if measures else scratch.known
@@ -117,6 +117,16 @@ class Tracker(torch_ops.DispatchMode):
         finally:
             self._is_moving_weights = before
 
+    @contextmanager
+    def in_part(self, with_graph: bool) -> Iterator[None]:
+        """A context in which a module runs on a part of the batch that the step sees whole."""
+        before, self.sees_whole, start = self.sees_whole, False, self.trace.ticks
+        try:
+            yield
+        finally:
+            self.sees_whole = before
+        self.trace.part_graphs += [(start, self.trace.ticks)] if with_graph else []
+
     def find(self, tensor: Tensor) -> Allocation | None:
         """The allocation that this tensor keeps alive. FSDP2 frees its own whoever holds them."""
         found = self._live.get(id(tensor.untyped_storage())) if is_plain(tensor) else None
@@ -185,9 +195,8 @@ class Tracker(torch_ops.DispatchMode):
                 scratch = size  # gloo gathers into a buffer of its own, and scatters from a copy
         if scratch:
             fixed = self._is_moving_weights
-            trace.allocations.append(
-                Allocation(scratch, tick, tick + 1, is_fixed=fixed, is_of_fsdp=fixed)
-            )
+            flags = fixed, fixed, self.sees_whole
+            trace.allocations.append(Allocation(scratch, tick, tick + 1, (), *flags))
         self.usage.append(self._live_bytes + scratch)
         trace.ticks += 1
         if not self._measures:
@@ -239,6 +248,7 @@ class Tracker(torch_ops.DispatchMode):
     def _allocate(self, tensor: Tensor) -> Allocation:
         storage = tensor.untyped_storage()
         allocation = self._live[id(storage)] = self.watch(tensor)
+        allocation.is_of_whole = self.sees_whole
         self._live_bytes += allocation.size
         self.trace.allocations.append(allocation)
         if self._is_moving_weights:

@@ -28,7 +28,10 @@ def fail(*_):
 
 
 class Stateful(L.LightningModule):
-    """Its loss depends on all that a pass changes. A row whose first entry is 9 takes memory."""
+    """Its loss depends on all that a pass changes, so it splits only with `exact=False`.
+
+    A row whose first entry is 9 takes memory.
+    """
 
     def __init__(self, limit=99, where="backward"):
         super().__init__()
@@ -87,7 +90,7 @@ class Sizes(L.Callback):
 def train(model, data, *callbacks, length=2, size="auto", others=False, make=make_trainer, **rest):
     logger, ckpt_path = MemoryLogger(), rest.pop("ckpt_path", None)
     callbacks = [
-        le.GradientAccumulator(length, weight="samples", micro_batch_size=size),
+        le.GradientAccumulator(length, weight="samples", micro_batch_size=size, exact=False),
         *callbacks,
     ]
     if others:
@@ -198,11 +201,11 @@ def test_the_smallest_size_of_any_rank_is_saved(ranks, tmp_path):
     assert ranks(2).run(save_and_resume, tmp_path / "2.ckpt") == [([3, 3], [3, 3])] * 2
 
 
-@pytest.mark.parametrize(("size", "expected"), [("auto", [3, 2]), (4, [4, 1])])
+@pytest.mark.parametrize(("size", "expected"), [("auto", [3, 2]), (2, [2, 2, 1])])
 def test_a_checkpoint_of_format_2_opens_and_a_number_overrides_its_size(size, expected):
     """Never regenerate the fixture."""
     sizes = []
-    model, accumulator = Regression(), le.GradientAccumulator(2, micro_batch_size=size)
+    model, accumulator = Regression(), le.GradientAccumulator(2, micro_batch_size=size, exact=False)
     model.net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     fit(model, make_batches([5, 5]), accumulator, ckpt_path=FIXTURE)
     assert sizes == expected
@@ -260,7 +263,7 @@ def test_a_retry_restores_a_long_log_a_resized_buffer_and_a_replaced_one():
     model.history = [0] * 1000
     model.register_buffer("ranges", torch.zeros(0))
     model.register_buffer("total", torch.zeros(()))
-    fit(model, make_batches([2, 8]), le.GradientAccumulator(micro_batch_size="auto"))
+    fit(model, make_batches([2, 8]), le.GradientAccumulator(micro_batch_size="auto", exact=False))
     assert (model.history[1000:], len(model.ranges), model.total) == ([2] * 5, 5, 10)
 
 
@@ -288,10 +291,18 @@ def communicate():
             dist.all_reduce(batch)
             return super().training_step(batch, batch_idx)
 
-    with pytest.warns(UserWarning, match="communicates with other ranks"):
-        fit(Gathering(), make_batches([4]), le.GradientAccumulator(micro_batch_size=2))
+    def fit_in_parts(model, exact):
+        accumulator = le.GradientAccumulator(micro_batch_size="auto", exact=exact)
+        fit(model, make_batches([4]), accumulator, Sizes([None if exact else 2]))
+
+    class Overflowing(Gathering):
+        def training_step(self, batch, batch_idx):
+            return fail(super().training_step(batch, batch_idx))
+
     with pytest.raises(ValueError, match="communicates with other ranks"):
-        fit(Gathering(), make_batches([4]), le.GradientAccumulator(micro_batch_size="auto"))
+        fit_in_parts(Gathering(), exact=False)
+    with pytest.raises(torch.OutOfMemoryError, match=r"cannot be started over.*communicated"):
+        fit_in_parts(Overflowing(), exact=True)
 
 
 def test_a_step_that_communicates_is_refused_before_it_can_hang(ranks):

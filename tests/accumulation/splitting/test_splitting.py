@@ -58,8 +58,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_a_part_looks_like_a_smaller_batch(form, rows):
     x, size = torch.arange(rows * 3).view(rows, 3), rows // 2
-    parts = split_batch(form(x), size, None)
-    assert repr(parts) == repr([type(parts[0])(form(each), len(each)) for each in x.split(size)])
+    parts, pieces = split_batch(form(x), size, None), x.split(size)
+    assert repr(parts) == repr([type(parts[0])(form(each), len(each)) for each in pieces])
 
 
 def test_a_batch_encoding_keeps_its_methods():
@@ -238,41 +238,19 @@ class Kernel(torch.autograd.Function):
         return 2 * incoming * ctx.saved_tensors[0], None
 
 
-@pytest.mark.parametrize(
-    ("loss", "fault"),
-    [
-        (lambda x, y: entropy(x, y) + x.square().mean(), "different numbers of items"),
-        (Kernel.apply, "does not show how many"),
-    ],
-)
-def test_a_loss_that_no_count_of_samples_suits_warns_in_equal_parts_too(loss, fault):
-    with pytest.warns(UserWarning, match=fault):
-        fit(tagger(loss=loss), tagged([8, 8]), GradientAccumulator(micro_batch_size=4))
+@pytest.mark.parametrize("loss", [lambda x, y: entropy(x, y) + x.square().mean(), Kernel.apply])
+@pytest.mark.parametrize("weight", ["auto", None])
+def test_a_loss_that_no_one_divisor_suits(loss, weight):
+    whole, parts = tagger(loss=loss), tagger(loss=loss)
+    fit(whole, tagged([8, 8]))
+    fit(parts, tagged([8, 8]), GradientAccumulator(weight=weight, micro_batch_size=4))
+    torch.testing.assert_close(parts.gradients, whole.gradients, rtol=1e-11, atol=1e-13)
 
 
 def test_a_batch_with_an_iterator_is_not_split():
     batches = [batch | {"extra": iter(range(8))} for batch in tagged([8])]
     with pytest.raises(ValueError, match="holds an iterator"):
         fit(tagger(), batches, GradientAccumulator(micro_batch_size=4))
-
-
-def test_batch_norm_warns_only_if_it_sees_parts():
-    model = Regression()
-    model.net[1] = nn.BatchNorm1d(4).double()
-    fit(model, make_batches([4]), GradientAccumulator(micro_batch_size=4))
-    with pytest.warns(UserWarning, match="`net.1` is a BatchNorm1d") as caught:
-        fit(model, make_batches([4, 4]), GradientAccumulator(micro_batch_size=2))
-    assert sum("BatchNorm" in str(each.message) for each in caught) == 1
-
-
-def test_a_contrastive_loss_warns():
-    class Contrastive(Regression):
-        def training_step(self, batch, batch_idx):
-            codes = self.net(batch[:, :3])
-            return F.cross_entropy(codes @ codes.T, torch.arange(len(batch)))
-
-    with pytest.warns(UserWarning, match="contrasts each sample"):
-        fit(Contrastive(), make_batches([8]), GradientAccumulator(micro_batch_size=4))
 
 
 def test_sparse_gradients_and_a_batch_without_labels():
@@ -439,7 +417,8 @@ def test_ranks_run_different_numbers_of_parts(ranks, seed):
     for batches in per_rank:
         for batch in random.sample(batches, 2):
             batch[0] = torch.nan
-    kept = [[each[3:] if each.isnan().any() else each for each in batches] for batches in per_rank]
+    first = {1: 1, 3: 3, 4: 2, 11: 3}  # the samples in the first of a batch's even parts
+    kept = [[x[first[len(x)] :] if x.isnan().any() else x for x in batches] for batches in per_rank]
     windows = [window for window in merged_windows(kept, length) if sum(map(len, window))]
     ddp = {"find_unused_parameters": seed in (1, 2), "gradient_as_bucket_view": seed > 1}
     for weights, reductions, rows in ranks(world_size).run(on_ranks, per_rank, length, ddp):
