@@ -68,7 +68,7 @@ class PartLoop:
         length: int,
         passes: Passes,
         end_forward: Callable[[], None] | None = None,
-        between_parts: Callable[[], None] | None = None,
+        between_parts: Callable[[], None] = lambda: None,
     ) -> BatchResult:
         """Run ``number`` passes, which under FSDP2 may be more than this rank has parts.
 
@@ -80,8 +80,6 @@ class PartLoop:
         is_sharded, results = isinstance(passes, ShardedPasses), list[PartResult]()
 
         def run_part(index: int) -> tuple[Any, Count]:
-            if between_parts is not None:
-                between_parts()
             output, count = self._run_part(step, parts, index, results)
             if end_forward is not None and output is not None:
                 end_forward()
@@ -105,7 +103,9 @@ class PartLoop:
             fillers = [copied(parts[-1].batch) for _ in range(len(parts), number)]
             steps += [partial(self._without_weight, step, filler) for filler in fillers]
             self._estimate.begin(parts, self._weight)
-            gradients = ShardedParts(self._context, passes, self._shares, self._estimate)
+            gradients = ShardedParts(
+                self._context, passes, self._shares, self._estimate, between_parts
+            )
         else:
             gradients = SummedParts(
                 self._module,

@@ -72,15 +72,21 @@ class ShardedParts:
     """FSDP2 may mix the ranks' gradients after any part, so its factor must be final by then."""
 
     def __init__(
-        self, context: StepContext, passes: ShardedPasses, shares: Shares, estimate: ShareEstimate
+        self,
+        context: StepContext,
+        passes: ShardedPasses,
+        shares: Shares,
+        estimate: ShareEstimate,
+        between_parts: Callable[[], None],
     ) -> None:
         self._context, self._passes = context, passes
-        self._shares, self._estimate = shares, estimate
+        self._shares, self._estimate, self._between_parts = shares, estimate, between_parts
         self._weights: list[float] = []  # of the parts, in the window's unit
 
     def run(self, steps: Sequence[CountedStep], length: int) -> None:
         """Run all passes but the last part's backward."""
         for index, step in enumerate(steps):
+            self._between_parts()
             shared = partial(self._with_share, step, index)
             self._last = self._passes.forward(shared, length * len(steps))[1]
             self._weights.append(float(self._last.weight))

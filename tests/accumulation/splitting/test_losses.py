@@ -340,14 +340,7 @@ def test_generated_steps(request):
     for seed in range(request.config.getoption("--seeds") or 12):
         draw = random.Random(seed)
         torch.manual_seed(seed)
-        names = draw.sample(
-            list(
-                terms
-                if seed % 2
-                else terms.keys() & ADDING_UP.keys() and sorted(terms.keys() & ADDING_UP.keys())
-            ),
-            draw.randint(1, 3),
-        )
+        names = draw.sample([x for x in terms if seed % 2 or x in ADDING_UP], draw.randint(1, 3))
         parts = [
             (terms[name], draw.choice([1, 0.3, 1e-3]), draw.choice([0, 0, 1])) for name in names
         ]
