@@ -22,7 +22,7 @@ from benchmarks.launch import quieten
 from benchmarks.overhead import TimeTurns, Turns
 from benchmarks.report import median_and_quartiles, write_table
 from benchmarks.timing import keep_freed_memory
-from examples.contrastive import MINILM, Retriever, neighbours
+from examples.contrastive import MINILM, Retriever, Texts, neighbours
 from lightning_efficient import GradientAccumulator
 
 
@@ -31,6 +31,14 @@ class Rival(NamedTuple):
 
     module: Callable[[], L.LightningModule]
     callbacks: Callable[[], list[L.Callback]] = list
+
+
+class Trimming(Retriever):
+    """It drops the columns that hold only padding, as the cached loss does for each part."""
+
+    def forward(self, texts: Texts) -> Tensor:
+        longest = texts["attention_mask"].sum(1).max()
+        return super().forward({name: each[:, :longest] for name, each in texts.items()})
 
 
 class OfLoss(L.LightningModule):
@@ -84,16 +92,21 @@ def splitting(size: int, *, exact: bool = True) -> Callable[[], list[L.Callback]
     return lambda: [GradientAccumulator(micro_batch_size=size, exact=exact, enable_summary=False)]
 
 
-def beside_cached_loss(name: str, pairs: int, size: int, length: int, steps: int) -> list[str]:
+def beside_cached_loss(
+    options: argparse.Namespace, length: int, ours: type[Retriever]
+) -> list[str]:
+    name, pairs, size, steps = options.model, options.pairs, options.size, options.steps
+
     def cached() -> OfLoss:
         model = SentenceTransformer(name, device="cpu")
         return OfLoss(CachedMultipleNegativesRankingLoss(model, mini_batch_size=size))
 
     batches = (neighbours(name, pairs, length) * steps)[:steps]
     label = f"Cached loss: {pairs} pairs of up to {length} tokens, in parts of {size}"
+    label += ", against a module that trims padding" * (ours is Trimming)
     return [
         label,
-        *compare(Rival(cached), Rival(lambda: Retriever(name), splitting(size)), batches),
+        *compare(Rival(cached), Rival(lambda: ours(name), splitting(size)), batches),
     ]
 
 
@@ -112,17 +125,14 @@ def beside_no_check(depth: int, width: int, steps: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MINILM, help="a BERT: name or folder")
-    parser.add_argument("--pairs", type=int, default=256)
-    parser.add_argument("--size", type=int, default=16)
-    parser.add_argument("--lengths", type=int, nargs="*", default=[32, 128])
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--pairs", type=int, default=64)
+    parser.add_argument("--size", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=8)
     options = parser.parse_args()
     quieten()
     keep_freed_memory()
-    rows = [
-        beside_cached_loss(options.model, options.pairs, options.size, length, options.steps)
-        for length in options.lengths
-    ]
+    cases = (32, Retriever), (64, Retriever), (64, Trimming)
+    rows = [beside_cached_loss(options, *case) for case in cases]
     rows += [beside_no_check(*shape, 10 * options.steps) for shape in ((2, 64), (6, 256))]
     header = (
         "Peer",

@@ -7,9 +7,9 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from examples import demo, finetune, gan, muon, out_of_memory
+from examples import contrastive, demo, finetune, gan, muon, out_of_memory
 from examples.language_model import Lines, line_loss, standard_library_text
 from tests.commands import on_new_ranks, python
 from tests.trainers import make_trainer
@@ -129,13 +129,32 @@ def test_gan(run_main):
 
 
 @pytest.fixture
-def tiny_gpt(tmp_path):
+def with_tokenizer(tmp_path):
     words = Tokenizer(models.WordLevel({"<end>": 0, "the": 1, "a": 2, "?": 3}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path)
-    shape = {"n_embd": 16, "n_layer": 3, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
-    GPT2LMHeadModel(GPT2Config(vocab_size=4, **shape)).save_pretrained(tmp_path)
+    special = {"eos_token": "<end>", "pad_token": "<end>"}
+    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def tiny_gpt(with_tokenizer):
+    shape = {"n_embd": 16, "n_layer": 3, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    GPT2LMHeadModel(GPT2Config(vocab_size=4, **shape)).save_pretrained(with_tokenizer)
+    return with_tokenizer
+
+
+@pytest.mark.slow
+def test_contrastive(run_main, with_tokenizer):
+    shape = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
+    BertModel(BertConfig(vocab_size=4, num_hidden_layers=3, **shape)).save_pretrained(
+        with_tokenizer
+    )
+    arguments = "--model", with_tokenizer, "--budget-mib", 3, "--length", 32, "--steps", 3
+    output = run_main(contrastive, *arguments)
+    fitting, size = numbers(r"holds (\d+) pairs whole. Each batch had (\d+)", output)
+    assert size == 16 * fitting
+    assert numbers(r"Measured peak +(\S+) MiB", output)[0] <= 3
 
 
 def test_one_line_makes_it_fit(run_main, tiny_gpt):

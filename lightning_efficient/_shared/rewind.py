@@ -301,8 +301,10 @@ class Snapshot:
             method = Method.REFERENCE
         elif self._history is not None:
             method = self._history.method_for(tensor, place, is_input)
+        elif is_argument:
+            method = Method.COPY_WHEN_REWOUND
         else:
-            is_copied = is_argument or (tensor.numel() <= SMALL and not tensor.requires_grad)
+            is_copied = tensor.numel() <= SMALL and not tensor.requires_grad
             method = Method.COPY if is_copied else Method.VERSION
         self.tensors.append(held := HeldTensor(tensor, place, method))
         self._originals[held] = tensor

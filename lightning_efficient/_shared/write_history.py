@@ -30,6 +30,8 @@ class Method(enum.Enum):
     TRIAL_COPY = enum.auto()
     """It is dropped if the call leaves the tensor alone."""
     TRIAL_COPY_ON_HOST = enum.auto()
+    COPY_WHEN_REWOUND = enum.auto()
+    """For a rehearsal, which begins at once and leaves the tensor itself alone."""
     CHECKSUM = enum.auto()
     """Unlike the version counter, it shows a write through ``.data``."""
     VERSION = enum.auto()
@@ -84,7 +86,7 @@ class HeldTensor:
 
     def stand_in(self, block: str) -> Tensor:
         """A tensor with the recorded value, which the named block may change if it was copied."""
-        if self.copied:
+        if self.copied or self.method is Method.COPY_WHEN_REWOUND:
             if self._parameter is not None:
                 stand_in = nn.Parameter(self.value.clone(), requires_grad=False)
                 vars(stand_in).update(vars(self._parameter))

@@ -131,6 +131,29 @@ def test_operators_can_be_hidden_from_modes():
     assert mode.written == []
 
 
+def test_the_names_of_an_operator_and_of_its_arguments():
+    assert torch_ops.name_of(torch.ops.aten.add.Tensor) == "add"
+    assert torch_ops.argument_names(torch.ops.aten.native_dropout.default)[1:] == ["p", "train"]
+
+
+def test_only_the_named_function_mode_is_hidden():
+    with torch.device("meta"):
+        kind = type(torch.overrides._get_current_function_mode())
+        with torch_ops.without_function_mode(kind):
+            assert torch.ones(1).is_cpu
+        with torch_ops.without_function_mode(int):
+            assert torch.ones(1).is_meta
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_outermost_method_is_what_a_call_reaches(is_compiled):
+    module = nn.Identity()
+    if is_compiled:
+        module.compile(backend="eager")
+    setattr(module, name := torch_wrappers.outermost_method(module), lambda x: x + 1)
+    assert (module(1), name == "forward") == (2, not is_compiled)
+
+
 def test_flop_formula_reads_torchs_registry():
     a, b = torch.ones(2, 3), torch.ones(3, 5)
     assert torch_ops.flop_formula(torch.ops.aten.mm.default)(a, b, out_val=a @ b) == 60

@@ -113,6 +113,41 @@ def test_what_cannot_be_split_exactly_fails_on_all_ranks(ranks):
     run(ranks, SHARDS, split_other_losses)
 
 
+class Joining(Sharded):
+    """From step ``start`` on, its loss is ``join`` of the mean and the number of labels."""
+
+    def __init__(self, shape, join, start=0):
+        super().__init__(shape, lr=0.02)
+        self.join, self.start = join, start
+
+    def training_step(self, batch):
+        loss = self.network(batch)
+        return self.join(loss, tokens(batch)) if self.global_step >= self.start else loss
+
+
+def split_steps_that_are_no_mean(shape):
+    def train(size, join, start=0, exact=True):
+        data = [batch_of(step, dist.get_rank(), 4 + dist.get_rank()) for step in range(3)]
+        accumulator = GradientAccumulator(micro_batch_size=size, exact=exact)
+        return fit(Joining(shape, join, start), data, accumulator)
+
+    def root(loss, _):
+        return loss.sqrt() if dist.get_rank() else loss
+
+    assert_close(train(2, torch.mul), train(None, torch.mul))
+    for start in 0, 1:
+        with pytest.raises(ValueError, match=r"does not add up.*FSDP2.*exact=False"):
+            train(2, root, start)
+    with pytest.raises(ValueError, match=r"divided by.*FSDP2|another rank"):
+        train(2, torch.mul, 1)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_close(train(2, root, exact=False), train(None, root))
+
+
+def test_a_step_that_does_not_add_up_on_one_rank_is_refused_on_all(ranks):
+    run(ranks, SHARDS, split_steps_that_are_no_mean)
+
+
 class Planned(Recording):
     def on_before_optimizer_step(self, optimizer):
         self.footprints = context_of(self).footprints()

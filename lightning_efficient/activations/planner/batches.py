@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lightning_efficient._shared.context import SplitsBatches
 from lightning_efficient._shared.generators import is_array
-from lightning_efficient._shared.trees import contents_of
+from lightning_efficient._shared.tensors import is_plain
+from lightning_efficient._shared.trees import contents_of, leaves
 from lightning_efficient.activations.planner.trace import (
     Allocation,
     BlockCall,
@@ -98,6 +99,11 @@ class SplittableBatch:
         """Whether the step then sees the whole batch, and only its modules run in parts."""
         is_split = self.in_parts(size).number > 1
         return is_split and self._splitter is not None and self._splitter.cuts_inside
+
+    def rehearsals_copy(self, size: int | None) -> int:
+        """Its bytes, if it is of the whole batch. That of a part is small beside its graph."""
+        given = leaves(self.arguments) if self.is_cut_inside(size) else ()
+        return sum(each.nbytes for each in given if isinstance(each, Tensor) and is_plain(each))
 
     def rehearsing(self, size: int | None, tracker: Tracker) -> AbstractContextManager[None]:
         """Surrounds a rehearsal of the step on what ``in_parts`` gives it."""
@@ -206,19 +212,21 @@ def growth_between(before: BatchExtent, after: BatchExtent) -> BatchGrowth | Non
     if (+before).keys() != (+after).keys():
         return None
     by_size: dict[int, float] = {}
+    of_samples: dict[int, float] = {}  # it yields to a length that happens to be the same
     totals, stretches = {}, dict.fromkeys((name for name, _ in +before), 1.0)
     for (name, dimension), size in (+before).items():
         ratio = after[name, dimension] / size
         if dimension == TOTAL:
             totals[name] = ratio
         else:
-            by_size[size] = max(ratio, by_size.get(size, 0))
+            ratios = by_size if dimension else of_samples
+            ratios[size] = max(ratio, ratios.get(size, 0))
             stretches[name] *= max(ratio, 1) if dimension else 1
     # A scalar, or a label for each sample, says nothing of memory beside the samples themselves.
     samples = {1, *(before[name, 0] for name in totals if before[name, 1] > 1)}
     telling = [ratio for name, ratio in totals.items() if before[name, TOTAL] not in samples]
     linear = max(telling or totals.values(), default=1.0)
-    return BatchGrowth(linear, by_size, max(stretches.values(), default=1.0))
+    return BatchGrowth(linear, of_samples | by_size, max(stretches.values(), default=1.0))
 
 
 def grown(trace: Trace, growth: BatchGrowth) -> Trace:

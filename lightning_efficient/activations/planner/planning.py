@@ -22,9 +22,7 @@ from lightning_efficient.activations.planner.batches import (
     nearest_trace,
 )
 from lightning_efficient.activations.planner.budget import MemoryAccounting
-from lightning_efficient.activations.planner.failures import (
-    unless_it_always_fails,
-)
+from lightning_efficient.activations.planner.failures import unless_it_always_fails
 from lightning_efficient.activations.planner.plan import Plan, explain_excess
 from lightning_efficient.activations.planner.predict import GATHERED, GRADIENTS, Option, Predictor
 from lightning_efficient.activations.planner.rehearse import (
@@ -227,7 +225,9 @@ class Planner:
             (source, growth), parts = found, batch.in_parts(size).number
             predictor = self._predictor(source, growth, parts)
             unforeseen = math.ceil(source.unforeseen * max(growth.linear, 1))
-            unforeseen += predictor.held_by_other_calls() if parts == 1 else 0
+            unforeseen += (
+                predictor.held_by_other_calls() if parts == 1 else batch.rehearsals_copy(size)
+            )
             chosen = self._choose(predictor, blank, spare=unforeseen)
             candidate = _Candidate(size, source, predictor, chosen, predictor.peak(chosen.values()))
             overhead = parts * predictor.seconds_per_part(runs_twice=batch.is_cut_inside(size))

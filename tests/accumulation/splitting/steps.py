@@ -100,7 +100,7 @@ def train(model, data, size, *callbacks, length=1, accumulator=None, **settings)
     """A copy of the model, after training. ``Rows.most`` is then of this run."""
     model, Rows.most = copy.deepcopy(model), 0
     pieces = GradientAccumulator(length, micro_batch_size=size, **accumulator or {}), *callbacks
-    fit(model, copy.deepcopy(data), *pieces, **settings)
+    fit(model, data() if callable(data) else copy.deepcopy(data), *pieces, **settings)
     return model
 
 

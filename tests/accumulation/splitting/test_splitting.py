@@ -96,6 +96,7 @@ def test_a_batch_of_unclear_size_asks_for_a_function(batch, message):
         ({"micro_batch_size": True}, TypeError),
         ({"micro_batch_size": 2, "split": "rows"}, TypeError),
         ({"split": torch.split}, ValueError),
+        ({"micro_batch_size": 2, "exact": "no"}, TypeError),
     ],
 )
 def test_bad_arguments(arguments, error):

@@ -10,6 +10,7 @@ import lightning_efficient as le
 from benchmarks.activation_models import Transformer, Workload
 from benchmarks.activation_referee import peak_bytes
 from lightning_efficient.activations.planner import operators
+from tests.accumulation.splitting.steps import contrast
 from tests.activations.models import WIDTH, Block, Stack, Task, fit, random_batches
 from tests.activations.planner.profiled import run_peak
 
@@ -90,6 +91,31 @@ def test_batch_norm_is_recomputed_rather_than_split():
     task = Task(Stack(lambda: Block(nn.BatchNorm1d(4 * WIDTH)), depth=8))
     plan = plan_for(task, random_batches(2048), "50%")
     assert (plan.micro_batch_size, bool(plan.checkpointed_modules)) == (2048, True)
+
+
+def test_the_advice_for_such_a_model_does_not_offer_parts():
+    task = Task(Stack(lambda: Block(nn.BatchNorm1d(4 * WIDTH)), depth=8))
+    with pytest.warns(UserWarning, match="BatchNorm1d, mixes the batch's samples"):
+        assert plan_for(task, random_batches(2048), "1%").micro_batch_size == 2048
+
+
+class Contrasting(Task):
+    def loss(self, batch):
+        return contrast(*(self.net(batch + shift).mean(1) for shift in (0, 1)))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("share", "size"), [(10, "auto"), (30, "auto"), (70, 16)])
+def test_a_contrastive_step_is_exact_within_its_budget(share, size):
+    task, batches = Contrasting(Stack(depth=6)), [torch.randn(64, 320, WIDTH) for _ in range(2)]
+    plain = copy.deepcopy(task)
+    plain_peak = run_peak(plain, batches) - weights_of(task)
+    plan, peak = train(task, batches, f"{share}%", size)
+    if size == "auto":
+        assert plan.unwrapped_peak == pytest.approx(plain_peak, rel=0.05)
+    assert 0.6 * plan.budget < peak <= 1.03 * plan.budget
+    assert 1 < plan.micro_batch_size < 64
+    torch.testing.assert_close(task.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
 
 
 def test_parts_too_small_to_fill_an_accelerator_are_avoided(monkeypatch):
