@@ -1,6 +1,6 @@
 """Fine-tune a sentence encoder on in-batch negatives, with 16 times the batch that fits whole.
 
-python -m examples.contrastive [--budget-mib 512]
+python -m examples.contrastive [--budget-mib 256]
 """
 
 import argparse
@@ -70,9 +70,9 @@ def largest_whole_batch(model: Retriever, name: str, length: int, budget: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MINILM, help="a BERT: name or folder")
-    parser.add_argument("--budget-mib", type=float, default=512)
-    parser.add_argument("--length", type=int, default=64, help="the most tokens of a passage")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--budget-mib", type=float, default=256)
+    parser.add_argument("--length", type=int, default=32, help="the most tokens of a passage")
+    parser.add_argument("--steps", type=int, default=4)
     arguments = parser.parse_args()
     name, budget = arguments.model, int(arguments.budget_mib * 2**20)
 
