@@ -55,7 +55,7 @@ gpu-benchmarks: cuda
 	{ status=0; \
 	run() { $(WITHIN) $$1 $(PYTHON) -u -m benchmarks.$$2 --device cuda $${@:3} \
 		|| { echo "FAILED with status $$?: $${*:2}"; status=1; }; }; \
-	run 75 selection; run 150 device; run 90 overhead; run 125 activations --no-compile; \
+	run 60 selection; run 130 device; run 80 overhead; run 120 activations --no-compile; run 50 logits; \
 	exit $$status; } 2>&1 | tee $(RESULTS)/gpu-benchmarks.txt
 
 cuda:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_efficient._compat.import_hook import import_with_lightning
 from lightning_efficient._shared.errors import LossScaleError
 from lightning_efficient.accumulation.function import accumulate
-from lightning_efficient.activations.handle import checkpoint_modules
+from lightning_efficient.activations.function import checkpoint_modules
 from lightning_efficient.compression.gradients.hook import compress_gradients, threshold_hook
 from lightning_efficient.compression.gradients.state import CompressionState
 from lightning_efficient.compression.rules import (

@@ -34,6 +34,11 @@ def is_flattened(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened")
 
 
+def is_pre_backward_hook(hook: Any) -> bool:
+    """Whether it is the one on a unit's outputs, which gathers weights and reads no gradient."""
+    return getattr(hook, "__qualname__", "") == "FSDPState._pre_backward"
+
+
 def units(module: nn.Module) -> list[Any]:
     """The modules on which ``fully_shard`` was called, outermost first."""
     return units_among(module.modules())

@@ -40,6 +40,7 @@ REASONS: dict[str, str] = {
     #
     # Activations
     "forward": "Hooks cannot replace a module's call, nor keep a rehearsal from DDP's reducer.",
+    "test_step": "As with the other steps, no pair of hooks surrounds it if it raises.",
     "on_train_batch_start": "Only the strategy's hook follows all those that prepare a step.",
     "grad": "No hook shows that a rehearsed step reads the gradients of the step before it.",
     "unraisablehook": "Python shows nowhere else that it has dropped a finalizer's interrupt.",

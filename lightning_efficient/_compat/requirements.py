@@ -60,7 +60,8 @@ NEEDS: dict[Feature, dict[str, str]] = {
     },
     "Exact splitting": {
         "torch": "_ops.OpOverload utils._python_dispatch.TorchDispatchMode "
-        "overrides._get_current_function_mode overrides._pop_mode_temporarily",
+        "overrides._get_current_function_mode overrides._pop_mode_temporarily "
+        "_C._autograd._top_saved_tensors_default_hooks",
         **_REHEARSAL,
     },
     "Activation checkpointing": {
@@ -77,7 +78,9 @@ NEEDS: dict[Feature, dict[str, str]] = {
     },
     "Planning for a memory budget": {
         "torch": f"{_HOOKS} _C._profiler._ExperimentalConfig "
-        "autograd._enable_profiler_legacy autograd._disable_profiler_legacy",
+        "autograd._enable_profiler_legacy autograd._disable_profiler_legacy "
+        "Tensor._make_wrapper_subclass _C._autograd._top_saved_tensors_default_hooks "
+        "_C.DisableTorchFunctionSubclass _C._is_fwd_grad_enabled _C._len_torch_dispatch_stack",
         "ddp": "_get_ddp_logging_data",
         **_REHEARSAL,
     },

@@ -112,6 +112,34 @@ def without_function_mode(kind: type) -> AbstractContextManager[Any]:
     return torch.overrides._pop_mode_temporarily() if is_there else nullcontext()
 
 
+def without_subclass_functions() -> AbstractContextManager[Any]:
+    """Keep calls from a subclass's ``__torch_function__``, as torch's own default does."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
+def without_storage(
+    kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a subclass that answers every operator itself. There is no public way."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether anything, such as a checkpoint, takes the tensors that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_autograd_function() -> bool:
+    """Whether a custom function's ``forward`` is running, which turns forward-mode AD off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def has_dispatch_mode() -> bool:
+    """Whether operators are being watched, as in any rehearsal."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def autograd_node_number() -> int:
     """Tells which saved tensors belong to one operator: it grows with each node of the graph."""
     return torch._C._autograd._get_sequence_nr()

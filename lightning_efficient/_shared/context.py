@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -28,6 +28,10 @@ PartWatcher: TypeAlias = Callable[[bool], AbstractContextManager[None]]
 """Surrounds what a module computes for one part. True is for its forward pass with a graph."""
 
 
+class StartOver(BaseException):
+    """Ends an attempt at a split batch. It is no ``Exception``, which the step might catch."""
+
+
 class SplitsBatches(Protocol):
     """Whatever runs each batch in parts, so that a memory budget is planned for one part."""
 
@@ -49,6 +53,9 @@ class SplitsBatches(Protocol):
 
     def examine(self, step: Callable[[Any], Any], batch: Any) -> None:
         """Find out those two, if it has yet to. It changes nothing else."""
+
+    def can_start_over(self) -> bool:
+        """Whether the batch that is running now would begin again after ``StartOver``."""
 
     def can_cut(self, batch: Any) -> bool:
         """False for a batch that can only run whole."""
@@ -108,6 +115,7 @@ class StepContext:
             loss was not finite. No gradient then shows what it did to the buffers.
         planned_part_size: The most samples in a part of the coming batch, if a memory budget has
             chosen that for an automatic ``splitter``. It may differ between ranks and batches.
+        forward_context: Surrounds a forward pass that is repeated during the backward pass.
         set_aside: Each parameter whose gradient a window has moved out of ``.grad`` until its last
             backward pass, with that gradient and its loss scale.
         sharding: How FSDP2 has spread the model, as ``look_for_sharding`` last found it.
@@ -118,6 +126,7 @@ class StepContext:
     overflow_sources: Sequence[str] = ()
     dropped_batch: bool = False
     planned_part_size: int | None = None
+    forward_context: Callable[[], AbstractContextManager[object]] = nullcontext
     set_aside: Sequence[tuple[Tensor, Tensor, float]] = ()
     sharding: Sharding | None = None
     _splitter: weakref.ref[SplitsBatches] | None = None

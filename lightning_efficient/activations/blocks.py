@@ -1,7 +1,7 @@
 """Choosing the modules to recompute: those that the user names, or the repeated blocks."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -26,17 +26,26 @@ def check_modules(modules: Selectors | None) -> tuple[Selector, ...] | None:
     return selectors
 
 
-def choose_blocks(model: nn.Module, selectors: Sequence[Selector] | None) -> dict[str, nn.Module]:
+def choose_blocks(
+    model: nn.Module, selectors: Sequence[Selector] | None, *, may_lack: bool = False
+) -> dict[str, nn.Module]:
     """Return the blocks by name, in model order. None of them contains another."""
     if selectors is not None:
         return select_modules("modules", model, selectors)
-    if blocks := _repeated_blocks(model):
+    if (blocks := _repeated_blocks(model)) or may_lack:
         return blocks
     children = ", ".join(name for name, _ in model.named_children()) or "none"
     raise ValueError(
         f"Found no repeated blocks in {type(model).__name__}, whose children are: {children}. "
         "Pass `modules`, with the classes or the names of the submodules to recompute."
     )
+
+
+def count_layers(model: nn.Module, blocks: Iterable[nn.Module]) -> int:
+    """The modules outside the blocks that have parameters of their own."""
+    inside = {each for block in blocks for each in block.modules()}
+    own = (next(x.parameters(recurse=False), None) for x in model.modules() if x not in inside)
+    return sum(each is not None for each in own)
 
 
 def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:

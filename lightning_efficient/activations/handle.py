@@ -1,34 +1,40 @@
 """The checkpointed blocks of one model, and the plans that they follow."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
-from lightning_efficient._compat import torch_wrappers
-from lightning_efficient._shared.arguments import check_choice, check_flag
-from lightning_efficient._shared.context import SplitsBatches, StepContext, context_of, unwrap
+from lightning_efficient._compat import torch_ops
+from lightning_efficient._shared.context import (
+    SplitsBatches,
+    StartOver,
+    StepContext,
+    context_of,
+    unwrap,
+)
 from lightning_efficient._shared.gradients import accelerator_of
-from lightning_efficient._shared.selectors import Selector, Selectors
+from lightning_efficient._shared.selectors import Selector
 from lightning_efficient._shared.sharding import named_parameters
-from lightning_efficient.activations.blocks import check_modules, choose_blocks
+from lightning_efficient.activations.blocks import choose_blocks, count_layers
+from lightning_efficient.activations.logits.head import Head
+from lightning_efficient.activations.logits.hooks import DeferringCalls
 from lightning_efficient.activations.planner.batches import SplittableBatch
 from lightning_efficient.activations.planner.budget import (
     AutoBudget,
     Budget,
     MemoryAccounting,
     TrainingLoop,
-    check_budget,
 )
 from lightning_efficient.activations.planner.failures import keeping_interrupts
 from lightning_efficient.activations.planner.plan import Plan
 from lightning_efficient.activations.planner.planning import Planner
-from lightning_efficient.activations.planner.predict import Cleared
 from lightning_efficient.activations.planner.rehearse import referred_batches, rehearse_step
 from lightning_efficient.activations.planner.tracker import Tracker
 from lightning_efficient.activations.verify import check_arrived
@@ -36,6 +42,8 @@ from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwra
 
 _PIECE = "Activation checkpointing"
 _SETTLING_STEPS = 3
+_SLACK = 1.01  # an estimated plan knows its blocks' inputs only roughly
+_KEPT_ENLARGEMENTS = 256
 
 
 class CheckpointHandle:
@@ -43,6 +51,7 @@ class CheckpointHandle:
 
     Attributes:
         forwards: The wrapped blocks' forward methods, by the names of the blocks.
+        head: Its ``deferring`` must surround each step, or ``hook_calls`` be called.
     """
 
     def __init__(
@@ -55,7 +64,7 @@ class CheckpointHandle:
         context_of(model).require("Activation checkpointing")
         self._model, self._verify = unwrap(model).module, verify
         try:
-            blocks = choose_blocks(self._model, selectors)
+            blocks = choose_blocks(self._model, selectors, may_lack=budget is not None)
         except ValueError:
             if selectors is None or model is self._model:
                 raise
@@ -69,6 +78,11 @@ class CheckpointHandle:
             name: CheckpointedForward.attach(name, block, verify) for name, block in blocks.items()
         }
         self._blocks, self._accounting = blocks, MemoryAccounting(model, budget)
+        self.head = Head(self._model, blocks.values())
+        if budget is None:
+            self.head.give_up("there is no budget")
+        self._calls: DeferringCalls | None = None
+        self._enlarged: dict[Hashable, tuple[Plan, Plan]] = {}
         self._planner: Planner | None = None
         self._plan: Plan | None = None
         self._parameters: list[Tensor] = []
@@ -94,7 +108,7 @@ class CheckpointHandle:
     @property
     def can_spare_gradients(self) -> bool:
         """Whether rehearsals have shown that the step does not look at the last step's."""
-        return self._planner is not None and self._planner.reads_gradients is False
+        return self._planner is not None and self._planner.candidates.reads_gradients is False
 
     @keeping_interrupts()
     def plan_for(
@@ -108,29 +122,72 @@ class CheckpointHandle:
         if batch and context.splitter is not None:
             if is_first:
                 self.check_can_plan()
+            self.head.is_on, context.forward_context = True, self.head.deferring
             context.splitter.examine(step, *batch)
         planner = self._planner_under(loop or TrainingLoop(), context.splitter)
 
         def rehearse(tracker: Tracker, arguments: tuple[Any, ...]) -> None:
             # A forward pass opens a loss scaler's window, so the scaler is rewound too.
-            rehearse_step(
-                self._model, step, tracker, arguments, [context.scaler, *referred_batches(step)]
-            )
+            others = [context.scaler, *referred_batches(step)]
+            tracker.trace.layers_outside_blocks = count_layers(self._model, self._blocks.values())
+            rehearse_step(self._model, step, tracker, arguments, others)
 
         before, parts = planner.times_planned, SplittableBatch(batch, context.splitter)
         is_joint = is_first and context.sharding is not None
         with _failing_together(context, self._parameters) if is_joint else nullcontext():
             self._plan = planner.plan_for(rehearse, parts)
+        self.head.is_on = self.head.is_found
         if self._plan is not None:
-            self._plan.apply(self.forwards)
-            if parts.is_open_to_choice:
-                context.planned_part_size = self._plan.micro_batch_size
+            self._follow(self._plan, parts)
         return planner.times_planned > before
+
+    def hook_calls(self) -> None:
+        """Find the head in the model's calls, for a loop whose steps cannot be surrounded."""
+        self._calls = DeferringCalls(self.head, self._model, self._blocks.values())
+
+    def unhook_calls(self) -> None:
+        """Undo that."""
+        if self._calls is not None:
+            self._calls.remove()
+
+    def end_batch(self) -> None:
+        """Stop watching the step's inputs, and let go of its batch."""
+        for forward in self.forwards.values():
+            forward.watch_input = None
+        if self.head.saw_compiler and self.head.classes:  # so the next batch is planned without
+            self.head.give_up("their head is compiled")
+
+    def _follow(self, plan: Plan, batch: SplittableBatch) -> None:
+        self._plan, self.head.is_on = plan, plan.chunks_logits
+        plan.apply(self.forwards)
+        if batch.is_open_to_choice:
+            context_of(self._model).planned_part_size = plan.micro_batch_size
+        if batch.arguments and plan.budget is not None and plan.first_input is not None:
+            self.forwards[plan.first_input[0]].watch_input = partial(self._see_input, plan, batch)
+
+    def _see_input(self, plan: Plan, batch: SplittableBatch, shape: tuple[int, ...]) -> None:
+        """A step may enlarge its batch itself, which shows only once it is under way."""
+        assert self._planner is not None and plan.first_input is not None  # noqa: PT018
+        if math.prod(shape) <= _SLACK * plan.first_input[1] or torch_ops.has_dispatch_mode():
+            return
+        splitter = context_of(self._model).splitter
+        may_shrink = batch.is_open_to_choice and splitter is not None and splitter.can_start_over()
+        extent = batch.in_parts(plan.micro_batch_size).extent
+        if (key := (id(plan), shape, may_shrink, *extent.values())) not in self._enlarged:
+            if len(self._enlarged) >= _KEPT_ENLARGEMENTS:
+                self._enlarged.clear()
+            with torch.no_grad():
+                larger = self._planner.enlarged(plan, batch, shape, may_shrink=may_shrink)
+            self._enlarged[key] = plan, larger  # the first, so that its id stays its own
+        self._follow(larger := self._enlarged[key][1], batch)
+        if larger.micro_batch_size != plan.micro_batch_size:
+            raise StartOver
 
     def _planner_under(self, loop: TrainingLoop, splitter: SplitsBatches | None) -> Planner:
         self._parameters = self._parameters or list(named_parameters(self._model).values())
         way = None if splitter is None else (splitter.cuts_inside, splitter.obstacle)
-        trained = frozenset(id(each) for each in self._parameters if each.requires_grad), way
+        thawed = frozenset(id(each) for each in self._parameters if each.requires_grad)
+        trained = thawed, way, self.head.saw_compiler
         size = None if splitter is None else splitter.size
         # Optimizers and other pieces settle in their first steps, and are not asked after those.
         conditions = trained, size, loop.cleared, min(loop.steps, _SETTLING_STEPS)
@@ -140,7 +197,7 @@ class CheckpointHandle:
             if self._planner is None:
                 is_sharded = context_of(self._model).sharding is not None
                 self._planner = Planner(
-                    self._blocks, self.forwards, self._accounting, device, is_sharded
+                    self._blocks, self.forwards, self.head, self._accounting, device, is_sharded
                 )
             self._planner.note_conditions(trained, (size, self._accounting.update(loop, device)))
             self._conditions = conditions
@@ -158,71 +215,16 @@ class CheckpointHandle:
 
     def remove(self) -> None:
         """Restore the modules, except those that another handle still checkpoints."""
-        self._plan = self.plan
+        self._plan, self.head.is_on = self.plan, False
+        self.end_batch()
+        self.unhook_calls()
         for forward in self.forwards.values():
             forward.detach(self._verify)
         if self._planner is not None:
             context_of(self._model).planned_part_size = None
+        context_of(self._model).forward_context = nullcontext
         self.forwards, self._blocks, self._planner, self._parameters = {}, {}, None, []
         check_arrived(wait=True)
-
-
-def checkpoint_modules(
-    model: nn.Module,
-    modules: Selectors | None = None,
-    *,
-    memory_budget: int | float | str | None = None,
-    step: Callable[[], Tensor] | None = None,
-    device_memory: int | float | str | None = None,
-    optimizer: Optimizer | Sequence[Optimizer] | None = None,
-    accumulates: bool | None = None,
-    reduce_scatter: Literal["micro_batch", "window"] = "micro_batch",
-    verify: bool = True,
-) -> CheckpointHandle:
-    """Make submodules of ``model`` recompute their activations during the backward pass.
-
-    Gradients, buffers, random state and parameter names stay those of the unwrapped model.
-
-    Args:
-        model: A plain, DDP, sharded or Fabric module, or a LightningModule. It is changed in place.
-        modules: Module classes and name globs. None finds the repeated blocks.
-        memory_budget: The most that activations, gradients and temporaries may take: "auto" (what
-            the device has left), a size such as "6GiB", or a share such as "50%" of the peak
-            without checkpointing. None recomputes every block in full.
-        step: A function of no arguments that returns the loss of the largest batch, and does not
-            call backward. It is rehearsed a few times, now, to make and measure the plan.
-        device_memory: The total from which "auto" subtracts, such as "24GiB". It implies "auto".
-        optimizer: One or several, so that the budget allows for their memory. A LightningModule's
-            are found without it. Otherwise "auto" assumes AdamW.
-        accumulates: Whether a forward pass may find gradients in ``.grad``. None allows for that,
-            and False saves recomputation in a loop that always frees them first.
-        reduce_scatter: As for ``accumulate``. "window" allows for the whole gradients that a
-            sharded model keeps while its reduction is put off.
-        verify: Raise if a block's second run differs from its first.
-
-    Returns:
-        A handle whose ``plan`` prints as a table, and whose ``remove()`` restores the model.
-    """
-    budget = check_budget(memory_budget, device_memory)
-    example = "such as `step=lambda: loss_fn(model(batch))`"
-    if step is None and budget is not None:
-        raise ValueError(f"`memory_budget` needs a `step` to rehearse, {example}.")
-    if step is not None and not callable(step):
-        raise TypeError(f"`step` must be a function of no arguments, {example}, got {step!r}.")
-    cleared: Cleared | None = None
-    if accumulates is not None:
-        cleared = "never" if check_flag("accumulates", accumulates) else "before forward"
-    check_choice("reduce_scatter", reduce_scatter, ("micro_batch", "window"))
-    by_window = reduce_scatter == "window"
-    loop = TrainingLoop(cleared, _optimizers_of(model, optimizer), keeps_whole_gradients=by_window)
-    handle = CheckpointHandle(model, check_modules(modules), budget, check_flag("verify", verify))
-    try:
-        if step is not None and not handle.plan_for(step, loop=loop):
-            raise ValueError(f"`step` must return a loss with gradients for `model`, {example}.")
-    except BaseException:
-        handle.remove()
-        raise
-    return handle
 
 
 @contextmanager
@@ -243,12 +245,3 @@ def _failing_together(context: StepContext, parameters: Sequence[Tensor]) -> Ite
             f"{_PIECE} could not plan the first batch of rank {failures.index(True)}. "
             "That rank's error gives the cause."
         )
-
-
-def _optimizers_of(model: nn.Module, given: object) -> list[Optimizer]:
-    if given is None:
-        return list(getattr(torch_wrappers.trainer_of(unwrap(model).module), "optimizers", ()))
-    optimizers: list[Any] = list(given) if isinstance(given, Sequence) else [given]
-    if not all(hasattr(each, "param_groups") for each in optimizers):
-        raise TypeError(f"`optimizer` must be an optimizer, a list of them or None, got {given!r}.")
-    return optimizers

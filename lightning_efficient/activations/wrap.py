@@ -18,6 +18,7 @@ from lightning_efficient._compat.fsdp import units_among
 from lightning_efficient._compat.fsdp_recompute import forward_passes
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.generators import accessor_of
+from lightning_efficient._shared.tensors import is_plain, tensors_in
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient._shared.write_history import WriteHistory
 from lightning_efficient.activations.recompute import Recomputation, nesting
@@ -50,7 +51,10 @@ class CheckpointedForward:
         is_excluded: Whether it has proved impossible to recompute, and keeps everything.
         has_own_checkpoint: Whether the model was seen to use torch's checkpoint on it too.
         has_gradients: Whether any call so far has had gradients on. None before the first.
+        watch_input: Is told the shape of each call's input, and may change ``choice`` in time.
     """
+
+    watch_input: Callable[[tuple[int, ...]], None] | None = None
 
     def __init__(self, name: str, module: nn.Module) -> None:
         self.is_excluded = self.has_own_checkpoint = False
@@ -68,6 +72,9 @@ class CheckpointedForward:
         self._units: Sequence[nn.Module] = ()
         self._find_units()
         self.choose(RECOMPUTE)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"watch_input": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A saved checkpoint holds wrapped modules if they are among the hyperparameters."""
@@ -123,6 +130,8 @@ class CheckpointedForward:
         if not torch.compiler.is_compiling():
             self.has_gradients = self.has_gradients or torch.is_grad_enabled()
             self._find_units()
+            if self.watch_input is not None:
+                self.watch_input(shape_of_input(args, kwargs))
         if self._units and self._users and torch.is_grad_enabled():
             return self._call_around_units(args, kwargs)
         if self.choice is KEEP:
@@ -223,6 +232,12 @@ _moved = ModuleType("moved", "Two modules of those releases, as far as unpicklin
 vars(_moved).update(dict.fromkeys(("Patches", "_ABSENT", "History"), _Discarded))
 sys.modules["lightning_efficient._patches"] = _moved
 sys.modules["lightning_efficient.activations.history"] = _moved
+
+
+def shape_of_input(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    """That of a call's first dense tensor."""
+    first = next(filter(is_plain, tensors_in((*args, *kwargs.values()))), None)
+    return () if first is None else tuple(first.shape)
 
 
 def warn_unwrapped(name: str, cause: str, fix: str) -> None:

@@ -13,7 +13,7 @@ from lightning_efficient._compat import lightning_loops
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._compat.requirements import require
 from lightning_efficient._shared.arguments import check_flag
-from lightning_efficient.activations.blocks import check_modules
+from lightning_efficient.activations.blocks import check_modules, choose_blocks
 from lightning_efficient.activations.handle import CheckpointHandle
 from lightning_efficient.activations.planner.budget import TrainingLoop, check_budget
 from lightning_efficient.activations.planner.operators import MIB
@@ -21,6 +21,7 @@ from lightning_efficient.activations.planner.plan import Plan
 from lightning_efficient.activations.planner.predict import Cleared
 from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.trainer import reporting
+from lightning_efficient.trainer.evaluation import Evaluation
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
 from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
 from lightning_efficient.trainer.signals import defer_signals
@@ -68,7 +69,8 @@ class ActivationCheckpointing(Callback):
         self._rehearses = check_flag("measure", measure) or self._budget is not None
         self._verify = check_flag("verify", verify)
         self._handle: CheckpointHandle | None = None
-        self._patches = Patches()
+        self._patches, self._evaluating = Patches(), Patches()
+        self._evaluation: Evaluation | None = None
         self._first_step = 0
         self._largest: Plan | None = None  # that of the batch that needs the most memory
         self.plan: Plan | None = None
@@ -96,6 +98,25 @@ class ActivationCheckpointing(Callback):
             handle.check_can_plan()
             plan_batch = functools.partial(self._plan_batch, trainer, handle)
             self._patches.wrap(trainer.strategy, "on_train_batch_start", plan_batch)
+            self._patches.wrap(trainer.strategy, "training_step", functools.partial(_step, handle))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Keep its steps within the budget."""
+        if self._budget is None:
+            return
+        if self._evaluation is None:
+            blocks = choose_blocks(pl_module, None, may_lack=True).values()
+            self._evaluation = Evaluation(trainer, blocks, self._budget, self._share_in_bytes)
+        self._evaluation.begin(self._evaluating)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Undo that."""
+        self._evaluating.restore()
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
+
+    def _share_in_bytes(self) -> int | None:
+        return None if self._largest is None else self._largest.budget
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the charts, and a plan that needs no rehearsal."""
@@ -151,6 +172,8 @@ class ActivationCheckpointing(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Restore the model."""
+        self._evaluating.restore()
+        self._evaluation = None
         if stage == "fit":
             self._unwrap()
 
@@ -173,7 +196,9 @@ class ActivationCheckpointing(Callback):
             has_started=bool(trainer.global_step or batch_idx),
             local_ranks=trainer.num_devices,
         )
-        if handle.plan_for(functools.partial(_run_step, trainer, batch_idx), batch, loop=loop):
+        if handle.plan_for(
+            functools.partial(_run_step, trainer, handle, batch_idx), batch, loop=loop
+        ):
             _report_plan(trainer, handle.plan)
         self.plan = handle.plan if handle.times_planned else None
         self._largest = max(self.plan, self._largest, key=_unwrapped_peak)
@@ -238,8 +263,16 @@ def _when_gradients_can_go(trainer: Trainer) -> Cleared:
     return "before backward" if is_watched else "before forward"
 
 
-def _run_step(trainer: Trainer, batch_idx: int, batch: Any) -> Any:
+def _step(handle: CheckpointHandle, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        with handle.head.deferring():
+            return original(*args, **kwargs)
+    finally:
+        handle.end_batch()
+
+
+def _run_step(trainer: Trainer, handle: CheckpointHandle, batch_idx: int, batch: Any) -> Any:
     """Run the step past the strategy, so that no hook of Lightning or of a plugin sees it."""
     arguments = lightning_loops.step_arguments(trainer, batch, batch_idx)
-    with trainer.precision_plugin.forward_context():
+    with handle.head.deferring(), trainer.precision_plugin.forward_context():
         return trainer.lightning_module.training_step(*arguments)

@@ -40,11 +40,12 @@ _TINY = {name: size for size, names in _SIZES.items() for name in names.split()}
 _LISTS = {"hidden_sizes": 16, "conv_dim": 16, "depths": 2}
 
 
-def make_model(task, family):
+def make_model(task, family, vocabulary=64):
     """A model of a few thousand parameters, in training mode, with its default dropout."""
     default = transformers.AutoConfig.for_model(family)
     found = default.to_dict()
     settings = {name: size for name, size in _TINY.items() if type(found.get(name)) is int}
+    settings |= {name: vocabulary for name in settings if name.startswith("vocab_size")}
     if "qk_rope_head_dim" in settings:  # latent attention derives it
         settings.pop("head_dim", None)
     for name, size in _LISTS.items():

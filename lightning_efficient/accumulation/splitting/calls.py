@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._shared.generators import is_array
+from lightning_efficient._shared.tensors import is_plain
 from lightning_efficient._shared.trees import ATOMS, contents_of, leaves, mapped, refill
 from lightning_efficient.accumulation.splitting.cutting import Rows, take
 
@@ -118,6 +119,8 @@ def concatenated(parts: list[Returned], axes: Axes) -> list[Tensor] | None:
     joined = []
     for axis in axes:
         pieces = [part.tensors.pop(0) for part in parts]
+        if not all(map(is_plain, pieces)):  # logits that are put off, for one, must stay so
+            return None
         if axis is None:
             if not all(each.equal(pieces[0]) for each in pieces[1:]):
                 return None

@@ -29,10 +29,6 @@ _FREE_CHECKS = 16  # for new signs, and then as many as the square root of the n
 _CHECKS_OF_A_DOUBT = 4
 
 
-class StepChanged(BaseException):
-    """Ends an attempt. It is no ``Exception``, so that nothing takes it for the step's own."""
-
-
 class Exactness:
     """Decides, batch by batch, whether the step may run once for each part.
 

@@ -57,7 +57,7 @@ class _Known:
     history: WriteHistory = field(default_factory=WriteHistory)
 
 
-class _Intercepted:
+class Intercepted:
     """Stands in for a module's ``forward``. It lasts, or compiled code would be compiled again."""
 
     def __init__(self, owner: "PartsInside", name: str, module: nn.Module) -> None:
@@ -65,7 +65,7 @@ class _Intercepted:
         self.__wrapped__: Callable[..., Any] = module.forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.owner.is_in_part:
+        if not self.owner.intercepts():
             return self.__wrapped__(*args, **kwargs)
         return self.owner.call(self, args, kwargs)
 
@@ -76,10 +76,14 @@ class PartsInside:
     def __init__(self, model: nn.Module, record: Recorder) -> None:
         self._model, self._record = model, record
         self._known: dict[Hashable, _Known] = {}
-        self._forwards: dict[nn.Module, _Intercepted] = {}
+        self._forwards: dict[nn.Module, Intercepted] = {}
         self._watcher: PartWatcher | None = None
         self.gradients: Literal["added", "returned", "dropped"] = "returned"
         self.is_in_part = False
+
+    def intercepts(self) -> bool:
+        """Whether a call that begins now may be cut."""
+        return not self.is_in_part
 
     def forget(self) -> None:
         """Have each call checked again."""
@@ -92,7 +96,7 @@ class PartsInside:
         """Surrounds both passes of a step. With a ``watcher`` it is a rehearsal."""
         self._samples, self._size, self._watcher = samples, size, watcher
         self.gradients = "returned" if watcher is None else "dropped"
-        self._mixers: list[_Intercepted] = []
+        self._mixers: list[Intercepted] = []
         self._kept = self._spared = 0.0
         self._has_cut, patches = False, Patches()
         try:
@@ -100,7 +104,7 @@ class PartsInside:
                 if (forward := self._forwards.get(module)) is None:
                     if next(_state_of(module), None) is None:
                         continue
-                    forward = self._forwards[module] = _Intercepted(self, name, module)
+                    forward = self._forwards[module] = Intercepted(self, name, module)
                 forward.__wrapped__ = getattr(module, method := outermost_method(module))
                 patches.replace(module, method, forward)
             yield
@@ -130,14 +134,15 @@ class PartsInside:
     def in_part(self, *, with_graph: bool = False) -> Iterator[None]:
         """Calls inside run as they are."""
         earlier, self.is_in_part = self.is_in_part, True
+        around = context_of(self._model).forward_context if with_graph else nullcontext
         try:
-            with nullcontext() if self._watcher is None else self._watcher(with_graph):
+            with around(), nullcontext() if self._watcher is None else self._watcher(with_graph):
                 yield
         finally:
             self.is_in_part = earlier
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def call(self, forward: _Intercepted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, forward: Intercepted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The output of a module's call, in parts if it can be."""
         if any(map(is_lazy, state := list(_state_of(forward.module)))):
             return forward.__wrapped__(*args, **kwargs)
@@ -167,7 +172,7 @@ class PartsInside:
 
     def _in_parts(
         self,
-        forward: _Intercepted,
+        forward: Intercepted,
         known: _Known,
         arguments: Flat,
         columns: list[Any],
@@ -200,7 +205,7 @@ class PartsInside:
             known.signs.clear()
         return None
 
-    def _check(self, forward: _Intercepted, arguments: Flat, columns: list[Any]) -> Verdict:
+    def _check(self, forward: Intercepted, arguments: Flat, columns: list[Any]) -> Verdict:
         run = forward.__wrapped__
         check = CallCheck(self._model, self._record, forward.module, run, arguments, columns)
         with self.in_part(), without_function_mode(CallWatcher):  # which would weigh the trials too
@@ -219,7 +224,7 @@ def _state_of(module: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
 
-def _name_of(forward: _Intercepted) -> str:
+def _name_of(forward: Intercepted) -> str:
     return forward.name or type(forward.module).__name__
 
 

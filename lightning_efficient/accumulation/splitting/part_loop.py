@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_efficient._compat import torch_wrappers
-from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.context import StartOver, context_of
 from lightning_efficient.accumulation.graph import checked_loss
 from lightning_efficient.accumulation.passes import CountedStep, DDPPasses, Passes, ShardedPasses
 from lightning_efficient.accumulation.settings import Settings
 from lightning_efficient.accumulation.splitting.cutting import Part, copied
-from lightning_efficient.accumulation.splitting.exactness import Exactness, StepChanged
+from lightning_efficient.accumulation.splitting.exactness import Exactness
 from lightning_efficient.accumulation.splitting.logged import Logs, Recorder, joined_logs
 from lightning_efficient.accumulation.splitting.results import (
     BatchResult,
@@ -73,7 +73,7 @@ class PartLoop:
         """Run ``number`` passes, which under FSDP2 may be more than this rank has parts.
 
         ``end_forward`` follows a step whose modules ran in parts. ``between_parts`` deals with a
-        step that has changed, which otherwise raises ``StepChanged``.
+        step that has changed, which otherwise raises ``StartOver``.
         """
         exactness = self._exactness if len(parts) > 1 else None
         self._shares.begin(batch, parts, "divisors" if exactness is None else exactness.rule)
@@ -84,7 +84,7 @@ class PartLoop:
             if end_forward is not None and output is not None:
                 end_forward()
             if exactness is not None and exactness.has_changed and not is_sharded:
-                raise StepChanged
+                raise StartOver
             return output, count
 
         steps: list[CountedStep] = [partial(run_part, index) for index in range(len(parts))]
@@ -123,7 +123,7 @@ class PartLoop:
             is_new = exactness is not None and exactness.note(self._shares.signs(), doubts)
             if is_new and isinstance(gradients, SummedParts):
                 self._abandoned.update(gradients.reached)
-                raise StepChanged
+                raise StartOver
         coming, weight = gradients.hand_over(value, totals, length)
         output = None if value is None else with_loss(output, coming.loss)
         return BatchResult(output, weight, coming, any(x.output is None for x in results), logs)

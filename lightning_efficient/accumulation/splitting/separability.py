@@ -5,6 +5,7 @@ import gc
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -166,9 +167,10 @@ class CallCheck:
         """Which outputs have gradients, the graph's bytes, the gradient's sketch and precision."""
         trial, factor = Trial(self._model), torch.ones((), requires_grad=True)
         own = [*self._module.parameters(), factor]
+        is_in_block = torch_ops.has_saved_tensor_hooks()  # which would count what this saves
         with (
             trial.running([self._arguments.template], autocasts=self._autocasts),
-            saved_tensors_hooks(Tensor.detach, lambda x: x),  # or a block around would count them
+            saved_tensors_hooks(Tensor.detach, lambda x: x) if is_in_block else nullcontext(),
         ):
             tensors, _ = self._call(axes, rows, factor)
             held = sum(each.nbytes() for each in trial.alive())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_efficient._compat import torch_wrappers
-from lightning_efficient._shared.context import PartWatcher, context_of
+from lightning_efficient._shared.context import PartWatcher, StartOver, context_of
 from lightning_efficient._shared.memory import free_memory, is_out_of_memory
 from lightning_efficient._shared.rehearsal import NeedsIterator
 from lightning_efficient._shared.rewind import Snapshot
@@ -31,7 +31,7 @@ from lightning_efficient.accumulation.splitting.cutting import (
     samples_in,
     split_batch,
 )
-from lightning_efficient.accumulation.splitting.exactness import Exactness, StepChanged
+from lightning_efficient.accumulation.splitting.exactness import Exactness
 from lightning_efficient.accumulation.splitting.inside import NoSaving, PartsInside
 from lightning_efficient.accumulation.splitting.logged import Recorder
 from lightning_efficient.accumulation.splitting.part_loop import PartLoop, Step
@@ -91,6 +91,7 @@ class Splitter:
         self.is_automatic, self.size = size == "auto", None if size == "auto" else size
         self.last_size = self.last_largest = 0
         self._obstacle: str | None = None
+        self._before: tuple[int | None] | None = None  # the collectives before a running attempt
         check = StepCheck(module, parameters, settings.split, settings.weight, record)
         self._exactness = Exactness(module, check) if settings.exact else None
         self._inside = PartsInside(module, record)
@@ -132,6 +133,10 @@ class Splitter:
         """Let an automatic size go on from one that was found earlier, or elsewhere."""
         if self.is_automatic:
             self.size = size
+
+    def can_start_over(self) -> bool:
+        """Whether a batch is running that has yet to communicate, and so can begin again."""
+        return self._before == (torch_wrappers.collectives_so_far(self._context.group),)
 
     def can_cut(self, batch: Any) -> bool:
         """False for a batch that can only run whole."""
@@ -207,10 +212,10 @@ class Splitter:
         collectives = partial(torch_wrappers.collectives_so_far, self._context.group)
         try:
             while True:
-                before = collectives()
+                self._before = (before := collectives(),)
                 try:
                     return attempt()
-                except StepChanged:
+                except StartOver:
                     can_repeat = True  # a step that has begun to communicate does so on all ranks
                 except NoSaving as reason:
                     self._obstacle, can_repeat = self._explained(reason), before == collectives()
@@ -228,6 +233,7 @@ class Splitter:
                 torch.clear_autocast_cache()
                 free_memory()
         finally:
+            self._before = None
             snapshot.note_writes()
 
     def _shrink(self, error: RuntimeError, batch: Any) -> None:

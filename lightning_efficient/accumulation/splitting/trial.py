@@ -68,7 +68,7 @@ class Trial(torch_ops.DispatchMode):
     @contextmanager
     def running(self, arguments: Sequence[Any], *, autocasts: bool) -> Iterator[list[Any]]:
         """Yield stand-ins for the arguments. Autocast's rounding would hide a small term."""
-        owners = [self._model, context_of(self._model).scaler, *_kept_by_hooks(self._model)]
+        owners = [self._model, context_of(self._model).scaler, *kept_by_hooks(self._model)]
         with (
             torch_ops.without_dispatch_modes(),  # a trial may run inside a planner's rehearsal
             rehearsing(owners, arguments, self._isolation, self._shards) as stand_ins,
@@ -226,7 +226,7 @@ def sketch(tensor: Tensor, seed: int = 0) -> Tensor:
         return (left.T @ (tensor @ right)).flatten().cpu().double()
 
 
-def _kept_by_hooks(model: nn.Module) -> Iterator[Any]:
+def kept_by_hooks(model: nn.Module) -> Iterator[Any]:
     """Where a model's hooks may collect what they see, for the step to read later."""
     for hook in filter(callable, leaves(model)):
         if isinstance(hook, functools.partial):

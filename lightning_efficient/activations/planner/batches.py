@@ -1,12 +1,11 @@
-"""A batch's size, the ways to split it, and scaling a trace to a batch of another size."""
+"""A batch's size, and the ways to split it."""
 
 import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -15,13 +14,6 @@ from lightning_efficient._shared.context import SplitsBatches
 from lightning_efficient._shared.generators import is_array
 from lightning_efficient._shared.tensors import is_plain
 from lightning_efficient._shared.trees import contents_of, leaves
-from lightning_efficient.activations.planner.trace import (
-    Allocation,
-    BlockCall,
-    Operation,
-    Replay,
-    Trace,
-)
 from lightning_efficient.activations.planner.tracker import Tracker
 
 TOTAL = "total"
@@ -95,6 +87,14 @@ class SplittableBatch:
         """Why it must run whole, if parts would not be exact."""
         return None if self._splitter is None else self._splitter.obstacle
 
+    @property
+    def samples(self) -> int | None:
+        """How many it has, if that shows."""
+        if self._splitter is not None and self._splitter.can_cut(self.arguments[0]):
+            return self._splitter.count(self.arguments[0])
+        extent = self.in_parts(None).extent
+        return max((size for (_, axis), size in extent.items() if axis == 0), default=None)
+
     def is_cut_inside(self, size: int | None) -> bool:
         """Whether the step then sees the whole batch, and only its modules run in parts."""
         is_split = self.in_parts(size).number > 1
@@ -147,127 +147,3 @@ class SplittableBatch:
 
 def _entries(extent: BatchExtent) -> int:
     return sum(size for (_, dimension), size in extent.items() if dimension == TOTAL)
-
-
-@dataclass
-class TracedBatch:
-    """A trace, the part and the batch that it is of, and how its plan then measured."""
-
-    extent: BatchExtent
-    whole: BatchExtent
-    trace: Trace
-    measured_peak: int | None = None
-    unforeseen: int = 0
-
-
-@dataclass(frozen=True)
-class BatchGrowth:
-    """How one batch compares with another.
-
-    Attributes:
-        linear: The ratio of their entries, with which most tensors grow.
-        by_size: The ratio along each dimension, by the size that it had.
-        stretch: The product of those above one, for all dimensions but the samples'.
-        of_whole: How the whole batches compare, if the trace's step saw one.
-    """
-
-    linear: float
-    by_size: Mapping[int, float] = field(default_factory=dict)
-    stretch: float = 1.0
-    of_whole: "BatchGrowth | None" = None
-
-    @property
-    def distance(self) -> float:
-        """Zero for batches of the same shape."""
-        own = abs(math.log(self.linear)) + math.log(max([self.stretch, *self.by_size.values()]))
-        return own + (0 if self.of_whole is None else self.of_whole.distance)
-
-    def of_shape(self, shape: tuple[int, ...]) -> float:
-        """A table of pairs, such as attention's scores, grows with the length once more."""
-        if len(shape) < 2 or min(shape[-2:]) == 1:
-            return self.linear
-        rows, columns = (self.by_size.get(size) for size in shape[-2:])
-        if rows and columns:
-            return self.linear * max(min(rows, columns), 1)
-        # A length may be derived from the batch's, as that of an image's patches is.
-        return self.linear * (self.stretch if shape[-1] == shape[-2] else 1)
-
-
-def nearest_trace(
-    traces: Iterable[TracedBatch], batch: SplittableBatch, size: int | None
-) -> tuple[TracedBatch, BatchGrowth] | None:
-    """The first of those that best stand for the batch in parts of this size, and its growth."""
-    comparable, is_inside = [], batch.is_cut_inside(size)
-    for each in traces:
-        if (growth := growth_between(each.extent, batch.in_parts(size).extent)) is not None:
-            if has_parts := bool(each.trace.part_graphs):
-                of_whole = growth_between(each.whole, batch.in_parts(None).extent)
-                growth = replace(growth, of_whole=of_whole)
-            comparable.append(((has_parts != is_inside, growth.distance), each, growth))
-    return min(comparable, key=operator.itemgetter(0))[1:] if comparable else None
-
-
-def growth_between(before: BatchExtent, after: BatchExtent) -> BatchGrowth | None:
-    """None if the batches cannot be compared, because one has a field that the other lacks."""
-    if (+before).keys() != (+after).keys():
-        return None
-    by_size: dict[int, float] = {}
-    of_samples: dict[int, float] = {}  # it yields to a length that happens to be the same
-    totals, stretches = {}, dict.fromkeys((name for name, _ in +before), 1.0)
-    for (name, dimension), size in (+before).items():
-        ratio = after[name, dimension] / size
-        if dimension == TOTAL:
-            totals[name] = ratio
-        else:
-            ratios = by_size if dimension else of_samples
-            ratios[size] = max(ratio, ratios.get(size, 0))
-            stretches[name] *= max(ratio, 1) if dimension else 1
-    # A scalar, or a label for each sample, says nothing of memory beside the samples themselves.
-    samples = {1, *(before[name, 0] for name in totals if before[name, 1] > 1)}
-    telling = [ratio for name, ratio in totals.items() if before[name, TOTAL] not in samples]
-    linear = max(telling or totals.values(), default=1.0)
-    return BatchGrowth(linear, of_samples | by_size, max(stretches.values(), default=1.0))
-
-
-def grown(trace: Trace, growth: BatchGrowth) -> Trace:
-    """The same operators, on tensors of the other batch's sizes."""
-    if growth.distance == 0:
-        return trace
-    linear, launch = growth.linear, trace.speeds.seconds_per_operator
-
-    @functools.cache
-    def allocation(old: Allocation) -> Allocation:
-        own = (old.is_of_whole and growth.of_whole) or growth
-        factor = 1 if old.is_fixed else own.of_shape(old.shape)
-        return replace(old, size=math.ceil(old.size * factor))
-
-    def operation(old: Operation) -> Operation:
-        return replace(
-            old,
-            seconds=launch + (old.seconds - launch) * linear,
-            flops=math.ceil(old.flops * linear),
-            allocations=list(map(allocation, old.allocations)),
-            scratch=math.ceil(old.scratch * linear),
-        )
-
-    def call(old: BlockCall) -> BlockCall:
-        return replace(
-            old,
-            operations=list(map(operation, old.operations)),
-            saved={allocation(each): until for each, until in old.saved.items()},
-            inputs=list(map(allocation, old.inputs)),
-            outputs=list(map(allocation, old.outputs)),
-            copied_bytes=math.ceil(old.copied_bytes * max(linear, 1)),
-            replays=[
-                Replay(replay.tick, {allocation(a): copy for a, copy in replay.copies.items()})
-                for replay in old.replays
-            ],
-        )
-
-    return replace(
-        trace,
-        allocations=list(map(allocation, trace.allocations)),
-        calls=list(map(call, trace.calls)),
-        outputs=set(map(allocation, trace.outputs)),
-        work=[seconds * linear for seconds in trace.work],
-    )

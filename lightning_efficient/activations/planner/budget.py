@@ -117,6 +117,7 @@ class TrainingLoop(NamedTuple):
         has_started: Whether there is progress to lose, as in a resumed run.
         local_ranks: The processes that share this host's memory.
         keeps_whole_gradients: Whether FSDP2 reduces once a window, and no piece declares that.
+        trains: False for one that only evaluates, and needs no room for an optimizer.
     """
 
     cleared: Cleared | None = None
@@ -125,6 +126,7 @@ class TrainingLoop(NamedTuple):
     has_started: bool = False
     local_ranks: int | None = None
     keeps_whole_gradients: bool = False
+    trains: bool = True
 
 
 class MemoryAccounting:
@@ -155,7 +157,7 @@ class MemoryAccounting:
             loop = loop._replace(cleared=loop.cleared and "never")  # no optimizer clears those
         if (context := context_of(module)).sharding is not None and context.splitter is not None:
             loop = loop._replace(cleared="never")  # a rank runs as many parts as any other needs
-        if is_auto and not optimizers:
+        if is_auto and loop.trains and not optimizers:
             optimizers = [torch.optim.AdamW(parameters)]
         footprints = {"Optimizer": optimizer_footprint(optimizers, device, tries_any=is_auto)}
         if ddp is not None:

@@ -24,6 +24,10 @@ class Plan:
     recomputed_flops: int | None = None
     micro_batch_size: int | None = None
     """The most samples in a part, if the batch is split."""
+    chunks_logits: bool = False
+    """Whether the head and the loss run in chunks, so that the logits are never whole."""
+    first_input: tuple[str, int] | None = None
+    """The block that runs first, and how many entries of input the plan allows it."""
     is_estimated: bool = False
     """Whether it is scaled from a rehearsal of another batch, which ``measured_peak`` is of."""
     device_memory: int | None = None
@@ -56,6 +60,8 @@ class Plan:
             )
             for name, choice in self.choices.items()
         ]
+        if self.chunks_logits:
+            rows += [("", ""), ("Logits", "in chunks, never whole")]
         if self.micro_batch_size is not None:
             rows += [("", ""), ("Samples in a part", str(self.micro_batch_size))]
         if self.device_memory is not None:
@@ -91,36 +97,6 @@ def _describe(choice: Choice) -> str:
 
 def _listed(prefix: str, sizes: Mapping[str, int]) -> list[tuple[str, str]]:
     return [(prefix + name, f"{format_bytes(size):>10}") for name, size in sizes.items() if size]
-
-
-def explain_excess(plan: Plan, peak: int, parts: Counter[str], obstacle: str | None) -> str:
-    """Say why even this plan, the leanest, is over its budget, and what would help."""
-    allowed = f"`memory_budget` allows {format_bytes(plan.budget or 0)}"
-    advice = (
-        "Raise the budget, choose other `modules`, or use a smaller batch, as "
-        "`GradientAccumulator(micro_batch_size='auto')` does by itself."
-    )
-    if plan.device_memory is not None:
-        outside = "; ".join(f"{name}, {format_bytes(n)}" for name, n in plan.outside_step.items())
-        allowed += f" of the device's {format_bytes(plan.device_memory)} ({outside})"
-    if plan.micro_batch_size == 1:
-        advice = "Raise the budget, choose other `modules`, or use smaller samples."
-    if obstacle is not None:
-        advice = f"Raise the budget, choose other `modules`, or use a smaller batch. {obstacle}"
-    largest = parts.most_common(3)
-    listed = "; ".join(f"{what}, {format_bytes(size)}" for what, size in largest)
-    if any("logits" in what and size >= peak / 4 for what, size in largest):
-        advice += (
-            " Recomputing blocks cannot shrink the logits: compute the loss with "
-            "`torch.nn.functional.linear_cross_entropy(hidden, weight, target, "
-            "options=torch.nn.LinearCrossEntropyOptions())`, which never holds them whole."
-        )
-    share = peak / max(plan.unwrapped_peak or 0, 1)
-    return (
-        f"{allowed}, but the smallest reachable peak for this batch is {format_bytes(peak)} "
-        f"({peak} bytes, {share:.0%} of the peak without checkpointing). Its largest parts are: "
-        f"{listed}. {advice}"
-    )
 
 
 def format_bytes(size: int) -> str:

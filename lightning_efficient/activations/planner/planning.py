@@ -6,30 +6,24 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import nn
 
 from lightning_efficient._shared.memory import unless_out_of_memory
 from lightning_efficient._shared.rehearsal import NeedsIterator
-from lightning_efficient.activations.planner.batches import (
-    BatchExtent,
-    BatchGrowth,
-    SplittableBatch,
-    TracedBatch,
-    grown,
-    nearest_trace,
-)
+from lightning_efficient.activations.logits.deferred import GradientPassedBy
+from lightning_efficient.activations.logits.head import Head
+from lightning_efficient.activations.planner.advice import explain_excess
+from lightning_efficient.activations.planner.batches import BatchExtent, SplittableBatch
 from lightning_efficient.activations.planner.budget import MemoryAccounting
+from lightning_efficient.activations.planner.candidates import Candidate, Candidates, Way
 from lightning_efficient.activations.planner.failures import unless_it_always_fails
-from lightning_efficient.activations.planner.plan import Plan, explain_excess
-from lightning_efficient.activations.planner.predict import GATHERED, GRADIENTS, Option, Predictor
-from lightning_efficient.activations.planner.rehearse import (
-    Rehearsal,
-    measure_peak,
-    trace_step,
-)
+from lightning_efficient.activations.planner.growth import Enlargement, TracedBatch
+from lightning_efficient.activations.planner.plan import Plan
+from lightning_efficient.activations.planner.predict import GATHERED, GRADIENTS, Predictor
+from lightning_efficient.activations.planner.rehearse import Rehearsal, measure_peak, trace_step
 from lightning_efficient.activations.planner.search import Search
 from lightning_efficient.activations.planner.trace import note_skipped_blocks
 from lightning_efficient.activations.planner.tracker import Tracker
@@ -39,10 +33,10 @@ Rehearse: TypeAlias = Callable[[Tracker, tuple[Any, ...]], None]
 """Like a ``Rehearsal``, for any arguments of the step."""
 
 _MEASUREMENTS = 3
-_TRACED_SIZES = 3
+_TRACED_WAYS = 3
 _AFTER_OUT_OF_MEMORY = 0.85
 _FREE_REHEARSALS = 8  # and then as many as the square root of the number of batches
-_KEPT_TRACES, _KEPT_PLANS = 8, 256
+_KEPT_PLANS = 256
 # A rehearsal needs a little more than the step itself, which may therefore still fit.
 _OUT_OF_MEMORY = (
     "A rehearsal ran out of memory even with the leanest plan, so every block is recomputed. If "
@@ -55,52 +49,37 @@ _NEEDS_ITERATOR = (
 )
 
 
-class _Candidate(NamedTuple):
-    """A size of the parts and an option for each block, by prediction alone."""
-
-    size: int | None
-    source: TracedBatch
-    predictor: Predictor
-    chosen: dict[str, Option]
-    peak: int
-
-    def apply(self, forwards: Mapping[str, CheckpointedForward]) -> None:
-        Plan({name: option.choice for name, option in self.chosen.items()}).apply(forwards)
-
-
 class Planner:
     """The plans of one model, and the rehearsals that they come from.
 
     Attributes:
         times_planned: How often the step has been rehearsed for a new plan.
-        reads_gradients: Whether its forward pass was ever seen to look at a ``.grad``. None
-            until one has been traced.
     """
 
     def __init__(
         self,
         blocks: Mapping[str, nn.Module],
         forwards: Mapping[str, CheckpointedForward],
+        head: Head,
         accounting: MemoryAccounting,
         device: torch.device,
         is_sharded: bool,
     ) -> None:
         self._blocks, self._forwards, self._accounting = blocks, forwards, accounting
-        self._device, self._is_sharded = device, is_sharded
-        self._traces: deque[TracedBatch] = deque(maxlen=_KEPT_TRACES)
+        self._head, self._device, self._is_sharded = head, device, is_sharded
+        self.candidates = Candidates(list(forwards), accounting)
         self._plans: deque[tuple[BatchExtent, BatchExtent, Plan]] = deque(maxlen=_KEPT_PLANS)
         self._trained: Hashable = None
         self._needs: Hashable = None
         self.times_planned = self._batches = self._rehearsals = 0
-        self._ceiling = self._largest_part = math.inf  # what running out of memory has shown
+        self._largest_part = math.inf  # what running out of memory has shown
         self._smallest_part = 1
         self._has_warned = False
-        self.reads_gradients: bool | None = None
 
     def note_conditions(self, trained: Hashable, needs: Hashable) -> None:
         """Forget what no longer holds once other parameters train, or others need more memory."""
         if trained != self._trained:
-            self._traces.clear()
+            self.candidates.clear()
         if (trained, needs) != (self._trained, self._needs):
             self._plans.clear()
         self._trained, self._needs = trained, needs
@@ -128,39 +107,59 @@ class Planner:
             self._plans.append((whole, batch.in_parts(plan.micro_batch_size).extent, plan))
         return plan
 
+    def enlarged(
+        self, plan: Plan, batch: SplittableBatch, shape: tuple[int, ...], *, may_shrink: bool
+    ) -> Plan:
+        """For a step that gives its first block an input of this shape, larger than planned."""
+        size = plan.micro_batch_size
+        seen = replace(plan, choices={}), Enlargement(shape, batch.in_parts(size).extent)
+        best = self.candidates.best(batch, [Way(size, plan.chunks_logits)], seen)
+        if may_shrink and best is not None and not self.candidates.fits(plan, best.peak):
+            smaller = [each for each in self._sizes(batch) if (each or 0) <= (size or 0)]
+            ways = [Way(each, plan.chunks_logits) for each in smaller]
+            best = self.candidates.best(batch, ways, seen) or best
+        return plan if best is None else self._estimated(best, batch)
+
     def _estimate(self, batch: SplittableBatch) -> Plan | None:
-        if (best := self._best_candidate(batch, self._sizes(batch))) is None:
-            return None
-        blank, candidate = best
-        plan = replace(self._filled(blank, candidate, batch), is_estimated=True)
+        best = self.candidates.best(batch, self._ways(self._sizes(batch)))
+        return None if best is None else self._estimated(best, batch)
+
+    def _estimated(self, candidate: Candidate, batch: SplittableBatch) -> Plan:
+        plan = replace(self._filled(candidate, batch), is_estimated=True)
         if plan.measured_peak is None:  # the source only served to choose a size
-            measured = (each.measured_peak for each in reversed(self._traces))
+            measured = (each.measured_peak for each in reversed(self.candidates.traces))
             plan = replace(plan, measured_peak=next(filter(None, measured), None))
         self._check(plan, candidate, candidate.peak, batch)
         return plan
 
     def _rehearse(self, rehearse: Rehearse, batch: SplittableBatch) -> Plan | None:
-        """Trace parts of the sizes that look best, until the best has been traced. Then measure."""
-        sizes, traced = self._sizes(batch), list[int | None]()
+        """Trace the ways that look best, until the best has been traced. Then measure."""
+        sizes, traced, fits = self._sizes(batch), list[Way](), self.candidates.fits
 
-        def rehearsal_of(size: int | None) -> Rehearsal:
+        def rehearsal_of(way: Way) -> Rehearsal:
             def rehearsal(tracker: Tracker) -> None:
                 self._rehearsals += 1
-                with batch.rehearsing(size, tracker):
-                    rehearse(tracker, batch.in_parts(size).arguments)
+                self._head.is_on = way.in_chunks
+                with batch.rehearsing(way.size, tracker), self._head.watched_by(tracker.in_chunk):
+                    rehearse(tracker, batch.in_parts(way.size).arguments)
 
             return rehearsal
 
         while True:
-            best = self._best_candidate(batch, sizes) if traced or len(sizes) > 1 else None
-            if best and best[1].size not in traced and len(traced) >= _TRACED_SIZES:
-                settled = self._best_candidate(batch, [size for size in sizes if size in traced])
-                if settled and self._fits(settled[0], settled[1].peak):
-                    best = settled
-            # The first part is the smallest, so that planning needs no more memory than the plan.
-            size = best[1].size if best else sizes[-1]
-            if best is None or size not in traced:
-                trace = partial(self._trace, rehearsal_of(size), batch, size)
+            ways = self._ways(sizes)
+            best = self.candidates.best(batch, ways) if traced or len(ways) > 1 else None
+            if best and best.way not in traced and len(traced) >= _TRACED_WAYS:
+                settled = self.candidates.best(batch, [way for way in ways if way in traced])
+                best = settled if settled and fits(settled.blank, settled.peak) else best
+            if best and not (traced or self._head.is_found or fits(best.blank, best.peak)):
+                best = (
+                    None if self._head.classes else best
+                )  # this batch may be the first for a head
+            # The first way is the leanest, so that planning needs no more memory than the plan.
+            way = best.way if best else Way(sizes[-1], bool(self._head.classes))
+            size = way.size
+            if best is None or way not in traced:
+                trace = partial(self._trace, rehearsal_of(way), batch, size)
                 may_fail = size == 1 < len(sizes)  # not every step can take a single sample
                 outcome = unless_it_always_fails(trace) if may_fail else trace()
                 if may_fail and outcome in (None, "skipped"):
@@ -170,13 +169,16 @@ class Planner:
                 if outcome == "skipped":
                     return None
                 if outcome == "traced":
-                    traced.append(size)
+                    traced.append(Way(size, bool(self.candidates.traces[-1].trace.products)))
+                    if traced[-1] != way:
+                        traced.append(way)
+                if outcome in ("traced", "in vain"):
                     continue
-            elif (measured := self._measure(rehearsal_of(size), *best)) is not None:
-                blank, (candidate, peak) = best[0], measured
-                was_misjudged = self._fits(blank, best[1].peak) and not self._fits(blank, peak)
+            elif (measured := self._measure(rehearsal_of(way), best)) is not None:
+                candidate, peak = measured
+                was_misjudged = fits(best.blank, best.peak) and not fits(best.blank, peak)
                 if size == sizes[-1] or not was_misjudged:
-                    return self._accept(blank, candidate, peak, batch)
+                    return self._accept(candidate, peak, batch)
                 sizes = sizes[sizes.index(size) + 1 :]
                 continue
             if size is None or size == sizes[-1]:
@@ -186,15 +188,21 @@ class Planner:
 
     def _trace(
         self, rehearsal: Rehearsal, batch: SplittableBatch, size: int | None
-    ) -> Literal["traced", "skipped", "out of memory"]:
-        trace = unless_out_of_memory(trace_step, rehearsal, self._forwards, self._device)
+    ) -> Literal["traced", "skipped", "out of memory", "in vain"]:
+        """A trace is in vain if it put off products that had to be built after all."""
+        before = len(self._head.classes)
+        try:
+            with self._head.on_trial():
+                trace = unless_out_of_memory(trace_step, rehearsal, self._forwards, self._device)
+        except GradientPassedBy:
+            self._head.give_up("the step asks for their gradient")
+        if len(self._head.classes) < before:
+            return "in vain"
         if trace is None or not trace.gradients:
             return "out of memory" if trace is None else "skipped"
         note_skipped_blocks(trace, self._blocks)
-        self.reads_gradients = self.reads_gradients or trace.reads_gradients
-        self._traces.append(
-            TracedBatch(batch.in_parts(size).extent, batch.in_parts(None).extent, trace)
-        )
+        part, whole = batch.in_parts(size).extent, batch.in_parts(None).extent
+        self.candidates.add(TracedBatch(part, whole, trace))
         return "traced"
 
     def _sizes(self, batch: SplittableBatch) -> list[int | None]:
@@ -204,122 +212,73 @@ class Planner:
         sizes = [size for size in sizes if (size or 0) >= self._smallest_part]
         return [size for size in sizes if (size or 0) <= self._largest_part] or sizes[-1:]
 
-    def _best_candidate(
-        self, batch: SplittableBatch, sizes: list[int | None]
-    ) -> tuple[Plan, _Candidate] | None:
-        """The budget, and the size and the options that fit it in the least time."""
-        nearest = partial(nearest_trace, list(reversed(self._traces)), batch)
-        if not sizes or (whole := nearest(sizes[0])) is None:
-            return None
-        (source, growth), parts = whole, batch.in_parts(sizes[0]).number
-        if batch.is_open_to_choice:  # a share is then of the peak without splitting either
-            source, growth = nearest(None) or whole
-            parts = 1
-        plain = self._predictor(source, growth, parts)
-        unwrapped = plain.unwrapped_peak() + (parts == 1) * plain.held_by_other_calls()
-        blank = self._accounting.blank_plan(unwrapped, batch.arguments)
-        best: tuple[tuple[float, float], _Candidate] | None = None
-        for size in sizes:
-            if (found := nearest(size)) is None:
-                continue
-            (source, growth), parts = found, batch.in_parts(size).number
-            predictor = self._predictor(source, growth, parts)
-            unforeseen = math.ceil(source.unforeseen * max(growth.linear, 1))
-            unforeseen += (
-                predictor.held_by_other_calls() if parts == 1 else batch.rehearsals_copy(size)
-            )
-            chosen = self._choose(predictor, blank, spare=unforeseen)
-            candidate = _Candidate(size, source, predictor, chosen, predictor.peak(chosen.values()))
-            overhead = parts * predictor.seconds_per_part(runs_twice=batch.is_cut_inside(size))
-            if best is not None and best[0] <= (0, overhead):
-                break  # more parts can only cost more
-            seconds = overhead + parts * sum(option.seconds for option in chosen.values())
-            fits = self._fits(blank, candidate.peak + unforeseen)
-            if best is None or (0 if fits else candidate.peak, seconds) < best[0]:
-                best = (0 if fits else candidate.peak, seconds), candidate
-            if fits and seconds == overhead:
-                break
-        return None if best is None else (blank, best[1])
+    def _ways(self, sizes: list[int | None]) -> list[Way]:
+        """Whole logits come first, and so win a tie."""
+        choices = [False, True] if self._head.is_found else [False]
+        return [Way(size, in_chunks) for size in sizes for in_chunks in choices]
 
-    def _predictor(self, source: TracedBatch, growth: BatchGrowth, parts: int) -> Predictor:
-        loop_memory = self._accounting.loop_memory(parts)
-        if self.reads_gradients and loop_memory.cleared == "before forward":
-            loop_memory = replace(loop_memory, cleared="before backward")
-        return Predictor(grown(source.trace, growth), self._forwards, loop_memory)
-
-    def _limit(self, blank: Plan) -> float:
-        return min(math.inf if blank.budget is None else blank.budget, self._ceiling)
-
-    def _fits(self, blank: Plan, peak: int) -> bool:
-        return peak <= self._limit(blank)
-
-    def _choose(self, predictor: Predictor, blank: Plan, spare: int) -> dict[str, Option]:
-        if blank.budget is None:
-            return {name: options[0] for name, options in predictor.options.items()}
-        search = Search(predictor)
-        cheapest = search.cheapest(int(self._limit(blank)) - spare)
-        return search.leanest() if cheapest is None else cheapest
-
-    def _measure(
-        self, rehearsal: Rehearsal, blank: Plan, candidate: _Candidate
-    ) -> tuple[_Candidate, int] | None:
+    def _measure(self, rehearsal: Rehearsal, candidate: Candidate) -> tuple[Candidate, int] | None:
         """Tighten a candidate until it fits or is the leanest. None if that runs out of memory."""
         predictor, misses, spare = candidate.predictor, 0, 0
         while True:
-            candidate.apply(self._forwards)
+            self._apply(candidate)
             where = self._forwards, self._device, predictor.trace.scratch, predictor.loop_memory
             peak = unless_out_of_memory(measure_peak, rehearsal, *where)
             if peak is None:
-                self._ceiling = min(self._ceiling, int(_AFTER_OUT_OF_MEMORY * candidate.peak))
+                ceiling = int(_AFTER_OUT_OF_MEMORY * candidate.peak)
+                self.candidates.ceiling = min(self.candidates.ceiling, ceiling)
             else:
                 candidate.source.measured_peak = peak
                 candidate.source.unforeseen = max(peak - candidate.peak, 0)
                 if predictor.trace.skipped_blocks:  # so it was not the worst case
                     peak = max(peak, candidate.peak)
-                if self._fits(blank, peak):
+                if self.candidates.fits(candidate.blank, peak):
                     return candidate, peak
                 misses += 1
                 # After enough misses, ask for the impossible: that gives the leanest plan.
                 spare = peak - candidate.peak if misses < _MEASUREMENTS else peak
-            chosen = self._choose(predictor, blank, spare)
+            chosen = self.candidates.options(predictor, candidate.blank, spare)
             if (lower := predictor.peak(chosen.values())) >= candidate.peak:
                 return None if peak is None else (candidate, peak)
             candidate = candidate._replace(chosen=chosen, peak=lower)
 
-    def _accept(
-        self, blank: Plan, candidate: _Candidate, peak: int, batch: SplittableBatch
-    ) -> Plan:
-        plan = self._filled(blank, candidate, batch)
+    def _accept(self, candidate: Candidate, peak: int, batch: SplittableBatch) -> Plan:
+        plan = self._filled(candidate, batch)
         self._check(plan, candidate, peak, batch)
-        if self._accounting.note_rehearsed(blank.unwrapped_peak or 0):
+        if self._accounting.note_rehearsed(plan.unwrapped_peak or 0):
             self._plans.clear()
         self.times_planned += 1
         return plan
 
-    def _filled(self, blank: Plan, candidate: _Candidate, batch: SplittableBatch) -> Plan:
-        candidate.apply(self._forwards)
-        predictor, parts = candidate.predictor, batch.in_parts(candidate.size).number
+    def _apply(self, candidate: Candidate) -> None:
+        Plan({name: each.choice for name, each in candidate.chosen.items()}).apply(self._forwards)
+
+    def _filled(self, candidate: Candidate, batch: SplittableBatch) -> Plan:
+        self._apply(candidate)
+        predictor, parts = candidate.predictor, batch.in_parts(candidate.way.size).number
         gradients = sum(gradient.size for gradient in predictor.trace.gradients.values())
         gathered = {GATHERED: predictor.gathered_peak()} if self._is_sharded else {}
         return replace(
-            blank,
+            candidate.blank,
             choices={name: forward.choice for name, forward in self._forwards.items()},
             predicted_peak=candidate.peak,
             measured_peak=candidate.source.measured_peak,
             recomputed_flops=parts * sum(option.flops for option in candidate.chosen.values()),
-            micro_batch_size=candidate.size,
+            micro_batch_size=candidate.way.size,
+            chunks_logits=candidate.way.in_chunks,
+            first_input=predictor.trace.first_input,
             inside_step={GRADIENTS: gradients, **gathered, **predictor.loop_memory.temporaries()},
         )
 
-    def _check(self, plan: Plan, candidate: _Candidate, peak: int, batch: SplittableBatch) -> None:
+    def _check(self, plan: Plan, candidate: Candidate, peak: int, batch: SplittableBatch) -> None:
         """Refuse to start on a size that cannot be met. Any other excess is worth one warning."""
         if plan.budget is None or peak <= plan.budget:
             return
-        message = explain_excess(
-            plan, peak, candidate.predictor.at_peak(candidate.chosen), batch.obstacle
-        )
+        message = explain_excess(plan, peak, candidate, batch, self._head.obstacle)
         if not self.times_planned and (limit := self._accounting.hard_limit(plan)) is not None:
-            certain = self._accounting.certain_loop_memory(batch.in_parts(candidate.size).number)
+            certain = self._accounting.certain_loop_memory(
+                batch.in_parts(candidate.way.size).number
+            )
             predictor = Predictor(candidate.predictor.trace, self._forwards, certain)
             if predictor.peak(Search(predictor).leanest().values()) + peak - candidate.peak > limit:
                 raise ValueError(message)
@@ -328,15 +287,16 @@ class Planner:
     def _give_up(self, cause: str, size: int | None) -> Plan:
         self._warn_once(cause)
         self.times_planned += 1
-        return Plan(dict.fromkeys(self._forwards, RECOMPUTE), micro_batch_size=size)
+        return self._leanest(size)
+
+    def _leanest(self, size: int | None) -> Plan:
+        choices = dict.fromkeys(self._forwards, RECOMPUTE)
+        return Plan(choices, micro_batch_size=size, chunks_logits=self._head.is_found)
 
     def _after_failure(self, error: str, batch: SplittableBatch) -> Plan:
         """A fault of the step itself shows again at once, in the real one."""
         self._warn_once(f"A rehearsal failed with {error}, so this batch's plan is an estimate.")
-        leanest = Plan(
-            dict.fromkeys(self._forwards, RECOMPUTE), micro_batch_size=self._sizes(batch)[-1]
-        )
-        return self._estimate(batch) or leanest
+        return self._estimate(batch) or self._leanest(self._sizes(batch)[-1])
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:

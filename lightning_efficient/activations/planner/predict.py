@@ -28,6 +28,8 @@ Cleared: TypeAlias = Literal["before forward", "before backward", "never"]
 
 GRADIENTS = "the parameters' gradients"
 GATHERED = "gathered weights and FSDP2's buffers"
+IN_BLOCKS = "the blocks' inputs and what they keep"
+OF_WEIGHTS = "copies of weights, and gradients on their way"
 _OUTPUTS = "what `training_step` returns beside its loss"
 
 _SELECTIVE_CHOICES = 7
@@ -144,6 +146,7 @@ class Predictor:
         moved = _PASSES_OVER_WEIGHTS * sum(gradient.size for gradient in trace.gradients.values())
         traffic = moved / speeds.bytes_moved + trace.communicated_bytes / speeds.bytes_communicated
         again = sum(trace.work) / 4 if runs_twice else 0  # of two forward passes and a backward
+        again += trace.seconds_for_chunks
         return trace.ticks * speeds.seconds_per_operator + idle + traffic + again
 
     def phase_peaks(self) -> tuple[Tensor, list[Tensor]]:
@@ -234,9 +237,11 @@ class Predictor:
         if allocation.is_of_fsdp:
             return GATHERED
         if is_in_block:
-            return "the blocks' inputs and what they keep"
+            return IN_BLOCKS
         if allocation.is_fixed:
-            return "copies of weights, and gradients on their way"
+            return OF_WEIGHTS
+        if allocation.chunk is not None:
+            return "a chunk of the logits, and its gradients"
         if not allocation.shape:
             return "a kernel's scratch space"
         if logits and math.prod(allocation.shape) == math.prod(logits):

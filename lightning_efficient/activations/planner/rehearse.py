@@ -21,11 +21,11 @@ from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.planner.operators import ScratchSpace
 from lightning_efficient.activations.planner.predict import LoopMemory
 from lightning_efficient.activations.planner.trace import Trace, timeline
-from lightning_efficient.activations.planner.tracker import (
+from lightning_efficient.activations.planner.traced_blocks import (
     MeasuredRecomputation,
     TracedRecomputation,
-    Tracker,
 )
+from lightning_efficient.activations.planner.tracker import Tracker
 from lightning_efficient.activations.recompute import Recomputation
 from lightning_efficient.activations.wrap import (
     RECOMPUTE,

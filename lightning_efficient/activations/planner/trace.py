@@ -3,6 +3,7 @@
 Time is counted in ticks, one to an operator. A span includes its start and excludes its end.
 """
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient.activations.blocks import own_class
+from lightning_efficient.activations.logits.chunks import Chunk
 from lightning_efficient.activations.planner.operators import DeviceSpeeds, ScratchSpace
 from lightning_efficient.activations.selective import OperatorKey
 
@@ -38,6 +40,8 @@ class Allocation:
     """Whether it is a gathered weight, or a buffer of one of FSDP2's collectives."""
     is_of_whole: bool = False
     """Whether it grows with the whole batch, in a step whose modules alone run in parts."""
+    chunk: Chunk | None = None
+    """If it is some rows of the logits, or a copy that only chunks need."""
 
 
 @dataclass
@@ -79,6 +83,7 @@ class BlockCall:
     """When a recomputing block lets go of its inputs and of the copies of its state."""
     replays: list[Replay] = field(default_factory=list)
     communicates: bool = False
+    input_shape: tuple[int, ...] = ()
     has_compiled_operator: bool = False
     """Whether it runs one such as FlexAttention, which is not compiled under a dispatch mode."""
 
@@ -134,7 +139,22 @@ class Trace:
     reads_gradients: bool = False
     """Whether its forward pass looks at a parameter's ``.grad``."""
     logits_shape: tuple[int, ...] = ()
-    """Of the largest tensor that went into a log-softmax."""
+    """Of the largest tensor that went into a log-softmax whole."""
+    products: int = 0
+    """How many of a head's were put off, to run in chunks."""
+    seconds_for_chunks: float = 0.0
+    """Of the work that whole logits would spare."""
+    has_batch_norm: bool = False
+    layers_outside_blocks: int = 0
+    """Of those that have trained parameters."""
+
+    @property
+    def first_input(self) -> tuple[str, int] | None:
+        """The block that runs first, and the most entries that its input has in any call."""
+        if not self.calls:
+            return None
+        name = self.calls[0].name
+        return name, max(math.prod(call.input_shape) for call in self.calls if call.name == name)
 
 
 def timeline(spans: Iterable[Span], ticks: int) -> Tensor:

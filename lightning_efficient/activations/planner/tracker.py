@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,20 +15,17 @@ from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import local
 from lightning_efficient._compat.torch_ops import name_of
 from lightning_efficient._shared.tensors import is_plain, tensors_in
-from lightning_efficient._shared.trees import leaves
 from lightning_efficient._shared.write_history import HeldTensor
+from lightning_efficient.activations.logits.chunks import Chunk
 from lightning_efficient.activations.planner import operators
 from lightning_efficient.activations.planner.operators import ScratchSpace, allocated_size
 from lightning_efficient.activations.planner.trace import (
-    NEVER,
     Allocation,
     BlockCall,
     Gradient,
     Operation,
-    Replay,
     Trace,
 )
-from lightning_efficient.activations.recompute import Recomputation
 
 # How parts of a parameter's gradient become the whole.
 _GRADIENT_JOINS = frozenset({"add", "_to_copy", "clone"})
@@ -45,6 +42,7 @@ class Tracker(torch_ops.DispatchMode):
         self.usage: list[int] = []  # the bytes in use at each operator
         self.is_typical, self.sees_whole = True, False
         self._call: BlockCall | None = None
+        self._chunk: Chunk | None = None
         self._is_paused = False
         self._scratch_of = scratch.measure if measures else scratch.known
         self._measures, self._device_type = measures, device.type
@@ -127,6 +125,16 @@ class Tracker(torch_ops.DispatchMode):
             self.sees_whole = before
         self.trace.part_graphs += [(start, self.trace.ticks)] if with_graph else []
 
+    @contextmanager
+    def in_chunk(self, chunk: Chunk) -> Iterator[None]:
+        """A context in which some rows of the logits are computed, or their head is copied."""
+        before, self._chunk = self._chunk, chunk
+        self.trace.products += not chunk.to_whole
+        try:
+            yield
+        finally:
+            self._chunk = before
+
     def find(self, tensor: Tensor) -> Allocation | None:
         """The allocation that this tensor keeps alive. FSDP2 frees its own whoever holds them."""
         found = self._live.get(id(tensor.untyped_storage())) if is_plain(tensor) else None
@@ -195,7 +203,7 @@ class Tracker(torch_ops.DispatchMode):
                 scratch = size  # gloo gathers into a buffer of its own, and scatters from a copy
         if scratch:
             fixed = self._is_moving_weights
-            flags = fixed, fixed, self.sees_whole
+            flags = fixed or self._chunk is not None, fixed, self.sees_whole
             trace.allocations.append(Allocation(scratch, tick, tick + 1, (), *flags))
         self.usage.append(self._live_bytes + scratch)
         trace.ticks += 1
@@ -209,6 +217,14 @@ class Tracker(torch_ops.DispatchMode):
         if allocations or written:
             seconds = operators.estimate_seconds(name, flops, inputs, result, trace.speeds)
             trace.work.append(seconds - trace.speeds.seconds_per_operator)
+        if (chunk := self._chunk) is not None:
+            trace.seconds_for_chunks += seconds * chunk.is_extra
+            for each in allocations:
+                is_logits = len(each.shape) == 2 and each.shape[1] == chunk.classes
+                each.is_fixed = not (is_logits and chunk.to_whole)
+                each.chunk = chunk if is_logits or not chunk.to_whole else None
+        # Its sixth argument is whether it trains.
+        trace.has_batch_norm |= name.endswith("batch_norm") and args[5:6] == (True,)
         if (call := self._call) is not None:
             keepable = flops > 0 and bool(allocations) and not written
             key = name, self._seen[name]
@@ -219,7 +235,7 @@ class Tracker(torch_ops.DispatchMode):
             )
             call.communicates |= name.startswith("c10d::")
             call.has_compiled_operator |= not isinstance(func, torch_ops.Operator)
-        elif name == "_log_softmax":
+        elif name == "_log_softmax" and chunk is None:
             trace.logits_shape = max(trace.logits_shape, tuple(result.shape), key=math.prod)
 
     def _follow_weights(self, name: str, inputs: list[Tensor], made: list[Allocation]) -> None:
@@ -262,89 +278,3 @@ class Tracker(torch_ops.DispatchMode):
     def _free(self, storage_id: int) -> None:
         self._end(allocation := self._live.pop(storage_id))
         self._live_bytes -= allocation.size
-
-
-class MeasuredRecomputation(Recomputation):
-    """Counts the states of the CPU's generator, which are tensors that no operator makes."""
-
-    def __init__(self, tracker: Tracker, *args: Any) -> None:
-        super().__init__(*args)
-        self._tracker = tracker
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output = super().run(args, kwargs)
-        size = self._snapshot.generator_bytes if self._is_repeatable else 0
-        self._tracker.reserve(size)
-        weakref.finalize(self, self._tracker.reserve, -size)
-        return output
-
-
-@dataclass(eq=False)
-class _Saved:
-    """Autograd holds this for as long as it would hold the saved tensor."""
-
-    index: int
-    allocation: Allocation | None
-
-
-class TracedRecomputation(Recomputation):
-    """Traces a block as if it kept nothing, and notes what it would keep under each choice."""
-
-    def __init__(self, tracker: Tracker, name: str, *args: Any) -> None:
-        super().__init__(name, *args)
-        self._tracker = tracker
-        self._traced = call = BlockCall(name, tracker.trace.ticks)
-        self._holders: Counter[Allocation] = Counter()
-        tracker.trace.calls.append(call)
-        weakref.finalize(self, lambda: setattr(call, "released", tracker.trace.ticks))
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._tracker.observing(None, paused=True):
-            output = super().run(args, kwargs)
-            if not self._is_repeatable:
-                self._tracker.is_typical = False
-                return output
-            tensors = (leaf for leaf in leaves(output) if isinstance(leaf, Tensor))
-            self._traced.outputs = list(filter(None, map(self._tracker.find, tensors)))
-            self._traced.copied_bytes = self._snapshot.generator_bytes
-            for held in self._snapshot.tensors:
-                if held.copied:
-                    size = allocated_size(held.value.nbytes, held.value.device.type)
-                    self._traced.copied_bytes += size
-                elif (allocation := self._tracker.find(held.value)) is not None:
-                    self._traced.inputs.append(allocation)
-                    self._tracker.move(held, allocation)
-        return output
-
-    def _run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._tracker.observing(self._traced, paused=False):
-            return super()._run_first(args, kwargs)
-
-    def _pack(self, tensor: Tensor) -> _Saved:
-        saved = _Saved(super()._pack(tensor), self._tracker.find(tensor))
-        call, trace, holders = self._traced, self._tracker.trace, self._holders
-        call.last_save = trace.ticks
-
-        def release(allocation: Allocation) -> None:
-            holders[allocation] -= 1
-            if not holders[allocation]:
-                call.saved[allocation] = trace.ticks
-
-        if saved.allocation is not None:
-            call.saved[saved.allocation] = NEVER
-            holders[saved.allocation] += 1
-            weakref.finalize(saved, release, saved.allocation)
-        return saved
-
-    def _unpack(self, saved: _Saved) -> Tensor:
-        with self._tracker.observing(None, paused=True):
-            tensor = super()._unpack(saved.index)
-        allocation, call = saved.allocation, self._traced
-        if allocation and allocation.start >= call.start and not self._tracker.find(tensor):
-            call.replays[-1].copies[allocation] = self._tracker.watch(tensor)
-        return tensor
-
-    def _run_again(self) -> None:
-        self._traced.replays.append(Replay(self._tracker.trace.ticks))
-        self._tracker.trace.ticks += 1
-        super()._run_again()

@@ -1,0 +1,158 @@
+"""A budget holds through validation, testing and batches that the step enlarges."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lightning_efficient as le
+from benchmarks.activation_referee import peak_bytes
+from tests.activations.logits.test_budget import MIB, Predicting, lasting, tokens, train
+from tests.activations.models import WIDTH, Block, Stack, Task, fit
+from tests.trainers import loader, make_trainer
+
+
+class Evaluating:
+    calls = []  # on the class, where nothing could rewind it
+
+    def validation_step(self, batch, batch_idx):
+        self.calls.append(len(batch))
+        self.log_dict(self.figures(batch))
+
+    test_step = validation_step
+
+
+class Language(Evaluating, Predicting):
+    def figures(self, batch):
+        logits = self.net(batch)
+        return {"loss": self.of_logits(logits, batch), "best": logits.argmax(-1).float().mean()}
+
+
+class Wide(Evaluating, Task):
+    def __init__(self, *middle):
+        torch.manual_seed(0)
+        layers = lambda: (nn.Linear(4 * WIDTH, 256), nn.GELU(), nn.Linear(256, 4 * WIDTH))  # noqa: E731
+        super().__init__(nn.Sequential(Stack(lambda: Block(*layers())), *middle))
+
+    def figures(self, batch):
+        output = self.net(batch)
+        return {"median": output.median(), "spread": output.std(0).mean()}
+
+
+class Centring(nn.Linear):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+def evaluated(task, batches, held_out, *callbacks):
+    """The logged values of validation and of a test, the step's calls, and the peak."""
+    trainer = make_trainer(callbacks=list(callbacks), num_sanity_val_steps=1)
+    found, Evaluating.calls = [], []
+
+    def run():
+        trainer.fit(task, loader(batches), loader(held_out))
+        found.append({name: trainer.callback_metrics[name] for name in task.figures_logged})
+        found.extend(trainer.test(task, loader(held_out), verbose=False))
+
+    task.figures_logged = list(task.figures(held_out[0][:2]))
+    peak = peak_bytes(run) - lasting(task)
+    return (found, Evaluating.calls), peak
+
+
+def rows(*shapes):
+    return [torch.randn(*shape, WIDTH) for shape in shapes]
+
+
+RUNS = {
+    "logits": lambda: (Language(), tokens((1, 400)), tokens((1, 1024), (3, 500)), "16MiB"),
+    "large batch": lambda: (Wide(), rows((8, 64)), rows((64, 32), (64, 96), (5, 96)), "3MiB"),
+    "share": lambda: (Wide(), rows((16, 64)), rows((48, 64)), "60%"),
+    "mixing": lambda: (Wide(Centring(WIDTH, 1)), rows((8, 64)), rows((64, 64)), "3MiB"),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [None, "auto"])
+@pytest.mark.parametrize("name", RUNS)
+def test_validation_and_testing_fit_with_the_same_logged_values(name, size):
+    task, batches, held_out, budget = RUNS[name]()
+    expected, plain_peak = evaluated(copy.deepcopy(task), batches, held_out)
+    pieces = (
+        le.ActivationCheckpointing(memory_budget=budget),
+        le.GradientAccumulator(micro_batch_size=size),
+    )
+    actual, peak = evaluated(task, batches, held_out, *pieces)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+    assert peak <= 1.03 * pieces[0].plan.budget < plain_peak / 1.5
+    assert not any("forward" in vars(module) for module in task.modules())
+
+
+def test_a_trainer_that_only_tests_keeps_to_the_device():
+    task, held_out = Wide(), rows((64, 128))
+    trainer = make_trainer(callbacks=[le.ActivationCheckpointing(device_memory="4MiB")])
+    assert peak_bytes(lambda: trainer.test(task, loader(held_out), verbose=False)) < 4 * MIB
+    torch.testing.assert_close(trainer.callback_metrics, task.figures(held_out[0]))
+
+
+class Convolving(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(4, 16, 1), nn.GELU(), nn.Conv2d(16, 4, 1), nn.Tanh())
+
+
+class MultiScale(Task):
+    scales = 1, 1.5, 0.5, 2, 1, 2, 1.5
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Sequential(*(Convolving() for _ in range(8))))
+
+    def loss(self, batch):
+        return self.net(F.interpolate(batch, scale_factor=self.scales[self.global_step])).mean()
+
+
+@pytest.mark.parametrize(("size", "budget"), [(None, 16), ("auto", 16), ("auto", 4)])
+def test_a_step_that_enlarges_its_batch_stays_within_the_budget(size, budget):
+    batches = [torch.randn(8, 4, 32, 32)] * len(MultiScale.scales)
+    pieces = lambda: [le.GradientAccumulator(micro_batch_size=size)]  # noqa: E731
+    _, peak = train(MultiScale(), batches, budget * MIB, pieces, list)
+    assert 0.6 * budget * MIB < peak <= 1.03 * budget * MIB
+
+
+class Recurrent(Task):
+    def __init__(self):
+        super().__init__(nn.GRU(WIDTH, 32, batch_first=True))
+
+    def loss(self, batch):
+        return self.net(batch)[0].square().mean()
+
+
+def test_a_model_without_repeated_blocks_trains_if_it_fits_whole_or_in_parts():
+    plan, whole = train(Recurrent(), batches := rows((64, 20), (64, 20)), "auto", tolerance=0)
+    assert plan.choices == {}
+    pieces = lambda: [le.GradientAccumulator(micro_batch_size="auto")]  # noqa: E731
+    assert train(Recurrent(), batches, whole // 3, pieces, list)[1] <= 1.03 * whole / 3
+
+
+def layers(*between):
+    return Task(nn.Sequential(*(x for _ in range(4) for x in (Block(), *between))))
+
+
+ADVICE = {
+    "micro_batch_size='auto'": lambda: (Recurrent(), rows((64, 20)), None),
+    "smaller samples": lambda: (Recurrent(), rows((1, 200)), None),
+    "smaller batch": lambda: (layers(nn.BatchNorm1d(20)), rows((64, 20)), [Block]),
+    "fewer parameters": lambda: (Task(Stack(lambda: Block(width=256))), [torch.ones(9, 256)], None),
+    "smaller blocks": lambda: (layers(), rows((1, 1000)), ["net"]),
+    "name the layers": lambda: (layers(), rows((1, 1000)), ["net.0"]),
+}
+
+
+@pytest.mark.parametrize("remedy", ADVICE)
+def test_the_error_advises_only_what_would_help(remedy):
+    task, batches, modules = ADVICE[remedy]()
+    with pytest.raises(ValueError, match="smallest reachable peak") as error:
+        fit(task, batches, le.ActivationCheckpointing(modules, memory_budget="100kB"))
+    also = {"smaller samples"} if len(batches[0]) == 1 else set()
+    assert {each for each in ADVICE if each in str(error.value)} == {remedy} | also
