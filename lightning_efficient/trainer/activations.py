@@ -38,7 +38,8 @@ class ActivationCheckpointing(Callback):
         memory_budget: The most that activations, gradients and temporaries may take: "auto" (what
             the device has left), a size such as "6GiB", or a share such as "50%" of the peak
             without checkpointing. The cheapest recomputation that fits is found by rehearsing
-            ``training_step``. None recomputes every block in full.
+            ``training_step``, logits that do not fit run in chunks, and validation keeps to it
+            too. None recomputes every block in full.
         device_memory: The total from which "auto" subtracts, such as "24GiB". It implies "auto".
         measure: Rehearse without a budget too, to fill in the plan's peaks.
         verify: Raise if a block's second run differs from its first.

@@ -154,6 +154,38 @@ def test_the_outermost_method_is_what_a_call_reaches(is_compiled):
     assert (module(1), name == "forward") == (2, not is_compiled)
 
 
+def test_a_subclass_without_storage_describes_itself():
+    class Blank(torch.Tensor):
+        __torch_function__ = __torch_dispatch__ = classmethod(lambda *_: "intercepted")
+
+    blank = torch_ops.without_storage(Blank, (2, 3), torch.half, torch.device("cpu"))
+    assert blank.size() == "intercepted"
+    with torch_ops.without_subclass_functions():
+        assert (blank.size(), blank.dtype) == ((2, 3), torch.half)
+
+
+def test_what_surrounds_a_call():
+    def around():
+        ask = (
+            torch_ops.has_saved_tensor_hooks,
+            torch_ops.in_autograd_function,
+            torch_ops.has_dispatch_mode,
+        )
+        seen.append([each() for each in ask])
+
+    class Looking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx: around())
+
+    seen = []
+    for context in torch.no_grad(), torch.inference_mode(), torch.autograd.graph.save_on_cpu():
+        with context:
+            around()
+    Looking.apply()
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        around()
+    assert seen == [[False] * 3] * 2 + torch.eye(3, dtype=torch.bool).tolist()
+
+
 def test_flop_formula_reads_torchs_registry():
     a, b = torch.ones(2, 3), torch.ones(3, 5)
     assert torch_ops.flop_formula(torch.ops.aten.mm.default)(a, b, out_val=a @ b) == 60

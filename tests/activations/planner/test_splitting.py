@@ -16,9 +16,9 @@ from tests.activations.planner.profiled import run_peak
 
 
 def language_model():
-    """Its logits alone are over a quarter of the peak, and no recomputation shrinks those."""
+    """Its logits are a large part of the peak, and have too few classes to run in chunks."""
     torch.manual_seed(0)
-    return Task(Transformer(2, width=16, vocabulary=512)), [torch.randint(512, (16, 32))] * 2
+    return Task(Transformer(2, width=16, vocabulary=255)), [torch.randint(255, (16, 64))] * 2
 
 
 def weights_of(task):
