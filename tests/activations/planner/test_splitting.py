@@ -18,7 +18,7 @@ from tests.activations.planner.profiled import run_peak
 def language_model():
     """Its logits are a large part of the peak, and have too few classes to run in chunks."""
     torch.manual_seed(0)
-    return Task(Transformer(2, width=16, vocabulary=255)), [torch.randint(255, (16, 64))] * 2
+    return Task(Transformer(2, width=16, vocabulary=255)), [torch.randint(255, (32, 32))] * 2
 
 
 def weights_of(task):
@@ -47,7 +47,7 @@ def test_a_share_of_the_unsplit_peak_holds_from_the_first_rehearsal(share, windo
     second_set = (window > 1) * weights_of(task)
     assert plan.unwrapped_peak == pytest.approx(plain_peak + second_set, rel=0.04)
     assert 0.7 * plan.budget < peak <= 1.02 * plan.budget
-    assert 1 < plan.micro_batch_size < 16
+    assert 1 < plan.micro_batch_size < 32
     assert task.trainer.callback_metrics["accumulation/micro_batch_size"] == plan.micro_batch_size
     torch.testing.assert_close(task.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
 
@@ -67,7 +67,7 @@ def test_outputs_beside_the_loss_count(size, share):
 
 def test_a_batch_that_fits_is_neither_split_nor_recomputed():
     plan = plan_for(*language_model(), "1GB")
-    assert (plan.micro_batch_size, plan.checkpointed_modules) == (16, [])
+    assert (plan.micro_batch_size, plan.checkpointed_modules) == (32, [])
 
 
 def test_single_samples_that_do_not_fit_are_recomputed_too():
