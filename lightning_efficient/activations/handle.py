@@ -154,6 +154,7 @@ class CheckpointHandle:
         """Stop watching the step's inputs, and let go of its batch."""
         for forward in self.forwards.values():
             forward.watch_input = None
+        self.unhook_calls()
         if self.head.saw_compiler and self.head.classes:  # so the next batch is planned without
             self.head.give_up("their head is compiled")
 
@@ -167,9 +168,17 @@ class CheckpointHandle:
 
     def _see_input(self, plan: Plan, batch: SplittableBatch, shape: tuple[int, ...]) -> None:
         """A step may enlarge its batch itself, which shows only once it is under way."""
-        assert self._planner is not None and plan.first_input is not None  # noqa: PT018
-        if math.prod(shape) <= _SLACK * plan.first_input[1] or torch_ops.has_dispatch_mode():
+        assert plan.first_input is not None
+        if torch_ops.has_dispatch_mode():  # a check of the split, on other samples
             return
+        if math.prod(shape) > _SLACK * plan.first_input[1]:
+            self._follow_enlarged(plan, batch, shape)
+        if self.head.is_on and not self.head.is_entered:  # it is too late to surround the step
+            self.unhook_calls()
+            self.hook_calls()
+
+    def _follow_enlarged(self, plan: Plan, batch: SplittableBatch, shape: tuple[int, ...]) -> None:
+        assert self._planner is not None
         splitter = context_of(self._model).splitter
         may_shrink = batch.is_open_to_choice and splitter is not None and splitter.can_start_over()
         extent = batch.in_parts(plan.micro_batch_size).extent
@@ -217,7 +226,6 @@ class CheckpointHandle:
         """Restore the modules, except those that another handle still checkpoints."""
         self._plan, self.head.is_on = self.plan, False
         self.end_batch()
-        self.unhook_calls()
         for forward in self.forwards.values():
             forward.detach(self._verify)
         if self._planner is not None:

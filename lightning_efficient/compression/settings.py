@@ -15,6 +15,7 @@ from lightning_efficient._shared.arguments import (
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.kernels.choice import KernelChoice
+from lightning_efficient.compression.levels import Level
 from lightning_efficient.compression.rules import FixedThreshold, ThresholdRule, default_rule
 from lightning_efficient.compression.wire.codec import Encoding
 
@@ -68,13 +69,16 @@ class GradientSettings(CompressionSettings):
     """Those of ``GradientCompression`` and ``CompressionState``."""
 
     threshold: ThresholdRule
+    level: Level | Literal["auto"] | None
     relative: bool | None
     warmup_steps: int
     residual_clip: float | None
     max_norm: float | None
 
     def __post_init__(self) -> None:
+        self._check_level()
         self.threshold = default_rule() if self.threshold is None else self.threshold
+        self.encoding = "exponent" if self.encoding is None else self.encoding
         super().__post_init__()
         is_given = getattr(self.threshold, "initial_threshold", None) is not None
         if self.relative is not None:
@@ -90,12 +94,33 @@ class GradientSettings(CompressionSettings):
     @property
     def holds_back(self) -> bool:
         """Whether more than rounding errors may wait in the residual."""
-        return not (isinstance(self.threshold, FixedThreshold) and self.threshold.threshold == 0)
+        is_zero = isinstance(self.threshold, FixedThreshold) and self.threshold.threshold == 0
+        return not (is_zero or self.level == "dense")
 
     @property
     def is_lossless(self) -> bool:
         """Whether all is sent as it is, so that the residual stays empty."""
-        return not self.holds_back and self.encoding == "float32"
+        sends_floats = self.level == "sparse" and not self.holds_back and self.encoding == "float32"
+        return sends_floats or self.level == "dense"
+
+    def _check_level(self) -> None:
+        """A setting that only sparse messages have asks for those."""
+        of_sparse = "threshold", "encoding", "relative", "residual_clip"
+        given = next((name for name in of_sparse if getattr(self, name) is not None), None)
+        if self.level is None:
+            self.level = None if given is None else "sparse"
+            return
+        check_choice("level", self.level, (*get_args(Level), "auto"))
+        if given is not None and self.level in ("quantized", "dense"):
+            raise ValueError(
+                f"`{given}` is a setting of `level='sparse'`, and `level={self.level!r}` sends "
+                "every entry. Remove one of them."
+            )
+        if self.level == "auto" and self.measure_link is False:
+            raise ValueError(
+                "`level='auto'` chooses by the link's speed, which `measure_link=False` keeps it "
+                "from measuring. Remove one of them."
+            )
 
 
 @dataclass

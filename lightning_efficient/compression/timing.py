@@ -217,6 +217,11 @@ class Timekeeper:
             if self._is_settled:
                 self._judge(has_lost=has_lost)
 
+    def forget(self) -> None:
+        """Have no times, since those so far no longer describe the run."""
+        self.latest = None
+        self._forget()
+
     def _forget(self) -> None:
         self._seconds = np.zeros(3)  # in the order of Timing's fields
         self._steps = self._laps = self._lost_laps = 0

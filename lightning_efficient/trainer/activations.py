@@ -113,6 +113,8 @@ class ActivationCheckpointing(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Undo that."""
         self._evaluating.restore()
+        if self._evaluation is not None:
+            self._evaluation.end()
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
 
@@ -173,7 +175,7 @@ class ActivationCheckpointing(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Restore the model."""
-        self._evaluating.restore()
+        self.on_validation_end(trainer, pl_module)
         self._evaluation = None
         if stage == "fit":
             self._unwrap()

@@ -68,6 +68,10 @@ class Evaluation:
             trainer.strategy, "test_step" if trainer.testing else "validation_step", self._step
         )
 
+    def end(self) -> None:
+        """Training may go on, and change the weights behind logits that the steps have kept."""
+        self._head.release()
+
     def _step(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         budget = self._share() if self._is_share else self._accounting.blank_plan(0, batch).budget
         if budget is None and not self._trainer.sanity_checking:
@@ -80,6 +84,6 @@ class Evaluation:
             if is_cut
             else nullcontext(),
             self._head.on_trial(keeps_reduced=True),
-            self._head.deferring(),
+            self._head.deferring(weights_stay=True),
         ):
             return original(batch, *args, **kwargs)

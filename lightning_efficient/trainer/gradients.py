@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
@@ -16,6 +16,7 @@ from lightning_efficient.compression.gradients.hook import register
 from lightning_efficient.compression.gradients.saving import FORMAT_VERSION, OWNER
 from lightning_efficient.compression.gradients.state import CompressionState
 from lightning_efficient.compression.kernels import KernelName
+from lightning_efficient.compression.levels import Level
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.settings import GradientSettings, Momentum
 from lightning_efficient.compression.wire.codec import Encoding
@@ -32,15 +33,19 @@ _ALWAYS_STEP = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning
 
 
 class GradientCompression(CompressionCallback[CompressionState]):
-    """Send only the gradient entries that reach a threshold; the rest wait in a residual.
+    """Send gradients in fewer bytes. What a rank does not send now waits in its residual.
 
     Args:
         threshold: A rule, a number (a fixed, absolute threshold), or None for the default rule.
+        level: "sparse" sends the entries that reach a threshold, "quantized" all in four bits, and
+            "dense" all as they are. "auto" takes the mildest that hides the wait on this link.
+            None is sparse with Adam or SGD and one loss, or if a setting of that level is given
+            (``threshold``, ``relative``, ``encoding``, ``residual_clip``), and otherwise quantized.
         relative: Measure each entry against the running root mean square of its own gradient.
             None does so for the parameter groups that step like Adam, unless the threshold starts
             from a given number or only signs are sent.
-        encoding: How a value is sent: "exponent" (the nearest power of two), "sign" (plus or
-            minus the threshold), "bfloat16" or "float32". Rounding errors stay in the residual.
+        encoding: How a value is sent: None or "exponent" (the nearest power of two), "sign" (plus
+            or minus the threshold), "bfloat16" or "float32". Rounding errors stay in the residual.
         warmup_steps: How many steps to send uncompressed first.
         residual_clip: Bound the residual to this many thresholds, dropping the excess.
         momentum: "auto" adjusts the betas of Adam to the residual's delay, during each update
@@ -60,8 +65,9 @@ class GradientCompression(CompressionCallback[CompressionState]):
         self,
         threshold: ThresholdRule | float | None = None,
         *,
+        level: Level | Literal["auto"] | None = None,
         relative: bool | None = None,
-        encoding: Encoding = "exponent",
+        encoding: Encoding | None = None,
         warmup_steps: int = 0,
         residual_clip: float | None = None,
         momentum: Momentum = "auto",
@@ -71,7 +77,8 @@ class GradientCompression(CompressionCallback[CompressionState]):
         enable_summary: bool = True,
     ) -> None:
         super().__init__(enable_summary=enable_summary)
-        self._settings = GradientSettings.from_arguments(locals())
+        self._settings = GradientSettings.from_arguments(given := locals())
+        self._arguments = {name: given[name] for name in vars(self._settings)}
 
     @property
     def state(self) -> CompressionState | None:
@@ -95,7 +102,7 @@ class GradientCompression(CompressionCallback[CompressionState]):
         _refuse_other_hook(trainer)
         state = CompressionState(
             pl_module,
-            **vars(self._settings),
+            **self._arguments,
             optimizer=trainer.optimizers,
             may_discard=_may_discard(trainer),
         )
@@ -111,6 +118,11 @@ class GradientCompression(CompressionCallback[CompressionState]):
     def _after_batch(self, trainer: Trainer, handle: CompressionState) -> None:
         if handle.has_overflowed:
             _clear_unoptimized_gradients(trainer)
+        if handle.level == "quantized" and handle.settings.level is None and handle.steps > 2:
+            self._say_once(
+                "GradientCompression sends every entry in four bits, since sparse gradients are "
+                "known to train well only with Adam or SGD and one loss. level='sparse' sends less."
+            )
         if handle.has_adjusted_betas:
             self._say_once(
                 "GradientCompression(momentum='auto'): unsent gradients already act as momentum, "

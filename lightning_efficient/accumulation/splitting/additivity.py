@@ -46,6 +46,7 @@ class Finding:
         log_rules: The same for each logged value.
         is_conclusive: Whether any group of samples gave a finite loss.
         is_empty: Whether one had nothing to average, as when all its labels are ignored.
+        shared_draws: The sources of random numbers that are drawn once, however many samples.
     """
 
     cause: str | None = None
@@ -55,6 +56,7 @@ class Finding:
     is_empty: bool = False
     draws_for_batch: bool = False
     has_dead_weights: bool = False
+    shared_draws: set[int | str] = field(default_factory=set)
 
 
 class StepCheck:
@@ -151,6 +153,7 @@ class StepCheck:
             telling.update(comparison.telling_logs())
             finding.is_conclusive = True
             finding.draws_for_batch |= apart.trial.draws_for_batch
+            finding.shared_draws |= whole.trial.shared_draws(apart.trial)
             finding.has_dead_weights |= (apart if seed is None else whole).trial.has_dead_weights
         finding.rules.sort(key=strikes.__getitem__)
         return finding

@@ -5,18 +5,20 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from lightning_efficient._shared.context import context_of
-from lightning_efficient._shared.generators import global_generators
+from lightning_efficient._shared.generators import Accessor, global_generators
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient.accumulation.graph import kinds_of_nodes, loss_in
 from lightning_efficient.accumulation.splitting.additivity import Finding, StepCheck
 from lightning_efficient.accumulation.splitting.logged import LogKey
 from lightning_efficient.accumulation.splitting.novelty import CallSigns, signs_of_batch
+from lightning_efficient.accumulation.splitting.shared_draws import SCALARS, SharedDraws
 from lightning_efficient.accumulation.splitting.shares import Rule
 
 Result = TypeVar("Result")
@@ -43,6 +45,7 @@ class Exactness:
         self.rule: Rule = "divisors"
         self.log_rules: dict[LogKey, set[str]] = {}
         self._signs, self._doubts = set[Hashable](), Counter[Hashable]()
+        self._draws, self._shared_draws = SharedDraws(), set[int | str]()
         self._batches = self._checks = self._next_due = 0
         self.is_due = self._is_checked = self._has_changed = self._has_warned = False
         self._watches_all = self._is_compiled = self._is_planned = False
@@ -80,12 +83,24 @@ class Exactness:
         if self.cause is None:
             self._adopt(self._check(step, batch, 1, is_strict=True))
 
-    def watch(self, step: Callable[[], Result], index: int) -> Result:
-        """Run a part's forward pass, and note whether it calls anything new."""
+    def watch(self, step: Callable[[], Result], index: int, least: int) -> Result:
+        """Run a part's forward pass with the batch's draws. The smallest has ``least`` samples."""
+        if not index:
+            self._sharing = frozenset(self._shared_draws)
+        if not self._sharing:
+            return self._watch(step, index)
+        self._draws.begin_part(index, least, self._generators(), self._sharing)
+        with self._draws if SCALARS in self._sharing else nullcontext():
+            return self._watch(step, index)
+
+    def _generators(self) -> list[Accessor]:
+        return global_generators(frozenset([accelerator_of(self._module.parameters())]))
+
+    def _watch(self, step: Callable[[], Result], index: int) -> Result:
+        """Note whether it calls anything new."""
         if index and not self._watches_all:
             return step()
-        generators = global_generators(frozenset([accelerator_of(self._module.parameters())]))
-        states = [each.get() for each in generators] if index else None
+        states = [each.get() for each in self._generators()] if index else None
         with CallSigns() as calls:
             output = step()
         self._is_compiled |= calls.saw_compiler
@@ -123,7 +138,7 @@ class Exactness:
         self, states: list[Any] | None, step: Callable[[Any], Any], batch: Any, size: int
     ) -> Finding:
         """A branch that a part took by chance shows only with the generators as it found them."""
-        generators = global_generators(frozenset([accelerator_of(self._module.parameters())]))
+        generators = self._generators()
         present = [each.get() for each in generators]
         try:
             for generator, state in zip(generators, states or present, strict=True):
@@ -140,6 +155,7 @@ class Exactness:
             return
         self.rule = self.rule if self.rule in finding.rules else finding.rules[0]
         self._watches_all |= finding.draws_for_batch
+        self._shared_draws = finding.shared_draws
         for key, rules in finding.log_rules.items():
             self.log_rules[key] = rules & self.log_rules.get(key, rules) or rules
             if rules:

@@ -141,7 +141,7 @@ class PartLoop:
         part = parts[index]
         run: Callable[[], Any] = partial(step, part.batch)
         if len(parts) > 1 and self._exactness is not None:
-            run = partial(self._exactness.watch, run, index)
+            run = partial(self._exactness.watch, run, index, min(x.samples for x in parts))
         logs: Logs
         try:
             with self._record() as logs:

@@ -118,6 +118,8 @@ class CallCheck:
             mixed, self._mixes = self._mixes, self._mixes or number in sizes  # if the rest fails
             apart = run([rows[:first], rows[first:]])
             self._mixes = mixed
+            if _reduces_rows(whole, apart, partial(run, [rows], jitters=True)):
+                raise _Inseparable  # and a guess that left its inputs whole would need their memory
             if (outputs := _output_axes(whole, apart)) is None:
                 return None
             if not _agree(whole, apart, outputs, partial(run, [rows], jitters=True)):
@@ -214,6 +216,15 @@ def guesses(columns: Sequence[Any], samples: int) -> Iterator[Axes]:
         options = [[*(at for at, x in enumerate(shape) if x == length), None] for shape in shapes]
         choices = itertools.islice(itertools.product(*options), _MOST_GUESSES - 2)
         yield from (axes for axes in choices if set(axes) != {None})
+
+
+def _reduces_rows(whole: _Run, apart: _Run, jittered: Callable[[], _Run]) -> bool:
+    """Whether the call returns a number, such as a loss, that depends on its rows."""
+    return any(
+        excess(own, [piece], whole.precision, partial(lambda at: jittered().outputs[0][at], at)) > 1
+        for at, (own, piece) in enumerate(zip(whole.outputs[0], apart.outputs[0], strict=False))
+        if not own.ndim
+    )
 
 
 def _output_axes(whole: _Run, apart: _Run) -> Axes | None:

@@ -26,6 +26,7 @@ from lightning_efficient._shared.tensors import is_plain, tensors_in
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient.accumulation.graph import leaves_of
 from lightning_efficient.accumulation.splitting.draws import draw_alike, without_dropout
+from lightning_efficient.accumulation.splitting.shared_draws import SCALARS
 
 SEED = 0.125
 """Starts a backward pass that is compared with one from 1. A power of two rounds nothing."""
@@ -57,7 +58,8 @@ class Trial(torch_ops.DispatchMode):
         self._generators = global_generators(frozenset([self._device]))
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._buffers: dict[str, Tensor] = {}
-        self.precision = 1e-12
+        self._ends: list[Any] = []  # for each part, the state of each generator
+        self.precision, self._scalars = 1e-12, 0
         self.draws_for_batch = self.has_dead_weights = False
 
     @property
@@ -89,8 +91,21 @@ class Trial(torch_ops.DispatchMode):
         """Let the next part draw what the last one did from Python's and NumPy's generators."""
         with torch_ops.without_dispatch_modes():
             for generator, state in zip(self._generators, self._states, strict=True):
-                self.draws_for_batch |= not generator.is_unused(state, generator.get())
+                self.draws_for_batch |= not generator.is_unused(state, now := generator.get())
                 generator.set(state)
+                self._ends.append(now)
+
+    def shared_draws(self, apart: "Trial") -> set[int | str]:
+        """The sources from which each of that trial's parts drew what this whole one did."""
+        count, found = len(self._generators), set[int | str]()
+        if 0 < self._scalars * len(apart._ends) <= apart._scalars * count:
+            found.add(SCALARS)
+        for at, (generator, start) in enumerate(zip(self._generators, self._states, strict=True)):
+            ends = [self._ends[at], *apart._ends[at::count]]
+            is_alike = all(generator.is_unused(ends[0], each) for each in ends)
+            if is_alike and not generator.is_unused(start, ends[0]):
+                found.add(at)
+        return found
 
     def gradient_of(self, loss: Tensor, parameters: Sequence[Tensor], seed: float) -> Tensor:
         """A sketch of the gradients, from a backward pass that starts with ``seed``.
@@ -143,6 +158,7 @@ class Trial(torch_ops.DispatchMode):
         if not has_dropout and torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             result = draw_alike(func, args, kwargs)
             self.draws_for_batch |= isinstance(result, Tensor) and not result.ndim
+            self._scalars += isinstance(result, Tensor) and result.numel() == 1
         else:
             result = func(*args, **kwargs)
         given = tensors_in((args, *kwargs.values()))

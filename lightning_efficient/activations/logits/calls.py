@@ -90,6 +90,14 @@ def derived(name: str, call: Call, args: list[Any], kwargs: dict[str, Any]) -> D
     return Derived(result, call, args, kwargs) if result else None
 
 
+def picks_classes(rows: Any, keys: Any) -> bool:
+    """Whether an index is like that in ``logits[torch.arange(n), labels]``."""
+    if not (isinstance(rows, Rows) and type(keys) is tuple and len(keys) == rows.axis + 1 > 1):
+        return False
+    is_last = rows.axis == rows.numbers.ndim
+    return is_last and all(type(key) is Tensor and key.dtype == torch.int64 for key in keys)
+
+
 def reduced(name: str, call: Call, args: list[Any], kwargs: dict[str, Any], family: Family) -> Any:
     """For a call that leaves a few numbers of each row."""
     if not (args and isinstance(rows := args[0], Rows)) or "out" in kwargs:

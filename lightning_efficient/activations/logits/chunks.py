@@ -100,7 +100,7 @@ class Reduction:
         ]
 
     def _chunks(self, *, is_extra: bool) -> Iterator[tuple[slice, Chunk]]:
-        most = min(max(self._width // 2, _FEWEST_ROWS), _MOST_ROWS)
+        most = min(max(self._width // 8, _FEWEST_ROWS), _MOST_ROWS)
         most, total = max(most, _FEWEST_ENTRIES // self._classes), len(self._rows)
         for start in range(0, total, most):
             size = min(most, total - start)

@@ -112,6 +112,10 @@ def _put_off(name: str, use: _Use, given: Sequence[Logits]) -> Any:
     args = [known.get(id(each), each) for each in use.args]
     kwargs = {key: known.get(id(each), each) for key, each in use.kwargs.items()}
     family, device = given[0].member.family, given[0].rows.numbers.device
+    if name == "__getitem__" and calls.picks_classes(*args):
+        *rows, classes = torch.broadcast_tensors(*use.args[1])
+        classes = classes.where(classes >= 0, classes + given[0].shape[-1]).to(device)
+        return given[0][tuple(rows)].gather(-1, classes[..., None])[..., 0]
     if name in calls.REDUCTIONS:
         result = calls.reduced(name, Call(use.function, device), args, kwargs, family)
         family.is_reduced |= result is not None

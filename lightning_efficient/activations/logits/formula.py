@@ -14,7 +14,7 @@ from lightning_efficient._shared.generators import Autocast
 
 @dataclass(eq=False)
 class Product:
-    """A linear layer's. It has copies, since its inputs may be changed or freed before their use.
+    """A linear layer's. Its tensors are its own, since the step may change those that it gave.
 
     Attributes:
         hidden: One row for each of the result's.

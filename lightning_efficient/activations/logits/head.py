@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_efficient._compat import fsdp
 from lightning_efficient._shared.tensors import is_plain
 from lightning_efficient.activations.logits.calls import Rows
 from lightning_efficient.activations.logits.chunks import Chunk, ChunkWatcher
@@ -27,6 +28,7 @@ class Head(TorchFunctionMode):
     Attributes:
         classes: The numbers of outputs that may be a head's, at first by the weights' shapes.
         is_on: Whether ``deferring`` does anything.
+        is_entered: Whether it is doing so now.
         is_found: Whether a trial has shown that some logits need never be built.
         obstacle: Why that is not so, as the end of a sentence about the logits.
     """
@@ -37,16 +39,36 @@ class Head(TorchFunctionMode):
         weights = (x for x in model.parameters() if id(x) not in inside)
         shapes = [x.shape for x in weights if not nn.parameter.is_lazy(x) and x.ndim == 2]
         self.classes = {max(each) for each in shapes if _widens(max(each), min(each))}
-        self.is_on = self.is_found = self.saw_compiler = False
+        self.is_on = self.is_entered = self.is_found = self.saw_compiler = False
         self.obstacle: str | None = None
         self._watcher: ChunkWatcher | None = None
         self._families: list[Family] | None = None
         self._copies: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        self._borrowers: weakref.WeakKeyDictionary[Member, Tensor] = weakref.WeakKeyDictionary()
 
-    def deferring(self) -> AbstractContextManager[object]:
-        """Surrounds a forward pass."""
+    @contextmanager
+    def deferring(self, *, weights_stay: bool = False) -> Iterator[None]:
+        """Surrounds a forward pass. If the ``weights_stay`` for now, call ``release`` later."""
+        was_entered, self.is_entered = self.is_entered, bool(self.is_on and self.classes)
+        try:
+            with self if self.is_entered else nullcontext():
+                yield
+        finally:
+            self.is_entered = was_entered
+            if not (weights_stay or was_entered):
+                self.release()
+
+    def release(self) -> None:
+        """The weights may change from now on, so logits that are still in use get a copy."""
+        copies: dict[object, Tensor] = {}
+        for member, weight in list(self._borrowers.items()):
+            if member.value is None:
+                if (key := (weight.data_ptr(), weight.shape, weight.stride())) not in copies:
+                    with self._watch(Chunk(len(weight), 0, 1, is_extra=True)):
+                        copies[key] = weight.detach().clone()
+                weight.data = copies[key]
+        self._borrowers.clear()
         self._copies.clear()
-        return self if self.is_on and self.classes else nullcontext()
 
     @contextmanager
     def watched_by(self, watcher: ChunkWatcher) -> Iterator[None]:
@@ -108,17 +130,15 @@ class Head(TorchFunctionMode):
         if not (is_usual and all(is_plain(x) and x.device == hidden.device for x in operands)):  # type: ignore[arg-type, union-attr]
             return func(*operands)
         dtype = F.linear(hidden.new_empty(0, 1), weight.new_empty(1, 1)).dtype  # autocast's
-        key = id(given), dtype, torch.is_grad_enabled()  # a loop over time steps shares one copy
+        is_borrowed = dtype == weight.dtype and not fsdp.all_units()  # which free their weights
         with self._watch(Chunk(classes, 0, 1, is_extra=True)):
-            if (copy := self._copies.get(key)) is None:
-                copy = self._copies[key] = weight.to(dtype, copy=True)
-                vars(copy)["source"] = given  # so that its id stays its own
+            source = weight if is_borrowed else self._copy_of(given, weight, dtype)
         product = Product(
             hidden.to(dtype, copy=True).reshape(-1, width),
-            copy.view_as(copy),
+            source.view_as(source) if torch.is_grad_enabled() else source.detach(),
             None if bias is None else bias.to(dtype, copy=True),
         )
-        vars(product.weight)["source"] = copy
+        vars(product.weight)["source"] = source
         shape = hidden.shape[:-1]
         numbers = torch.arange(shape.numel(), device=hidden.device).view(shape)
         has_gradient = any(x is not None and x.requires_grad for x in vars(product).values())
@@ -126,8 +146,17 @@ class Head(TorchFunctionMode):
         if self._families is not None:
             self._families.append(family)
         member = Member(family, lambda: product.of(product.hidden.view(*shape, width)))
+        if is_borrowed:
+            self._borrowers[member] = product.weight
         rows = Rows(product, numbers, len(shape), classes, dtype, has_gradient)
         return Logits.standing_for(rows, member)
+
+    def _copy_of(self, given: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        key = id(given), dtype, torch.is_grad_enabled()  # a loop over time steps shares one
+        if (copy := self._copies.get(key)) is None:
+            copy = self._copies[key] = weight.to(dtype, copy=True)
+            vars(copy)["source"] = given  # so that its id stays its own
+        return copy
 
     def _watch(self, chunk: Chunk) -> AbstractContextManager[None]:
         return nullcontext() if self._watcher is None else self._watcher(chunk)

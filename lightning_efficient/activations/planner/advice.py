@@ -26,9 +26,10 @@ def explain_excess(
     listed = "; ".join(f"{what}, {format_bytes(size)}" for what, size in parts.most_common(3))
     remedies = " ".join(_remedies(plan, parts, leanest, batch, head_obstacle))
     share = peak / max(plan.unwrapped_peak or 0, 1)
+    of_plain = "" if plan.is_estimated else f", {share:.0%} of the peak without checkpointing"
     return (
         f"{allowed}, but the smallest reachable peak for this batch is {format_bytes(peak)} "
-        f"({peak} bytes, {share:.0%} of the peak without checkpointing). Its largest parts are: "
+        f"({peak} bytes{of_plain}). Its largest parts are: "
         f"{listed}. Raise the budget. {remedies}"
     ).rstrip()
 

@@ -113,11 +113,10 @@ class Planner:
         """For a step that gives its first block an input of this shape, larger than planned."""
         size = plan.micro_batch_size
         seen = replace(plan, choices={}), Enlargement(shape, batch.in_parts(size).extent)
-        best = self.candidates.best(batch, [Way(size, plan.chunks_logits)], seen)
+        best = self.candidates.best(batch, self._ways([size]), seen)
         if may_shrink and best is not None and not self.candidates.fits(plan, best.peak):
             smaller = [each for each in self._sizes(batch) if (each or 0) <= (size or 0)]
-            ways = [Way(each, plan.chunks_logits) for each in smaller]
-            best = self.candidates.best(batch, ways, seen) or best
+            best = self.candidates.best(batch, self._ways(smaller), seen) or best
         return plan if best is None else self._estimated(best, batch)
 
     def _estimate(self, batch: SplittableBatch) -> Plan | None:

@@ -19,7 +19,7 @@ from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import Footprint
 from lightning_efficient._shared.hooks import WeakHook
 from lightning_efficient._shared.peers import Peers
-from lightning_efficient.compression.gradients.reduction import TrafficMeter
+from lightning_efficient.compression.gradients.buckets import TrafficMeter
 
 _BROADCAST = "_default_broadcast_coalesced"
 _STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._shared.peers import Peers
-from lightning_efficient.compression.gradients.exchange import GroupExchange, SizeEstimate
+from lightning_efficient.compression.gradients.exchange import Exchange, GroupExchange, SizeEstimate
+from lightning_efficient.compression.gradients.quantized import QuantizedExchange
 from lightning_efficient.compression.gradients.residuals import (
     Bucket,
     ResidualCopy,
@@ -27,12 +28,13 @@ from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.kernels import INTO_RESIDUAL, Criterion
 from lightning_efficient.compression.kernels.choice import KernelChoice
 from lightning_efficient.compression.kernels.sample import Case
+from lightning_efficient.compression.levels import Level
 from lightning_efficient.compression.parameters import as_real
 from lightning_efficient.compression.settings import GradientSettings, agree
 from lightning_efficient.compression.thresholds import Thresholds, calibrate
 from lightning_efficient.compression.wire.layout import Array, BucketGroup, ThresholdKind, to_device
 
-AroundCommit: TypeAlias = Callable[[Sequence[GroupExchange]], AbstractContextManager[None]]
+AroundCommit: TypeAlias = Callable[[Sequence[Exchange]], AbstractContextManager[None]]
 CountsSnapshot: TypeAlias = tuple[int, list[tuple[object, dict[str, Any]]]]
 """The count of steps, and the attributes of all else that a step moves besides the residuals."""
 
@@ -51,7 +53,7 @@ class Overflow(NamedTuple):
 
 
 class Compressor:
-    """Replaces buffers with the sparse mean of the ranks', and owns what is held back.
+    """Replaces buffers with the compressed mean of the ranks', and owns what is held back.
 
     Build it on all ranks. For each step, call ``begin``, ``add`` and ``finish``. Nothing is
     committed until every buffer on every rank has proved finite.
@@ -81,7 +83,10 @@ class Compressor:
         self._parameters, self._is_idle, self.has_unused = parameters, idle, has_unused
         self._thresholds: dict[ThresholdKind, Thresholds] = {}
         self._prepare(relative)
+        self.level: Level = "sparse"
+        self._relative, self._is_empty = relative, False
         self._exchanges: list[GroupExchange] = []
+        self._quantized: list[QuantizedExchange] = []
         self._loaded: Mapping[str, Any] | None = None  # until a step, for `make_relative`
         self._steps = 0
         self._shared_at = 0  # the step at which all ranks last held the same state
@@ -105,10 +110,23 @@ class Compressor:
 
     def make_relative(self, relative: Container[str]) -> None:
         """Change whose threshold is relative, between steps and on all ranks."""
-        self.residuals.make_relative(relative)
         self._prepare(relative)
-        if self._loaded is not None:
-            self.load_state_dict(self._loaded)
+        self._relative = relative
+        self._lay_out()
+
+    def set_level(self, level: Level) -> None:
+        """The same for the level. The residual stays, and leaves with the next messages."""
+        if level != self.level:
+            self.level, self._is_empty = level, False
+            self._lay_out()
+
+    def is_plain(self) -> bool:
+        """Whether a plain all-reduce will do. The residual is then freed. Call it on all ranks."""
+        if self.level == "dense" and not self._is_empty:
+            self._is_empty = not self.peers.everyone.any([self.residuals.norm() > 0]).item()
+            if self._is_empty:
+                self.residuals.load({})
+        return self._is_empty
 
     def mark(self) -> CountsSnapshot:
         """Where the thresholds and the counts stand."""
@@ -128,17 +146,20 @@ class Compressor:
         """Free the device. A later step brings the residuals back."""
         self.residuals.settle_seeds(keep=False)
         self.residuals.park("cpu")
-        self._exchanges, self._factors = [], torch.empty(0, device="cpu")
+        self._exchanges, self._quantized, self._factors = [], [], torch.empty(0, device="cpu")
 
     def calibration_densities(self) -> list[float]:
         """What the senders will calibrate to on the next step, if they will."""
         senders = [thresholds.sender for thresholds in self._thresholds.values()]
-        return [sender.final_density for sender in senders if sender.needs_calibration]
+        calibrating = (
+            each for each in senders if each.needs_calibration and self.level == "sparse"
+        )
+        return [each.final_density for each in calibrating]
 
     def begin(self, scale: Tensor | float = 1.0, used: Container[str] | None = None) -> None:
         """``scale`` is the loss scale, and ``used`` this rank's parameters that got a gradient."""
         self.residuals.settle_seeds(keep=False)  # in case the previous step raised
-        self._used, self._exchanges, self._loaded = used, [], None
+        self._used, self._exchanges, self._quantized, self._loaded = used, [], [], None
         if not isinstance(scale, Tensor):
             scale = torch.tensor(scale, dtype=torch.float64, device="cpu")
         device, world_size = self.peers.device, self.peers.size
@@ -158,8 +179,14 @@ class Compressor:
             if self._used is not None:  # DDP would discard what is sent for a parameter of no rank
                 flags = [name in self._used for name in layout.names]
                 used = self.peers.any(flags).to(layout.device)
-            control = self._thresholds[group.threshold_kind].sender
             factors = self._factors.to(layout.device)
+            if self.level != "sparse":
+                whole, is_dense = Criterion(0, "float32", factors, used), self.level == "dense"
+                self._quantized.append(
+                    QuantizedExchange(group, whole, self.peers, is_whole=is_dense)
+                )
+                continue
+            control = self._thresholds[group.threshold_kind].sender
             criterion = Criterion(control.threshold, self._settings.encoding, factors, used)
             self._exchanges.append(exchange := self._exchange(group, criterion))
             self.residuals.seed(group, factors[INTO_RESIDUAL], self._used)
@@ -174,6 +201,8 @@ class Compressor:
         If any rank is not finite, fill the buffers that ``add`` took with NaN instead, so that a
         loss scaler skips the step on all ranks.
         """
+        if self._quantized:
+            return self._finish_quantized(others_are_finite, around_commit)
         senders, self._exchanges = self._exchanges, []
         is_finite = others_are_finite and (not senders or self._encode_without_spikes(senders))
         if not is_finite:
@@ -201,13 +230,33 @@ class Compressor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a ``state`` that has passed ``saving.checked_state``."""
         self.residuals.load(state)
-        self._loaded = state
+        self._loaded, self._is_empty = state, False
         self._steps = self._shared_at = state["steps"]
         for kind, thresholds in self._thresholds.items():
             thresholds.reset()
             # A relative threshold means nothing as an absolute one, nor the other way round.
             if saved := state["thresholds"].get(kind):
                 thresholds.load_state_dict(saved)
+
+    def _lay_out(self) -> None:
+        self.residuals.make_relative(self._relative if self.level == "sparse" else ())
+        if self._loaded is not None:
+            self.load_state_dict(self._loaded)
+
+    def _finish_quantized(
+        self, others_are_finite: bool, around_commit: AroundCommit | None
+    ) -> CleanStep | Overflow:
+        exchanges, self._quantized = self._quantized, []
+        for each in exchanges:
+            each.relay()
+        flags = torch.stack([each.is_finite().to(self.peers.device) for each in exchanges])
+        if not self.peers.replica.table([others_are_finite and bool(flags.all())]).all():
+            return Overflow(self._abandon(exchanges))
+        with around_commit(exchanges) if around_commit else nullcontext():
+            for each in exchanges:
+                each.commit()
+        self._steps += 1
+        return CleanStep()
 
     def _prepare(self, relative: Container[str]) -> None:
         settings, parameters, ranks = self._settings, self._parameters, self.peers.size
@@ -217,7 +266,8 @@ class Compressor:
             for name, each in parameters.items()
             if each.requires_grad
         )
-        self.kernels = KernelChoice(settings.kernels, () if self._is_idle else cases)
+        may_be_sparse = not self._is_idle and settings.level not in ("quantized", "dense")
+        self.kernels = KernelChoice(settings.kernels, cases if may_be_sparse else ())
         outline = [(each.numel(), name in relative) for name, each in parameters.items()]
         agree(settings.describe(), outline, self.kernels, self.peers)
         kinds: set[ThresholdKind] = {
@@ -308,7 +358,7 @@ class Compressor:
         # With both kinds of threshold, that of more entries is reported.
         return CleanStep(max(totals)[2], sum(t[1] for t in totals) / sum(t[0] for t in totals))
 
-    def _abandon(self, senders: Sequence[GroupExchange]) -> list[str]:
+    def _abandon(self, senders: Sequence[Exchange]) -> list[str]:
         finite = {name: flag for each in senders for name, flag in each.abandon().items()}
         if not finite:
             return []

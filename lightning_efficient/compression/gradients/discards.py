@@ -21,7 +21,7 @@ from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import is_dtensor, local
 from lightning_efficient._shared.hooks import weakly
 from lightning_efficient.compression.gradients.compressor import Compressor, CountsSnapshot
-from lightning_efficient.compression.gradients.exchange import GroupExchange
+from lightning_efficient.compression.gradients.exchange import Exchange
 from lightning_efficient.compression.gradients.residuals import ResidualCopy
 from lightning_efficient.compression.parameters import as_real, hookable
 
@@ -113,7 +113,7 @@ class DiscardTracker:
             self._mark = None
 
     @contextmanager
-    def around_commit(self, exchanges: Sequence[GroupExchange]) -> Iterator[None]:
+    def around_commit(self, exchanges: Sequence[Exchange]) -> Iterator[None]:
         """Copy the residuals before, and mark the reduced gradients after."""
         # A rank that has joined runs no backward pass, and no step either.
         has_joined = self._is_joining() and not self._reached

@@ -100,8 +100,33 @@ class Transfer:
         return received
 
 
-class GroupExchange:
-    """The methods are in the order of their calls. Only ``commit`` changes the group."""
+class Exchange:
+    """A group's part in one step, at any level. Nothing changes the group until it is committed."""
+
+    def __init__(self, group: BucketGroup, criterion: Criterion, peers: Peers) -> None:
+        self.group, self.criterion, self._peers = group, criterion, peers
+
+    def used_names(self) -> list[str]:
+        """The parameters that got a gradient on any rank. Asking may wait for the device."""
+        names, used = self.group.layout.names, self.criterion.used
+        return names if used is None else [*compress(names, used.tolist())]
+
+    def abandon(self) -> dict[str, Tensor]:
+        """Make the gradients NaN instead of committing. Returns which were finite on this rank."""
+        layout, criterion, were_finite = self.group.layout, self.criterion, {}
+        factors = criterion.factors.tolist()
+        used = [True] * len(layout.names) if criterion.used is None else criterion.used.tolist()
+        for name, gradient, is_used in zip(layout.names, layout.gradients(), used, strict=True):
+            if is_used:
+                peak = torch.linalg.vector_norm(gradient, math.inf).to(criterion.factors.dtype)
+                is_finite = peak * factors[INTO_RESIDUAL] <= factors[CEILING]
+                were_finite[name] = is_finite.to(self._peers.device)
+                gradient.fill_(math.nan)
+        return were_finite
+
+
+class GroupExchange(Exchange):
+    """That of the entries that reach a threshold. The methods are in the order of their calls."""
 
     _outgoing: Array  # the headers on the host, a row for each rank
     _incoming: Array
@@ -115,8 +140,8 @@ class GroupExchange:
         estimate: SizeEstimate,
         peers: Peers,
     ) -> None:
-        self.group, self.criterion = group, criterion
-        self._kernels, self._estimate, self._peers = kernels, estimate, peers
+        super().__init__(group, criterion, peers)
+        self._kernels, self._estimate = kernels, estimate
         self._transfer: Transfer | None = None
 
     def restart(self, criterion: Criterion) -> None:
@@ -207,11 +232,6 @@ class GroupExchange:
         offers = 1 if self.criterion.as_owner else world_size - (shards > 1)
         return int(entries.sum()), offers * self._used_entries
 
-    def used_names(self) -> list[str]:
-        """The parameters that got a gradient on any rank. Asking may wait for the device."""
-        names, used = self.group.layout.names, self.criterion.used
-        return names if used is None else [*compress(names, used.tolist())]
-
     def clip_residual(self, limit: float) -> None:
         """Bound the residual to ``limit``, which is in the threshold's units."""
         _, residual, second_moment = self.group
@@ -225,18 +245,8 @@ class GroupExchange:
                 part.clamp_(-bound, bound)
 
     def abandon(self) -> dict[str, Tensor]:
-        """Make the gradients NaN instead of committing. Returns which were finite on this rank."""
         self.restart(self.criterion)
-        layout, criterion, were_finite = self.group.layout, self.criterion, {}
-        factors = criterion.factors.tolist()
-        used = [True] * len(layout.names) if criterion.used is None else criterion.used.tolist()
-        for name, gradient, is_used in zip(layout.names, layout.gradients(), used, strict=True):
-            if is_used:
-                peak = torch.linalg.vector_norm(gradient, math.inf).to(criterion.factors.dtype)
-                is_finite = peak * factors[INTO_RESIDUAL] <= factors[CEILING]
-                were_finite[name] = is_finite.to(self._peers.device)
-                gradient.fill_(math.nan)
-        return were_finite
+        return super().abandon()
 
 
 def _refuse_damage(is_intact: Tensor) -> None:

@@ -23,6 +23,7 @@ from lightning_efficient._shared.optimizers import (
     may_misuse_closure,
     traits_by_index,
 )
+from lightning_efficient.compression.levels import LevelChoice
 from lightning_efficient.compression.settings import GradientSettings
 from lightning_efficient.compression.step_hooks import StepHooks
 
@@ -36,6 +37,7 @@ _ONE_GRADIENT = (
 _LEAST_MEMORY = 0.25
 
 _WATCHES: "weakref.WeakSet[OptimizerWatch]" = weakref.WeakSet()
+_REDUCED: "weakref.WeakSet[OptimizerWatch]" = weakref.WeakSet()  # since the last optimizers' steps
 
 
 class OptimizerWatch:
@@ -47,6 +49,7 @@ class OptimizerWatch:
     Args:
         density: The latest density, or 1 where nothing is held back.
         before_update: Takes the parameters, and the flag by which a scaler skips a fused step.
+        levels: Is told of the optimizers, and whether they share their losses.
         make_relative: Takes the names that new optimizers want a relative threshold for.
 
     Attributes:
@@ -60,11 +63,12 @@ class OptimizerWatch:
         density: Callable[[], float],
         before_update: Callable[[Sequence[Tensor], Tensor | None], None],
         make_relative: Callable[[set[str]], None],
+        levels: LevelChoice,
     ) -> None:
         self._parameters, self._settings = parameters, settings
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._density, self._before_update = density, before_update
-        self._make_relative = make_relative
+        self._make_relative, self._levels = make_relative, levels
         self._watched: dict[Optimizer, ExitStack] = {}
         self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # with those inside wrappers
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -89,6 +93,7 @@ class OptimizerWatch:
         for optimizer in new:
             self._watch(optimizer)
         if choose:
+            self._levels.optimizers = count_if_known([*self._watched])
             self._make_relative(
                 relative_parameters([*self._watched], self._parameters, self._settings)
             )
@@ -107,13 +112,28 @@ class OptimizerWatch:
         order = {each: (sorted(self._names_of(each)), type(each).__name__) for each in outer}
         self.follow(sorted(outer, key=order.__getitem__), choose=True)
 
-    def expect_updates(self) -> None:
+    def expect_updates(self, *, is_finite: bool) -> None:
         """Gradients have just been reduced."""
         self._updated = set()
+        if is_finite:
+            _REDUCED.add(self)
+
+    @staticmethod
+    def count_losses() -> None:
+        """Before a reduction: have all stepped whose gradients were reduced, or only some?
+
+        It looks at all models, because a GAN's two may have a wrapper each.
+        """
+        if any(watch._updated for watch in _REDUCED):
+            is_one = all(watch._have_all_stepped() for watch in _REDUCED)
+            for watch in _REDUCED:
+                watch._levels.note_losses("one" if is_one else "several")
+            _REDUCED.clear()
 
     def remove(self) -> None:
         """Leave the optimizers as they were."""
         _WATCHES.discard(self)
+        _REDUCED.discard(self)
         self._updated = None
         while self._watched:
             self._watched.popitem()[1].close()
@@ -126,6 +146,10 @@ class OptimizerWatch:
         if names and all(names.isdisjoint(self._names_of(each)) for each in self._updated):
             # One that merely replaces another may do so on this rank alone, and only for a while.
             self.follow([optimizer], choose=not names <= self.stepped_names())
+
+    def _have_all_stepped(self) -> bool:
+        hooked = (self._hooked & {each, *innermost(each)} for each in self._watched)
+        return all(not own or not own.isdisjoint(self._updated or ()) for own in hooked)
 
     def _names_of(self, optimizer: Optimizer) -> set[str]:
         own = self._names.keys() & map(id, optimized_parameters(optimizer))
@@ -192,12 +216,11 @@ def relative_parameters(
             choices |= dict.fromkeys(map(id, group["params"]), traits.is_adaptive)
             if not (traits.is_adam or traits.is_sgd):
                 unmeasured[type(inner).__name__] = None
-    if unmeasured and settings.holds_back:
+    if unmeasured and settings.holds_back and settings.level == "sparse":
         warnings.warn(
-            f"Gradient compression has not been measured to train well with "
+            f"Sparse gradient compression has not been measured to train well with "
             f"{' or '.join(unmeasured)}; with Lion, Muon and schedule-free AdamW the loss ends 6 "
-            "to 22% higher. Use `UpdateCompression` or `compress_updates` instead, or send every "
-            "entry in half the bytes with `threshold=0, encoding='bfloat16'`.",
+            "to 22% higher. Use `level='quantized'`, or `UpdateCompression` or `compress_updates`.",
             stacklevel=2,
         )
     if settings.relative is not None:
@@ -205,6 +228,13 @@ def relative_parameters(
     # A parameter that is thawed later tends to join the first optimizer.
     usual = next(iter(choices.values()), False)
     return {name for name, parameter in parameters.items() if choices.get(id(parameter), usual)}
+
+
+def count_if_known(optimizers: Sequence[Optimizer]) -> int:
+    """Their number, if all step as Adam or SGD does, which train well sparse. Otherwise 0."""
+    groups = (pair for each in optimizers for pair in _groups_and_steppers(each))
+    traits = (Traits(inner, group) for group, inner in groups)
+    return len(optimizers) * all(each.is_adam or each.is_sgd for each in traits)
 
 
 def compressed_betas(beta1: float, beta2: float, density: float) -> tuple[float, float]:

@@ -2,132 +2,36 @@
 
 import math
 import weakref
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from lightning_efficient._compat import torch_ops, torch_wrappers
-from lightning_efficient._compat.torch_ops import GradBucket
 from lightning_efficient._shared.context import Footprint, Scaler, StepContext, context_of, unwrap
+from lightning_efficient.compression.gradients.buckets import BucketQueue, TrafficMeter
 from lightning_efficient.compression.gradients.compressor import (
-    AroundCommit,
     CleanStep,
     Compressor,
     Overflow,
 )
 from lightning_efficient.compression.gradients.discards import DiscardTracker
 from lightning_efficient.compression.gradients.optimizers import OptimizerWatch
-from lightning_efficient.compression.gradients.residuals import Bucket
 from lightning_efficient.compression.gradients.sharded import (
     LocalShards,
     ReplicaHook,
     ShardedGradients,
 )
-from lightning_efficient.compression.handle import Traffic
+from lightning_efficient.compression.levels import LevelChoice
 from lightning_efficient.compression.parameters import note_use
 from lightning_efficient.compression.settings import GradientSettings
 from lightning_efficient.compression.step_hooks import refuse_unknown_scaler
 from lightning_efficient.compression.thresholds import calibration_bytes
 from lightning_efficient.compression.timing import Timekeeper
 
-# Buckets travel in about this many groups, of which all but the last overlap backward.
-_GROUPS = 3
-# A group costs an accelerator some fifty launches, which fewer buckets than this would not repay.
-_LEAST_BUCKETS_ON_A_DEVICE = 8
-_BYTES_PER_SELECTED, _DENSE_BYTES = 24, 10
-
-
-class TrafficMeter:
-    """Splits the peers' growing count of bytes into steps.
-
-    Attributes:
-        dense_bytes: What dense DDP would have sent so far.
-        last_step: Of the latest clean step, with all that was sent between it and the one before.
-    """
-
-    def __init__(self) -> None:
-        self.dense_bytes = self._reported = self._at_begin = self._dense_at_end = 0
-        self.last_step: Traffic | None = None
-
-    def begin(self, sent_bytes: int) -> None:
-        """Note the count as a step's exchange begins."""
-        self._at_begin = sent_bytes
-
-    def end(self, sent_bytes: int, dense_bytes: int, outcome: tuple[float, float] | None) -> None:
-        """``outcome`` is the threshold and the density, or None after an overflow."""
-        self.dense_bytes += dense_bytes
-        if outcome is None:
-            self._reported += sent_bytes - self._at_begin
-        else:
-            dense = self.dense_bytes - self._dense_at_end
-            self.last_step = Traffic(*outcome, sent_bytes - self._reported, dense)
-            self._reported = sent_bytes
-        self._dense_at_end = self.dense_bytes
-
-
-class BucketQueue:
-    """One backward pass's buckets. It compresses dense ones in groups, and averages the rest."""
-
-    def __init__(self, compressor: Compressor, model_bytes: int, *, is_warmup: bool) -> None:
-        self._compressor, self._peers = compressor, compressor.peers
-        self._model_bytes, self._is_warmup = model_bytes, is_warmup
-        self._waiting: defaultdict[Any, list[Bucket]] = defaultdict(list)
-        self._waiting_bytes: Counter[Any] = Counter()
-        self._uncompressed: list[tuple[Tensor, Any]] = []
-        self._results: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
-        self.dense_bytes = 0
-        """What dense DDP would have sent for these buckets."""
-
-    def add(self, bucket: GradBucket, is_last: bool) -> torch.futures.Future[Tensor]:
-        """Take a bucket. Its future completes in ``complete``."""
-        buffer, peers = bucket.buffer(), self._peers
-        self.dense_bytes += (dense_bytes := peers.dense_bytes(buffer))
-        peers.stopwatch.bucket_is_ready(len(self._results), dense_bytes)
-        if buffer.is_sparse:
-            buffer = peers.sum_sparse(buffer / peers.size)
-            self._uncompressed.append((buffer.values(), None))
-        elif self._is_warmup:
-            work = peers.start_mean(buffer)
-            self._uncompressed.append((buffer, work))
-        else:
-            kind = buffer.device, buffer.dtype
-            self._waiting[kind].append(Bucket(buffer, bucket.parameters()))
-            self._waiting_bytes[kind] += buffer.nbytes
-            is_enough = buffer.is_cpu or len(self._waiting[kind]) >= _LEAST_BUCKETS_ON_A_DEVICE
-            if is_enough and self._waiting_bytes[kind] * _GROUPS >= self._model_bytes:
-                self._hand_over(kind, is_last)
-        for kind in list(self._waiting) if is_last else ():
-            self._hand_over(kind, is_last)
-
-        devices: list[Any] | None = None if buffer.is_cpu else [buffer.device]
-        future: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)
-        self._results.append((future, buffer))
-        return future
-
-    def finish(self, around_commit: AroundCommit) -> CleanStep | Overflow:
-        """Fill the buckets with their results. Returns what ``Compressor.finish`` does."""
-        checks = []
-        for mean, work in self._uncompressed:
-            if work is not None:
-                self._peers.wait(work)
-            checks.append(mean.isfinite().all().to(self._peers.device))
-        # The means are equal on all ranks, and so is the answer.
-        is_finite = not checks or bool(torch.stack(checks).all())
-        return self._compressor.finish(is_finite, around_commit)
-
-    def complete(self) -> None:
-        """Give the results to DDP."""
-        for future, buffer in self._results:
-            future.set_result(buffer)
-
-    def _hand_over(self, kind: Any, is_last: bool) -> None:
-        del self._waiting_bytes[kind]
-        self._compressor.add(self._waiting.pop(kind), is_last)
+_BYTES_PER_SELECTED, _DENSE_BYTES, _QUANTIZED_BYTES = 24, 10, 6
 
 
 class Reduction:
@@ -149,13 +53,14 @@ class Reduction:
         shards: LocalShards | None,
         settings: GradientSettings,
         compressor: Compressor,
+        levels: LevelChoice,
         timing: Timekeeper,
         scaler: Scaler | None,
     ) -> None:
         module, ddp = unwrap(model)
         self._module, self._ddp = weakref.ref(module), None if ddp is None else weakref.ref(ddp)
         self._settings, self._compressor, self._timing = settings, compressor, timing
-        self._scaler = scaler
+        self._scaler, self._levels, self._is_plain = scaler, levels, False
         # A LossScaler refers to its model, whose context shows it anyway.
         if scaler is self.context.scaler and not isinstance(scaler, GradScaler):
             self._scaler = None
@@ -171,7 +76,12 @@ class Reduction:
         self._used: dict[str, Tensor] | None = {} if compressor.has_unused else None
         self._handles = [] if self._used is None else note_use(parameters, self._used)
         self.optimizers = OptimizerWatch(
-            parameters, settings, self._density, self._before_update, compressor.make_relative
+            parameters,
+            settings,
+            self._density,
+            self._before_update,
+            compressor.make_relative,
+            levels,
         )
         self.discards = DiscardTracker(
             compressor,
@@ -217,9 +127,14 @@ class Reduction:
         warmup_left = self._settings.warmup_steps - compressor.steps
         density = last_step.density if last_step and warmup_left < 0 else 0.0
         entries, needed, existing = compressor.residuals.sizes()
+        if self._is_plain or (self._settings.level == "dense" and not compressor.residuals.names()):
+            return Footprint()
         # Room is made for a tenth of the entries at first. Tensor operators also need dense arrays.
         selected = min(max(math.ceil(15 * density), 1) / 10, 1)
         each = _BYTES_PER_SELECTED * selected + _DENSE_BYTES * ("torch" in compressor.kernels.names)
+        each = (
+            each if compressor.level == "sparse" else _QUANTIZED_BYTES * needed / (4 * entries or 1)
+        )
         samples = [calibration_bytes(entries, aim) for aim in compressor.calibration_densities()]
         # Calibration and the copies wait for the last bucket, when the activations are gone.
         in_step = max([int(each * entries) + needed * self.discards.is_on, *samples])
@@ -250,18 +165,23 @@ class Reduction:
         self.optimizers.search()
         self.discards.settle()
         self.meter.begin(self._compressor.peers.sent_bytes)
+        self.optimizers.count_losses()
+        self._compressor.set_level(self._levels.level)
+        self._is_plain = self._compressor.is_plain()
         return self._compressor.steps < self._settings.warmup_steps
 
     def _begin_buckets(self) -> BucketQueue:
         self._passes, self._seen_tensors = self._passes + 1, 0
         is_warmup = self._begin()
         self._compressor.begin(self._loss_scale(), self._used)
-        return BucketQueue(self._compressor, self._model_bytes, is_warmup=is_warmup)
+        return BucketQueue(
+            self._compressor, self._model_bytes, is_warmup=is_warmup, is_plain=self._is_plain
+        )
 
     def _reduce_shards(
         self, gradients: ShardedGradients, used: dict[str, Tensor], may_compress: bool
     ) -> None:
-        is_dense = self._begin() or not may_compress
+        is_dense = self._begin() or self._is_plain or not may_compress
         if reduced := gradients.reduce(used, None if is_dense else self._loss_scale()):
             self._record(*reduced)
 
@@ -275,13 +195,18 @@ class Reduction:
     def _record(self, outcome: CleanStep | Overflow, dense_bytes: int) -> None:
         self.has_overflowed = isinstance(outcome, Overflow)
         is_warmup = self._compressor.steps <= self._settings.warmup_steps
-        self._timing.end_lap(0 if self.has_overflowed else 1, dense_bytes, is_warmup=is_warmup)
+        is_timed = not (self.has_overflowed or self._is_plain)  # DDP itself waits for the last
+        self._timing.end_lap(int(is_timed), dense_bytes, is_warmup=is_warmup)
+        if self._is_plain:
+            self._timing.forget()
+        elif is_timed and not is_warmup:
+            self._levels.note_step(self._timing.latest)
         clean = outcome if isinstance(outcome, CleanStep) else None
         self.meter.end(self._compressor.peers.sent_bytes, dense_bytes, clean)
         self.non_finite_parameters = [*outcome.parameters] if isinstance(outcome, Overflow) else []
         self.context.overflow_sources = self.non_finite_parameters
         self.discards.end_pass()
-        self.optimizers.expect_updates()
+        self.optimizers.expect_updates(is_finite=not self.has_overflowed)
         if self._used is not None:
             self._used.clear()
 

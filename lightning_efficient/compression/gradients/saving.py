@@ -16,11 +16,12 @@ from lightning_efficient._shared.saved_state import (
     check_format,
 )
 from lightning_efficient.compression.gradients.residuals import KINDS
+from lightning_efficient.compression.levels import is_intact
 from lightning_efficient.compression.parameters import as_real
 from lightning_efficient.compression.thresholds import SAVED_THRESHOLDS
 from lightning_efficient.compression.wire.layout import ThresholdKind
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OWNER = "GradientCompression"
 
 Fingerprints: TypeAlias = dict[str, tuple[torch.Size, int]]
@@ -39,17 +40,22 @@ def checked_state(
 
     Layers may have been added, removed, frozen or thawed since. A damaged state is refused.
     """
-    if check_format(OWNER, state, FORMAT_VERSION) == 1:
+    if (version := check_format(OWNER, state, FORMAT_VERSION)) == 1:
         state = _from_version_1(state)
+    if version < 3:
+        state = {**state, "levels": {"measured": None, "losses": None}}
     outline: dict[str, Expected] = {
         "shapes": Each(Each(int, list)),
         "steps": int,
+        "levels": dict.fromkeys(("measured", "losses"), str | None),
         "spikes": {"usual_norm": float},
         "thresholds": SomeOf(dict.fromkeys(get_args(ThresholdKind), SAVED_THRESHOLDS)),
         "held": dict.fromkeys(("thresholds", *KINDS), Each(str, list)),
         **dict.fromkeys(KINDS, Each(torch.Tensor)),
     }
     check_entries(OWNER, state, outline)
+    if not is_intact(state["levels"]):
+        raise ValueError(f"{OWNER}'s state cannot be loaded: its `levels` are {state['levels']}.")
     # Frozen and sparse parameters have no entries, so only this list can show that one is missing.
     held = {kind: dict.fromkeys(names, object) for kind, names in state["held"].items()}
     check_entries(OWNER, state, {**held, "shapes": dict.fromkeys(state["residual"], list)})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -16,13 +16,14 @@ from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient.compression.gradients import saving
 from lightning_efficient.compression.gradients.buffers import BufferBroadcast
 from lightning_efficient.compression.gradients.compressor import Compressor
-from lightning_efficient.compression.gradients.optimizers import relative_parameters
+from lightning_efficient.compression.gradients.optimizers import count_if_known, relative_parameters
 from lightning_efficient.compression.gradients.reduction import Reduction
 from lightning_efficient.compression.gradients.sharded import LocalShards, hybrid_sharding
 from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.handle import CompressionHandle, Traffic, find_scaler
 from lightning_efficient.compression.kernels import KernelName
 from lightning_efficient.compression.kernels.choice import KernelChoice
+from lightning_efficient.compression.levels import Level, LevelChoice
 from lightning_efficient.compression.parameters import parameters_by_name, reducible
 from lightning_efficient.compression.rules import ThresholdRule
 from lightning_efficient.compression.settings import GradientSettings, Momentum, agree
@@ -52,8 +53,9 @@ class CompressionState(CompressionHandle):
         model: nn.Module,
         threshold: ThresholdRule | float | None = None,
         *,
+        level: Level | Literal["auto"] | None = None,
         relative: bool | None = None,
-        encoding: Encoding = "exponent",
+        encoding: Encoding | None = None,
         warmup_steps: int = 0,
         residual_clip: float | None = None,
         scaler: Scaler | None = None,
@@ -98,12 +100,16 @@ class CompressionState(CompressionHandle):
             has_unused=ddp is None or ddp.find_unused_parameters or ddp.static_graph,
             spikes=self._spikes,
         )
+        self._levels = LevelChoice(settings.level, peers)
+        self._levels.optimizers = count_if_known(optimizers)
+        if not idle:  # which hands on all that it loads
+            compressor.set_level(self._levels.level)
         self.timing = Timekeeper(_DECLARED_AS, peers, trainable.values())
         if settings.measure_link:
             self.timing.measure_link()
         self._last_weights: saving.Fingerprints | None = None
         self._reduction = reduction = Reduction(
-            model, trainable, self._shards, settings, compressor, self.timing, scaler
+            model, trainable, self._shards, settings, compressor, self._levels, self.timing, scaler
         )
         self._buffers: BufferBroadcast | None = None
         if idle:
@@ -120,6 +126,11 @@ class CompressionState(CompressionHandle):
     def settings(self) -> GradientSettings:
         """The arguments, with ``relative`` as the optimizers have decided it."""
         return replace(self._settings, relative=self._compressor.is_relative)
+
+    @property
+    def level(self) -> Level:
+        """That of the next step, as far as is known."""
+        return self._levels.level
 
     @property
     def last_step(self) -> Traffic | None:
@@ -231,6 +242,7 @@ class CompressionState(CompressionHandle):
             "version": saving.FORMAT_VERSION,
             "shapes": saving.shapes_of(self._parameters),
             "spikes": spikes,
+            "levels": self._levels.state_dict(),
             **(self._shards.joined(held, synchronize=synchronize) if self._shards else held),
         }
 
@@ -239,6 +251,7 @@ class CompressionState(CompressionHandle):
         self._reduction.discards.take_back_unapplied()
         self._compressor.load_state_dict(self._shards.own_part(state) if self._shards else state)
         self._spikes.load_state_dict(state["spikes"])
+        self._levels.load_state_dict(state["levels"])
 
     def take_over(self, earlier: "CompressionState") -> None:
         then = earlier._last_weights

@@ -3,6 +3,7 @@
 import logging
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -177,8 +178,29 @@ def test_randomness_raises_no_false_alarm(loss, device):
     assert model.step_rows == [[4, 4, 4]] * 2
 
 
+DRAWS = {
+    "Python": lambda: random.randint(1, 4),
+    "NumPy": lambda: np.random.randint(1, 5),
+    "torch": lambda: int(torch.randint(1, 5, ())),
+    "torch, with a dimension": lambda: int(torch.empty(1).uniform_(1, 5)),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_all_parts_share_what_the_step_draws_once_for_its_batch(name):
+    class Seeding(Step):
+        def on_train_start(self):
+            random.seed(0), np.random.seed(0)
+
+    def loss(model, batch):
+        model.log("length", float(length := DRAWS[name]()))
+        return model.net(batch["tokens"][:, :length]).square().mean()
+
+    assert not sees_whole(assert_exact(Seeding(loss), batches(*[9] * 5), 3))
+
+
 def test_the_check_leaves_no_trace():
-    model = Step(RANDOM["for the batch"], net=Attending())
+    model = Step(RANDOM["sampling"], net=Attending())
 
     def run(exact):
         random.seed(0)
@@ -234,7 +256,7 @@ def test_padding_that_begins_later(name):
     assert [sees_whole(model, step) for step in range(4)] == [False, False, True, True]
 
 
-def test_a_branch_that_only_a_later_part_takes_by_chance():
+def test_a_branch_that_some_batches_take_by_chance():
     def sometimes(model, batch):
         return (mixup if random.random() < 0.3 else entropy)(model, batch)
 
@@ -242,8 +264,15 @@ def test_a_branch_that_only_a_later_part_takes_by_chance():
         def on_train_start(self):
             random.seed(0)  # which draws 0.84, 0.76, 0.42 and 0.26
 
-    model = train(Seeding(sometimes), batches(8, 8, 8), 4)
-    assert [sees_whole(model, step) for step in range(3)] == [False, True, True]
+    model = assert_exact(Seeding(sometimes), batches(*[8] * 5), 4)
+    assert [sees_whole(model, step) for step in range(5)] == [False] * 3 + [True] * 2
+
+
+def test_numbers_that_a_loop_draws_for_each_sample_are_not_shared():
+    def loss(model, batch):
+        return sum(each.mean() * torch.rand(()) for each in model.net(batch["x"]))
+
+    assert_exact(Step(loss), batches(8, 8), 4)
 
 
 def test_a_term_that_weights_of_zero_hide_at_first():

@@ -102,6 +102,7 @@ CHUNKED = {
     "nll": lambda m, x: F.nll_loss(F.log_softmax(x, dim=2).mT, m.labels),
     "preference": preference,
     "gather across": lambda m, x: torch.gather(x.mT.log_softmax(1), 1, m.ids[:, None]).mean(),
+    "indexed": lambda m, x: x[0].softmax(1)[torch.arange(LENGTH), m.ids[0] - 9].log().sum(),
     "z-loss": lambda m, x: entropy(m, x) + x.logsumexp(-1).square().mean(),
     "each sample": lambda m, x: sum(map(F.cross_entropy, x, m.labels)),
     "halves": lambda m, x: entropy(m, x.chunk(2)[1], m.labels[2:]),

@@ -9,7 +9,7 @@ from torch import nn
 
 import lightning_efficient as le
 from benchmarks.activation_referee import peak_bytes
-from tests.activations.logits.test_budget import MIB, Predicting, lasting, tokens, train
+from tests.activations.logits.test_budget import MIB, Predicting, lasting, shifted, tokens, train
 from tests.activations.models import WIDTH, Block, Stack, Task, fit
 from tests.trainers import loader, make_trainer
 
@@ -156,3 +156,52 @@ def test_the_error_advises_only_what_would_help(remedy):
         fit(task, batches, le.ActivationCheckpointing(modules, memory_budget="100kB"))
     also = {"smaller samples"} if len(batches[0]) == 1 else set()
     assert {each for each in ADVICE if each in str(error.value)} == {remedy} | also
+
+
+def test_a_sequence_that_the_step_lengthens_gets_its_logits_in_chunks():
+    class Lengthening(Predicting):
+        def loss(self, batch):
+            return super().loss(batch[:, : [64, 64, 64, 64, 1024, 64, 512][self.global_step]])
+
+    task = Lengthening()
+    assert train(task, tokens(*[(1, 1024)] * 7), "16MiB")[1] <= 16 * MIB
+    assert not any(each._forward_hooks for each in task.modules())
+
+
+class WithLoss(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, ids, mask, labels):
+        return F.cross_entropy(self.net(ids * mask).flatten(0, 1), labels.flatten())
+
+
+def test_a_model_that_computes_its_own_loss_is_never_tried_on_the_whole_batch():
+    class Labelled(Language):
+        def figures(self, batch):
+            return {"loss": self.net(batch, torch.ones_like(batch), batch.roll(1))}
+
+    task, held_out = Labelled(), tokens((32, 96))
+    task.net = WithLoss(task.net)
+    trainer = make_trainer(callbacks=[le.ActivationCheckpointing(memory_budget="6MiB")])
+    assert peak_bytes(lambda: trainer.validate(task, loader(held_out), verbose=False)) < 6 * MIB
+    torch.testing.assert_close(trainer.callback_metrics, task.figures(held_out[0]))
+
+
+def test_logits_that_validation_keeps_share_one_copy_of_the_head_and_outlive_training():
+    class Keeping(Predicting):
+        def validation_step(self, batch):
+            kept.append(self.net(batch)[:, -1])
+            shifted(self.net(batch), batch)
+
+    def run(*callbacks):
+        trainer = make_trainer(callbacks=list(callbacks), num_sanity_val_steps=-1)
+        task, held_out = Keeping(), loader(tokens(*[(1, 4)] * 20))
+        peak = peak_bytes(lambda: trainer.fit(task, loader(tokens((1, 4))), held_out))
+        return peak, [kept.pop().cumsum(1) for _ in range(40)]
+
+    kept = []
+    (peak, own), (plain, true) = run(le.ActivationCheckpointing(memory_budget="16MiB")), run()
+    torch.testing.assert_close(own, true)
+    assert peak < plain
