@@ -137,11 +137,13 @@ def train(task: Task, method: str, seed: int, *callbacks: L.Callback) -> Outcome
 
 def _callback(method: str, dense_steps: int) -> Any:
     """One of "ours [DENSITY [from INITIAL_DENSITY]]", "updates [DENSITY] [SETTING=NUMBER ...]",
-    "local SGD STEPS", "DiLoCo STEPS", or the name of a peer.
+    "quantized", "local SGD STEPS", "DiLoCo STEPS", or the name of a peer.
     """
     name, *words = method.split()
     if name == "ours":
-        return GradientCompression(_rule(" ".join(words)))
+        return GradientCompression(_rule(" ".join(words)), level="sparse")
+    if name == "quantized":
+        return GradientCompression(level=name)
     if name == "updates":
         pairs = (word.split("=") for word in words if "=" in word)
         settings = {key: json.loads(value) for key, value in pairs}

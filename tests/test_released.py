@@ -17,7 +17,7 @@ from tests.trainers import loader, make_trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 API = json.loads((FIXTURES / "api_0.1.json").read_text())
-CHANGED_DEFAULTS = {"weight": "'auto'"}  # each has its upgrade step in the changelog
+CHANGED_DEFAULTS = {"weight": "'auto'", "encoding": "None"}  # see "Upgrading" in the changelog
 
 
 @pytest.mark.parametrize("name", API)

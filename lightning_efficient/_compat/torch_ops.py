@@ -140,6 +140,11 @@ def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def backward_number() -> int:
+    """Tells backward passes apart. It is -1 outside them."""
+    return torch._C._current_graph_task_id()
+
+
 def autograd_node_number() -> int:
     """Tells which saved tensors belong to one operator: it grows with each node of the graph."""
     return torch._C._autograd._get_sequence_nr()

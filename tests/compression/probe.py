@@ -60,7 +60,9 @@ class Experiment:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.ddp = DistributedDataParallel(self.model, **{"bucket_cap_mb": 0.002} | (ddp or {}))
         self.scaler = Scaler()
-        self.state = CompressionState(self.ddp, scaler=self.scaler, **settings)
+        self.state = CompressionState(
+            self.ddp, scaler=self.scaler, **{"level": "sparse"} | settings
+        )
         self.ddp.register_comm_hook(self.state, threshold_hook)
         self.given = [wide(torch.zeros_like(w)) for w in self.model.weights]
         self.applied = [wide(torch.zeros_like(w)) for w in self.model.weights]

@@ -31,6 +31,7 @@ from lightning_efficient.accumulation.splitting.shared_draws import SCALARS
 SEED = 0.125
 """Starts a backward pass that is compared with one from 1. A power of two rounds nothing."""
 
+_COMPARED = 2**17
 _SKETCH = 8  # the rows and the columns that stand for a tensor of any size
 
 
@@ -196,6 +197,10 @@ def excess(
     """
     if any(term.shape != whole.shape for term in terms):
         return torch.inf
+    if whole.numel() > _COMPARED:  # logits, for one, whose copies in float64 would set the peak
+        step = whole.numel() // _COMPARED * 2 + 1
+        first, *rest = (each.flatten()[::step] for each in (whole, *terms))
+        return excess(first, rest, precision, lambda: jittered().flatten()[::step])
     whole, total = whole.double(), sum((term.double() for term in terms), torch.zeros(()))
     is_same = torch.isclose(whole, total, rtol=0, atol=0, equal_nan=True)  # as infinities may be
     gap = (whole - total).masked_fill(is_same, 0).norm().nan_to_num(torch.inf, torch.inf).item()

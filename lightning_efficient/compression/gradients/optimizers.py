@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_efficient._compat import torch_wrappers
+from lightning_efficient._compat import torch_ops, torch_wrappers
 from lightning_efficient._shared.closures import single_use
 from lightning_efficient._shared.gradients import optimized_parameters
 from lightning_efficient._shared.hooks import weakly
@@ -73,6 +73,7 @@ class OptimizerWatch:
         self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # with those inside wrappers
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updated: set[Optimizer] | None = None  # since the latest reduction
+        self._backward = -1  # the pass that it ended
         self.has_adjusted_betas = self._has_searched = False
         _watch_all_optimizers()
         _WATCHES.add(self)
@@ -114,21 +115,21 @@ class OptimizerWatch:
 
     def expect_updates(self, *, is_finite: bool) -> None:
         """Gradients have just been reduced."""
-        self._updated = set()
-        if is_finite:
-            _REDUCED.add(self)
+        self._updated, self._backward = set(), torch_ops.backward_number()
+        (_REDUCED.add if is_finite else _REDUCED.discard)(self)
 
     @staticmethod
     def count_losses() -> None:
         """Before a reduction: have all stepped whose gradients were reduced, or only some?
 
-        It looks at all models, because a GAN's two may have a wrapper each.
+        It looks at all models that one pass reached, because a GAN's may have a wrapper each.
         """
-        if any(watch._updated for watch in _REDUCED):
-            is_one = all(watch._have_all_stepped() for watch in _REDUCED)
-            for watch in _REDUCED:
-                watch._levels.note_losses("one" if is_one else "several")
-            _REDUCED.clear()
+        for backward in {watch._backward for watch in _REDUCED if watch._updated}:
+            reached = [watch for watch in _REDUCED if watch._backward == backward]
+            _REDUCED.difference_update(reached)
+            if not all(watch._have_all_stepped() for watch in reached):
+                for watch in reached:
+                    watch._levels.note_losses("several")
 
     def remove(self) -> None:
         """Leave the optimizers as they were."""
@@ -179,6 +180,8 @@ class OptimizerWatch:
     def _note_update(self, optimizer: Optimizer) -> None:
         if self._updated is not None:
             self._updated.add(optimizer)
+            if self._have_all_stepped():  # at once, so that a save after this step has it
+                self._levels.note_losses("one")
 
     def _betas(
         self,

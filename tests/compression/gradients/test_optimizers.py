@@ -105,20 +105,22 @@ def test_8_bit_adam(ranks):
     [(partial(HandWritten, rule="sign"), 2), (optim.RMSprop, 2), (optim.Muon, 0)],
     ids=["like Lion", "RMSprop", "Muon"],
 )
-def test_an_unmeasured_optimizer_gets_one_warning_whose_advice_works(ranks, build, relative):
-    count, without_momentum, (warning,) = ranks(2).run(treatment, build)[0]
+def test_an_unmeasured_optimizer_that_is_made_sparse_gets_one_warning_whose_advice_works(
+    ranks, build, relative
+):
+    count, without_momentum, (warning,) = ranks(2).run(treatment, build, level="sparse")[0]
     assert (count, any(without_momentum)) == (relative, False)
     assert "has not been measured" in warning
-    assert "`threshold=0, encoding='bfloat16'`" in warning
+    assert "`level='quantized'`" in warning
     ranks(2).run(follow_the_advice, build)
 
 
 def follow_the_advice(build):
-    model, _, state, said = train(build, steps=1, threshold=0, encoding="bfloat16")
+    model, _, state, said = train(build, steps=1, level="quantized")
     expected = mean(model.draw(0, torch.distributed.get_rank())[0])
-    torch.testing.assert_close(model.tied.grad, expected, rtol=0, atol=0.02)
+    assert (model.tied.grad - expected).norm() < 0.13 * expected.norm()
     assert (said, state.has_adjusted_betas) == ([], False)
-    assert state.last_step.ratio > 1.8
+    assert state.last_step.ratio > 7
 
 
 def two_rules(weights):
@@ -126,7 +128,7 @@ def two_rules(weights):
 
 
 def test_each_parameter_group_is_judged_alone(ranks):
-    _, without_momentum, said = ranks(2).run(treatment, two_rules)[0]
+    _, without_momentum, said = ranks(2).run(treatment, two_rules, level="sparse")[0]
     assert (without_momentum, len(said)) == ([True, False], 1)
 
 

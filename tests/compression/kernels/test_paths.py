@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_efficient import TargetDensityThreshold
-from lightning_efficient.compression.gradients import reduction
+from lightning_efficient.compression.gradients import buckets
 from lightning_efficient.compression.kernels import choice
 from tests.compression.gradients.test_hook import (
     compare_with_dense,
@@ -109,7 +109,7 @@ def test_kernels_that_cannot_run_are_refused_at_once(ranks):
 def on_a_device(device):
     fused, steps, seeds = ("triton", 30, 3) if device == "cuda" else ("numba", 4, 1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reduction, "_LEAST_BUCKETS_ON_A_DEVICE", 1)
+        patch.setattr(buckets, "_LEAST_BUCKETS_ON_A_DEVICE", 1)
         results = [train(kernels, device, steps) for kernels in (fused, "torch")]
         torch.testing.assert_close(*results, rtol=0, atol=0)
         for seed in range(seeds):
