@@ -33,7 +33,8 @@ from lightning_efficient.compression.timing import Timekeeper, Timing
 LIMIT, OURS, OURS_EARLY = "no communication", "ours", "ours, first steps"
 ALONE, UPDATES = "no DDP at all", "UpdateCompression"
 OURS_SLOW = "ours, tensor operators"  # which should lose on a fast link, and say so
-METHODS = [LIMIT, "dense", OURS, OURS_EARLY, OURS_SLOW, "PowerSGD rank 4", "fp16"]
+LEVELS = {f"ours, {level}": level for level in ("quantized", "dense", "auto")}
+METHODS = [LIMIT, "dense", *LEVELS, OURS, OURS_EARLY, OURS_SLOW, "PowerSGD rank 4", "fp16"]
 LINKS = {"100 Mbit/s": 100, "1 Gbit/s": 1000, "unthrottled": None}
 CONTEXT, BATCH_SIZE = 128, 2
 LEARNING_RATE, WARMUP_STEPS = 5e-4, 30
@@ -66,7 +67,11 @@ class Trainee:
         if method.startswith(OURS):
             kernels = "torch" if method == OURS_SLOW else "auto"
             self.state = CompressionState(
-                ddp, optimizer=self.optimizer, kernels=kernels, may_discard=False
+                ddp,
+                level=LEVELS.get(method),
+                optimizer=self.optimizer,
+                kernels=kernels,
+                may_discard=False,
             )
             ddp.register_comm_hook(self.state, threshold_hook)
         elif method.startswith(UPDATES):
@@ -150,6 +155,8 @@ def measure(arguments: argparse.Namespace) -> None:
         for trainee in trainees.values():
             trainee.step(UNTIMED_STEPS)
         namespaces.throttle(megabits)
+        trainees["ours, auto"] = Trainee("ours, auto", data)  # which chooses once, and says so
+        trainees["ours, auto"].step(arguments.auto_steps)
         take_turns(trainees, results[link], arguments.repeats, is_slow=megabits == 100)
         updating.updates.timing.measure_link()
         for key in range(3):
@@ -169,14 +176,15 @@ def take_turns(trainees: dict[str, Trainee], rounds: Rounds, repeats: int, is_sl
             trainee.state.timing.measure_link()
     for repeat in range(repeats):
         for method in METHODS[:: -1 if repeat % 2 else 1]:
-            if is_slow and method in ("dense", "fp16") and repeat % 5:
+            if is_slow and method in ("dense", "ours, dense", "fp16") and repeat % 5:
                 continue  # seconds a step, and bound by the link alone
             before = namespaces.transmitted_bytes()
             rounds.seconds[method][repeat] = trainees[method].step()
             rounds.wire_bytes[method].append(namespaces.transmitted_bytes() - before)
             if (state := trainees[method].state) and state.last_step:
                 rounds.logged_bytes[method].append(state.last_step.sent_bytes)
-                rounds.note_timing(method, state.timing)
+                if state.timing.latest is not None:
+                    rounds.note_timing(method, state.timing)
 
 
 def race_to_dense_loss(trainees: dict[str, Trainee], steps: int) -> dict[str, int | None]:
@@ -227,6 +235,10 @@ def report(results: dict[str, Rounds], steps_needed: dict[str, int | None]) -> N
         for method in METHODS[1:]
     ]
     write_table("link", ["Method", *LINKS, "MiB a step, interface", "MiB a step, logged"], rows)
+    for link, rounds in results.items():
+        plain = rounds.seconds["dense"]
+        ratios = [time / plain[key] for key, time in rounds.seconds["ours, dense"].items()]
+        print(f"{link}: level='dense' over plain DDP is {median_and_quartiles(ratios)}.")
     limits = (f"{1e3 * rounds.median_seconds(LIMIT):.0f}" for rounds in results.values())
     print(f"A step without communication took {', '.join(limits)} ms.")
 
@@ -260,6 +272,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=21)
     parser.add_argument("--dense-steps", type=int, default=60, help="0 skips the race to a loss")
+    parser.add_argument("--auto-steps", type=int, default=30, help="before it is timed")
     parser.add_argument("--settling-steps", type=int, default=300)
     namespaces.run_in_both("benchmarks.link", parser, measure)
 

@@ -98,8 +98,13 @@ def train_beside_one_process(shape, **settings):
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "settings"),
-    [(HYBRID, LOSSLESS), (REPLICAS, LOSSLESS), (HYBRID, {"warmup_steps": 3})],
-    ids=["2x2", "4x1", "warm-up"],
+    [
+        (HYBRID, LOSSLESS),
+        (REPLICAS, LOSSLESS),
+        (HYBRID, {"warmup_steps": 3}),
+        (HYBRID, {"level": "dense"}),
+    ],
+    ids=["2x2", "4x1", "warm-up", "dense"],
 )
 def test_holding_nothing_back_equals_one_process(ranks, shape, settings):
     run(ranks, shape, train_beside_one_process, **settings)
@@ -124,6 +129,30 @@ class Probe(nn.Module):
     def draw(self, step, rank):
         generator = torch.Generator().manual_seed(1000 * step + rank)
         return [torch.randn(each.shape, generator=generator) for each in self.parameters()]
+
+
+def quantize_shards(shape):
+    model, rank = Probe(shape), dist.get_rank()
+    state = compress_gradients(model, level="quantized")
+    balance = {name: torch.zeros(x.shape, dtype=x.dtype) for name, x in model.named_parameters()}
+    for step in range(5):
+        model.zero_grad()
+        given = model.draw(step, rank)
+        given[0][0, 0] += math.inf if (step, rank) == (2, 1) else 0  # in one shard of one replica
+        model(given).backward()
+        assert state.has_overflowed == (step == 2)
+        drawn = zip(*(model.draw(step, each) for each in range(4)), strict=True)
+        for (name, applied), all_given in zip(gradients_of(model).items(), drawn, strict=True):
+            assert applied.isnan().all() == (step == 2)
+            balance[name] += 0 if step == 2 else sum(all_given) / 4 - applied
+    torch.testing.assert_close(mean_residuals(state, model), balance, rtol=0, atol=1e-5)
+    assert 0 < max(each.abs().max() for each in balance.values()) < 1
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("shape", [HYBRID, REPLICAS])
+def test_quantized_shards_are_conserved(ranks, shape):
+    run(ranks, shape, quantize_shards)
 
 
 class Dot(nn.Module):

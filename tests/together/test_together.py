@@ -11,6 +11,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
+from lightning_efficient import GradientCompression
 from tests.stack import PIECES, SaveAfterBatch, Stack, pieces, stack_of
 from tests.trainers import NAMESPACES, loader, make_trainer
 
@@ -194,6 +195,21 @@ def test_a_checkpoint_of_format_2_opens_whole(ranks):
     assert states["LossScalingPrecision"]["overflows_since_growth"] == 1
     assert [state.pop("version") for state in states.values()] == [1, 2, 2]
     assert_same_state(loaded, states)
+
+
+def resume_with_auto():
+    callback = GradientCompression(level="auto")
+    trainer = make_trainer(callbacks=[callback], max_steps=10)
+    trainer.fit(Stack(), loader([0] * 10), ckpt_path=FORMAT_2.with_name("levels_3.ckpt"))
+    return callback.state.level, callback.state_dict()
+
+
+def test_a_checkpoint_of_compressions_format_3_opens_whole_and_keeps_its_level(ranks):
+    level, loaded = ranks(2).run(resume_with_auto)[0]
+    saved = torch.load(FORMAT_2.with_name("levels_3.ckpt"), weights_only=True)["callbacks"]
+    assert (level, saved["GradientCompression"]["version"]) == ("quantized", 3)
+    assert saved["GradientCompression"]["residual"]["norm.weight"].any()
+    assert_same_state(loaded, saved["GradientCompression"])
 
 
 def assert_same_state(actual, expected):

@@ -1,7 +1,7 @@
 """The hook's state, which joins a ``Compressor`` to a model, its scaler and its optimizers."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -102,8 +102,8 @@ class CompressionState(CompressionHandle):
         )
         self._levels = LevelChoice(settings.level, peers)
         self._levels.optimizers = count_if_known(optimizers)
-        if not idle:  # which hands on all that it loads
-            compressor.set_level(self._levels.level)
+        self._is_idle = idle
+        self._follow_level()
         self.timing = Timekeeper(_DECLARED_AS, peers, trainable.values())
         if settings.measure_link:
             self.timing.measure_link()
@@ -125,7 +125,9 @@ class CompressionState(CompressionHandle):
     @property
     def settings(self) -> GradientSettings:
         """The arguments, with ``relative`` as the optimizers have decided it."""
-        return replace(self._settings, relative=self._compressor.is_relative)
+        settings = copy.copy(self._settings)
+        settings.relative = self._compressor.is_relative
+        return settings
 
     @property
     def level(self) -> Level:
@@ -249,15 +251,20 @@ class CompressionState(CompressionHandle):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         state = saving.checked_state(state, self._parameters)
         self._reduction.discards.take_back_unapplied()
+        self._levels.load_state_dict(state["levels"])
+        self._follow_level()
         self._compressor.load_state_dict(self._shards.own_part(state) if self._shards else state)
         self._spikes.load_state_dict(state["spikes"])
-        self._levels.load_state_dict(state["levels"])
 
     def take_over(self, earlier: "CompressionState") -> None:
         then = earlier._last_weights
         now = saving.fingerprints({n: p for n, p in self._parameters.items() if n in (then or ())})
         if not self._peers.everyone.uncounted().any([now != then]).item():
             self.load_state_dict(earlier.state_dict())
+
+    def _follow_level(self) -> None:
+        if not self._is_idle:  # which hands on all that it loads, second moments included
+            self._compressor.set_level(self._levels.level)
 
     def _footprint(self) -> Footprint:
         buffers = Footprint() if self._buffers is None else self._buffers.footprint()

@@ -20,6 +20,8 @@ from lightning_efficient.compression.timing import LinkSpeed
 from lightning_efficient.compression.wire.quantization import add_decoded, encode
 from tests.compression.gradients.test_optimizers import HandWritten
 from tests.compression.probe import Experiment, Probe, assert_replicated, mean
+from tests.stack import Stack, pieces
+from tests.trainers import loader, make_trainer
 
 
 @pytest.mark.parametrize("magnitude", [0, 1e-42, 1e-20, 1, 1e30])
@@ -222,3 +224,28 @@ def test_auto_is_chosen_once_by_all_ranks_and_saved(ranks, speed, level):
 def test_settings_that_contradict_each_other(settings):
     with pytest.raises(ValueError, match=f"(?=.*`level)(?=.*`{[*settings][-1]})"):
         le.GradientCompression(**settings)
+
+
+def in_a_trainer(level):
+    class Signing(Stack):
+        def configure_optimizers(self):
+            return optim.RMSprop(self.parameters(), 1e-3)
+
+    def train(*callbacks):
+        settings = pieces(["precision", "accumulation"], *callbacks)
+        make_trainer(**settings).fit(model := Signing(overflow_at=(4, 1)), loader([0] * 12))
+        return model.flat() - Stack().flat()
+
+    own, dense = train(callback := le.GradientCompression(level=level)), train()
+    assert_replicated(own)
+    assert callback.state.settings.level == level
+    return callback.state.level, float((own - dense).norm() / dense.norm())
+
+
+@pytest.mark.parametrize(
+    ("level", "used", "most"),
+    [(None, "quantized", 0.3), ("quantized", "quantized", 0.3), ("dense", "dense", 1e-3)],
+)
+def test_a_trainer_with_loss_scaling_follows_dense_ddp(ranks, level, used, most):
+    chosen, distance = ranks(2).run(in_a_trainer, level)[0]
+    assert (chosen, distance < most) == (used, True)
