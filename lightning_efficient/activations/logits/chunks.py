@@ -22,7 +22,7 @@ Reduce: TypeAlias = Callable[[Tensor, slice], Sequence[Tensor]]
 """Is given a chunk and its place among the rows. Only its first result may have a gradient."""
 
 # Fewer rows leave a matrix product waiting for the weights, and fewer entries waiting for Python.
-_FEWEST_ROWS, _MOST_ROWS, _FEWEST_ENTRIES = 64, 512, 2**17
+_FEWEST_ROWS, _MOST_ROWS, _FEWEST_ENTRIES = 128, 512, 2**17
 
 
 class Chunk(NamedTuple):
@@ -100,7 +100,8 @@ class Reduction:
         ]
 
     def _chunks(self, *, is_extra: bool) -> Iterator[tuple[slice, Chunk]]:
-        most = min(max(self._width // 8, _FEWEST_ROWS), _MOST_ROWS)
+        # A narrow head's weights are small, and so cheap to read for few rows.
+        most = min(max(self._width // 8, _FEWEST_ROWS), _MOST_ROWS, 4 * self._width)
         most, total = max(most, _FEWEST_ENTRIES // self._classes), len(self._rows)
         for start in range(0, total, most):
             size = min(most, total - start)

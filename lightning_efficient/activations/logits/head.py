@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_efficient._compat import fsdp
-from lightning_efficient._shared.tensors import is_plain
+from lightning_efficient._shared.tensors import is_plain, tensors_in
 from lightning_efficient.activations.logits.calls import Rows
 from lightning_efficient.activations.logits.chunks import Chunk, ChunkWatcher
 from lightning_efficient.activations.logits.deferred import Logits, may_defer
@@ -112,7 +112,18 @@ class Head(TorchFunctionMode):
                     self.saw_compiler = True
                 elif may_defer():
                     return self._put_off(func, *args, **(kwargs or {}))
+        if not torch.compiler.is_compiling() and self._borrowers and self._is_written(func, args):
+            self.release()
         return func(*args, **(kwargs or {}))
+
+    def _is_written(self, func: Callable[..., Any], args: Any) -> bool:
+        """Whether a call changes a weight that logits rest on, as a teacher's update does."""
+        name = getattr(func, "__name__", "")
+        if name != "__setitem__" and (name.startswith("__") or not name.endswith("_")):
+            return False
+        borrowed = {each.untyped_storage().data_ptr() for each in self._borrowers.values()}
+        written = filter(is_plain, tensors_in(args[:1]))
+        return any(each.untyped_storage().data_ptr() in borrowed for each in written)
 
     def _is_of_head(self, hidden: Any, weight: Any, is_linear: bool) -> bool:
         if not (isinstance(weight, Tensor) and weight.ndim == 2 and hidden.ndim >= 2):

@@ -71,6 +71,13 @@ def changing_its_inputs(m, _):
     return loss.mean()
 
 
+def with_moving_teacher(m, x):
+    with torch.no_grad():
+        taught = F.linear(m.hidden[..., :2], m.up.weight)
+        m.up.weight.data *= 0.5
+    return (picked(m, x) - picked(m, taught)).square().mean()
+
+
 def twice(m, x):
     (loss := entropy(m, x)).backward(retain_graph=True)
     return 3 * loss
@@ -116,6 +123,7 @@ CHUNKED = {
     "frozen with LoRA": frozen,
     "only the head": lambda m, _: entropy(m, m.head(m.hidden.detach())),
     "reference": with_reference,
+    "moving teacher": with_moving_teacher,
     "changed inputs": changing_its_inputs,
     "two backward passes": twice,
     "second order": second_order,
