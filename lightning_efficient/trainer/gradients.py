@@ -118,7 +118,7 @@ class GradientCompression(CompressionCallback[CompressionState]):
     def _after_batch(self, trainer: Trainer, handle: CompressionState) -> None:
         if handle.has_overflowed:
             _clear_unoptimized_gradients(trainer)
-        if handle.level == "quantized" and self._settings.level is None and handle.steps > 2:
+        if handle.level == "quantized" and self._arguments["level"] is None and handle.steps > 2:
             self._say_once(
                 "GradientCompression sends every entry in four bits, since sparse gradients are "
                 "known to train well only with Adam or SGD and one loss. level='sparse' sends less."

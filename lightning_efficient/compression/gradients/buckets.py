@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._compat.torch_ops import GradBucket
-from lightning_efficient.compression.gradients.compressor import (
-    AroundCommit,
-    CleanStep,
-    Compressor,
-    Overflow,
-)
+from lightning_efficient.compression.gradients.compressor import AroundCommit, Compressor
+from lightning_efficient.compression.gradients.outcomes import CleanStep, Overflow
 from lightning_efficient.compression.gradients.residuals import Bucket
 from lightning_efficient.compression.handle import Traffic
 

@@ -10,7 +10,7 @@ import copy
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.gradients.exchange import Exchange, GroupExchange, SizeEstimate
+from lightning_efficient.compression.gradients.outcomes import CleanStep, Overflow, abandon
 from lightning_efficient.compression.gradients.quantized import QuantizedExchange
 from lightning_efficient.compression.gradients.residuals import (
     Bucket,
@@ -37,19 +38,6 @@ from lightning_efficient.compression.wire.layout import Array, BucketGroup, Thre
 AroundCommit: TypeAlias = Callable[[Sequence[Exchange]], AbstractContextManager[None]]
 CountsSnapshot: TypeAlias = tuple[int, list[tuple[object, dict[str, Any]]]]
 """The count of steps, and the attributes of all else that a step moves besides the residuals."""
-
-
-class CleanStep(NamedTuple):
-    """What a clean step sent. A threshold of 0 held nothing back."""
-
-    threshold: float = 0.0
-    density: float = 1.0
-
-
-class Overflow(NamedTuple):
-    """A step that was not finite on some rank, and the compressed parameters at fault."""
-
-    parameters: Sequence[str] = ()
 
 
 class Compressor:
@@ -207,7 +195,7 @@ class Compressor:
         is_finite = others_are_finite and (not senders or self._encode_without_spikes(senders))
         if not is_finite:
             self.residuals.settle_seeds(keep=False)
-            return Overflow(self._abandon(senders))
+            return abandon(senders, self.peers)
         with around_commit(senders) if around_commit and senders else nullcontext():
             self.residuals.settle_seeds(keep=True)
             outcome = self._commit_rounds(senders) if senders else CleanStep()
@@ -251,7 +239,7 @@ class Compressor:
             each.relay()
         flags = torch.stack([each.is_finite().to(self.peers.device) for each in exchanges])
         if not self.peers.replica.table([others_are_finite and bool(flags.all())]).all():
-            return Overflow(self._abandon(exchanges))
+            return abandon(exchanges, self.peers)
         with around_commit(exchanges) if around_commit else nullcontext():
             for each in exchanges:
                 each.commit()
@@ -357,14 +345,6 @@ class Compressor:
             return CleanStep()
         # With both kinds of threshold, that of more entries is reported.
         return CleanStep(max(totals)[2], sum(t[1] for t in totals) / sum(t[0] for t in totals))
-
-    def _abandon(self, senders: Sequence[Exchange]) -> list[str]:
-        finite = {name: flag for each in senders for name, flag in each.abandon().items()}
-        if not finite:
-            return []
-        in_shard = self.peers.any((~torch.stack([*finite.values()])).tolist()).tolist()
-        at_fault = self.peers.replica.table(in_shard).max(axis=0)
-        return [name for name, flag in zip(finite, at_fault, strict=True) if flag]
 
 
 def _squared_norms(exchanges: Sequence[GroupExchange]) -> Array:

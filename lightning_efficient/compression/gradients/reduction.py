@@ -12,13 +12,10 @@ from torch.amp import GradScaler
 from lightning_efficient._compat import torch_ops, torch_wrappers
 from lightning_efficient._shared.context import Footprint, Scaler, StepContext, context_of, unwrap
 from lightning_efficient.compression.gradients.buckets import BucketQueue, TrafficMeter
-from lightning_efficient.compression.gradients.compressor import (
-    CleanStep,
-    Compressor,
-    Overflow,
-)
+from lightning_efficient.compression.gradients.compressor import Compressor
 from lightning_efficient.compression.gradients.discards import DiscardTracker
 from lightning_efficient.compression.gradients.optimizers import OptimizerWatch
+from lightning_efficient.compression.gradients.outcomes import CleanStep, Overflow
 from lightning_efficient.compression.gradients.sharded import (
     LocalShards,
     ReplicaHook,

@@ -15,12 +15,8 @@ from lightning_efficient._compat.fsdp import local
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import context_of, unwrap
 from lightning_efficient._shared.sharding import Sharding, refuse_part, separate_replicas
-from lightning_efficient.compression.gradients.compressor import (
-    AroundCommit,
-    CleanStep,
-    Compressor,
-    Overflow,
-)
+from lightning_efficient.compression.gradients.compressor import AroundCommit, Compressor
+from lightning_efficient.compression.gradients.outcomes import CleanStep, Overflow
 from lightning_efficient.compression.gradients.residuals import KINDS, Bucket
 from lightning_efficient.compression.handle import NO_REPLICAS
 from lightning_efficient.compression.parameters import as_real
