@@ -80,6 +80,7 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "torch": f"{_HOOKS} _C._profiler._ExperimentalConfig "
         "autograd._enable_profiler_legacy autograd._disable_profiler_legacy "
         "Tensor._make_wrapper_subclass _C._autograd._top_saved_tensors_default_hooks "
+        "_C.DisableTorchFunction "
         "_C.DisableTorchFunctionSubclass _C._is_fwd_grad_enabled _C._len_torch_dispatch_stack",
         "ddp": "_get_ddp_logging_data",
         **_REHEARSAL,

@@ -118,6 +118,12 @@ def without_subclass_functions() -> AbstractContextManager[Any]:
     return context
 
 
+def without_overrides() -> AbstractContextManager[Any]:
+    """Keep calls from every ``__torch_function__``, those of modes included."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return context
+
+
 def without_storage(
     kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Any:

@@ -143,6 +143,8 @@ def test_only_the_named_function_mode_is_hidden():
             assert torch.ones(1).is_cpu
         with torch_ops.without_function_mode(int):
             assert torch.ones(1).is_meta
+        with torch_ops.without_overrides():
+            assert torch.ones(1).is_cpu
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

@@ -144,6 +144,7 @@ def split_steps_that_are_no_mean(shape):
         assert_close(train(2, root, exact=False), train(None, root))
 
 
+@pytest.mark.slow
 def test_a_step_that_does_not_add_up_on_one_rank_is_refused_on_all(ranks):
     run(ranks, SHARDS, split_steps_that_are_no_mean)
 

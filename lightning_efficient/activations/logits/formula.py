@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_efficient._compat import torch_ops
 from lightning_efficient._shared.generators import Autocast
 
 
@@ -26,7 +27,8 @@ class Product:
 
     def of(self, hidden: Tensor) -> Tensor:
         """The logits of these rows. The copies already have autocast's dtype."""
-        with torch.autocast(hidden.device.type, enabled=False):
+        # A backward pass may run inside the mode that puts products off.
+        with torch.autocast(hidden.device.type, enabled=False), torch_ops.without_overrides():
             return F.linear(hidden, self.weight, self.bias)
 
 

@@ -59,6 +59,7 @@ KINDS = {
 @pytest.mark.filterwarnings("ignore:Sparse ", "ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("loss", [entropy, info_nce])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_kinds_of_columns(kind, loss):
     def make():
         torch.manual_seed(0)

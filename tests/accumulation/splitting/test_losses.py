@@ -314,6 +314,7 @@ def logging_much(model, batch):
 
 
 @pytest.mark.parametrize("size", [1, 3, 6])
+@pytest.mark.sweep
 def test_logs_are_the_whole_batchs(size):
     model = assert_exact(Step(logging_much), batches(12, 11, 12, 9), size)
     assert not sees_whole(model)
@@ -362,6 +363,7 @@ class Composed(nn.Module):
         return x.mean(1) if is_flat else x
 
 
+@pytest.mark.slow
 def test_generated_steps(request):
     terms = ADDING_UP | MIXING | {"two towers": lambda m, b: contrast(m.net(b["x"]), m.two(b["x"]))}
     for name in "weight decay", "a sum with weight decay", "squeezed":

@@ -66,9 +66,11 @@ def lasting(task):
 def train(task, batches, budget, pieces=list, plain_pieces=None, tolerance=1e-6, **settings):
     """The plan and the peak, of a run that ends with the weights of one without a budget."""
     plain, callback = copy.deepcopy(task), le.ActivationCheckpointing(memory_budget=budget)
+    start = weights_of(task)
     fit(plain, batches, *(plain_pieces or pieces)(), **settings)
     peak = run_peak(task, batches, callback, *pieces(), **settings) - lasting(task)
     torch.testing.assert_close(task.state_dict(), plain.state_dict(), rtol=0, atol=tolerance)
+    assert (weights_of(task) - weights_of(plain)).norm() < 0.01 * (weights_of(plain) - start).norm()
     return callback.plan, peak
 
 
@@ -84,6 +86,7 @@ def test_one_long_sequence_trains_in_a_sixth_of_its_memory(options):
     assert "in chunks" in str(plan)
 
 
+@pytest.mark.slow
 def test_logits_that_fit_stay_whole_until_a_batch_is_too_long():
     assert not train(Predicting(), tokens((1, 200)), "1GB", tolerance=0)[0].chunks_logits
     plan, peak = train(Predicting(), tokens(*[(1, 30 * n) for n in range(1, 20)]), "30MiB")
@@ -220,6 +223,7 @@ def under_ddp(finds_unused):
 
 
 @pytest.mark.parametrize("finds_unused", [False, True])
+@pytest.mark.slow
 def test_ranks_choose_for_themselves_under_ddp(ranks, finds_unused):
     assert ranks(2).run(under_ddp, finds_unused) == [False, True]
 
@@ -247,5 +251,6 @@ def under_fsdp(has_own_unit, size):
 
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")  # whose linear layer returns a view
 @pytest.mark.parametrize(("has_own_unit", "size"), [(True, None), (False, None), (True, 1)])
+@pytest.mark.slow
 def test_and_under_fsdp2(ranks, has_own_unit, size):
     assert ranks(2).run(under_fsdp, has_own_unit, size) == [False, True]

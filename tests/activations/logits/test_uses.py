@@ -192,7 +192,8 @@ def outcome(use, is_on, dtype=torch.float64, autocast=None, scale=1):
     head.is_on = is_on
     with head.deferring(), torch.autocast("cpu", autocast, enabled=bool(autocast)):
         loss = use(model, logits := model())
-    (scale * loss).backward()
+    with head.deferring():  # as around the parts of a split batch
+        torch.autograd.backward(scale * loss)
     assert isinstance(logits, Logits) == is_on
     gradients = {name: x.grad / scale for name, x in model.named_parameters() if x.grad is not None}
     return (loss, gradients), is_on and logits.member.value is not None

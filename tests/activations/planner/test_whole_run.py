@@ -113,6 +113,7 @@ class MultiScale(Task):
 
 
 @pytest.mark.parametrize(("size", "budget"), [(None, 16), ("auto", 16), ("auto", 4)])
+@pytest.mark.sweep
 def test_a_step_that_enlarges_its_batch_stays_within_the_budget(size, budget):
     batches = [torch.randn(8, 4, 32, 32)] * len(MultiScale.scales)
     pieces = lambda: [le.GradientAccumulator(micro_batch_size=size)]  # noqa: E731
@@ -128,6 +129,7 @@ class Recurrent(Task):
         return self.net(batch)[0].square().mean()
 
 
+@pytest.mark.slow
 def test_a_model_without_repeated_blocks_trains_if_it_fits_whole_or_in_parts():
     plan, whole = train(Recurrent(), batches := rows((64, 20), (64, 20)), "auto", tolerance=0)
     assert plan.choices == {}
@@ -150,6 +152,7 @@ ADVICE = {
 
 
 @pytest.mark.parametrize("remedy", ADVICE)
+@pytest.mark.sweep
 def test_the_error_advises_only_what_would_help(remedy):
     task, batches, modules = ADVICE[remedy]()
     with pytest.raises(ValueError, match="smallest reachable peak") as error:
