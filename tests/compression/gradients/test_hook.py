@@ -430,7 +430,7 @@ def test_a_dead_rank_raises_on_the_others():
 def cost_of_a_step(tensors, bucket_cap_mb):
     model = Probe([(50,)] * tensors, dtypes=[torch.bfloat16])  # which takes the tensor operators
     ddp = DistributedDataParallel(model, bucket_cap_mb=bucket_cap_mb)
-    state, calls, started = CompressionState(ddp), [], []
+    state, calls, started = CompressionState(ddp, level="sparse"), [], []
 
     def counted(state, bucket):
         if state.steps == 21:  # the last
