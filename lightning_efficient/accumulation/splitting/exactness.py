@@ -43,6 +43,7 @@ class Exactness:
         self._module, self._check = module, check
         self.cause: str | None = None
         self.rule: Rule = "divisors"
+        self._rules = Finding().rules  # those that all checks have left
         self.log_rules: dict[LogKey, set[str]] = {}
         self._signs, self._doubts = set[Hashable](), Counter[Hashable]()
         self._draws, self._shared_draws = SharedDraws(), set[int | str]()
@@ -153,7 +154,12 @@ class Exactness:
         if finding.cause is not None:
             self.give_up(finding.cause)
             return
-        self.rule = self.rule if self.rule in finding.rules else finding.rules[0]
+        # What an earlier check covered may come back without another, as when tasks take turns.
+        self._rules = [rule for rule in finding.rules if rule in self._rules]
+        if not self._rules:
+            self.give_up("has losses that add up over parts in different ways")
+            return
+        self.rule = self.rule if self.rule in self._rules else self._rules[0]
         self._watches_all |= finding.draws_for_batch
         self._shared_draws = finding.shared_draws
         for key, rules in finding.log_rules.items():

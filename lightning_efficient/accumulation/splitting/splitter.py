@@ -207,8 +207,11 @@ class Splitter:
             return str(error)
         return None
 
+    def _snapshot(self, batch: Any) -> Snapshot:
+        return Snapshot([self._module], [batch], self._writes)
+
     def _starting_over(self, attempt: Callable[[], BatchResult], batch: Any) -> BatchResult:
-        snapshot = Snapshot([self._module], [batch], self._writes)
+        snapshot = self._snapshot(batch)
         collectives = partial(torch_wrappers.collectives_so_far, self._context.group)
         try:
             while True:
@@ -279,7 +282,9 @@ class Splitter:
             return run(parts, number)
         if exactness.is_due:
             self._inside.forget()
-        whole = Part(batch, sum(part.samples for part in parts))
+        return self._run_inside(run, Part(batch, sum(part.samples for part in parts)))
+
+    def _run_inside(self, run: Callable[..., BatchResult], whole: Part) -> BatchResult:
         with self._inside.cutting(whole.samples, self.last_largest):
             return run([whole], 1, end_forward=self._inside.end_forward)
 

@@ -104,6 +104,8 @@ class Term(NamedTuple):
             return None
         for divisor in self.tensor_divisors:
             count = count * as_count(divisor)
+        for factor in self.tensor_factors if self.reduction == "sum" else ():  # a masked mean's
+            count = where(as_count(factor) == count, 1.0, count)
         return count
 
 

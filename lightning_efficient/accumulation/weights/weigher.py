@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache, partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.splitting.cutting import samples_in
+from lightning_efficient.accumulation.weights.ranking import Ranking, counts_labels
 from lightning_efficient.accumulation.weights.scalars import (
     Scalar,
     as_count,
@@ -23,8 +25,6 @@ from lightning_efficient.accumulation.weights.terms import Term, terms_in_graph
 from lightning_efficient.accumulation.weights.watcher import CallWatcher
 
 Weight: TypeAlias = Literal["auto", "samples", "tokens"] | Callable[[Any], float | Tensor] | None
-
-_AUXILIARY = 0.1
 
 GIVEN, SUMS, SAMPLES = 0, 1, 2
 """Units of a ``Count``: whatever the user's setting counts, whole losses that are sums, samples."""
@@ -68,7 +68,7 @@ class Weigher:
     """
 
     def __init__(self, weight: Weight) -> None:
-        self._weight = weight
+        self._weight, self._ranking = weight, Ranking()
         self._is_first = self._watches = True
         self._proportions: list[float] | None = None
         self._has_warned = self._has_heads = self._has_loop = False
@@ -91,10 +91,12 @@ class Weigher:
             output = step()
         if (loss := loss_in(output)) is None or loss.numel() != 1:
             return output, Count(0.0)
-        self.terms = self._find_terms(loss, watcher)
+        # Only if needed, since it takes a while for long lists.
+        count_samples = cache(partial(samples_in, batch)) if samples is None else lambda: samples
+        self.terms = self._find_terms(loss, watcher, partial(self._ranking, samples=count_samples))
         peers = _peers(self.terms)
         if samples is None and not (len(self.terms) == 1 and peers[0].reduction == "mean"):
-            samples = samples_in(batch)  # which takes a while for long lists
+            samples = count_samples()
         self._has_heads |= 1 < len(peers) != samples
         # A loop over one sample looks like any other mean, unless a longer one came before.
         may_be_loop = self._has_loop if len(peers) == 1 else 1 < len(peers) == samples
@@ -153,37 +155,18 @@ class Weigher:
                 )
         return output, Count(float(samples))
 
-    def _find_terms(self, loss: Tensor, watcher: CallWatcher | None) -> list[Term]:
+    def _find_terms(
+        self, loss: Tensor, watcher: CallWatcher | None, ranked: Callable[[list[Term]], list[Term]]
+    ) -> list[Term]:
         """Calls are watched on the first step, and from then on if the graph hides a term."""
-        terms = _ranked(terms_in_graph(loss))
-        shows_labels = bool(terms) and _counts_labels(terms[0])
+        terms = ranked(terms_in_graph(loss))
+        shows_labels = bool(terms) and counts_labels(terms[0])
         is_hidden = not shows_labels and any(term.reduction == "hidden" for term in terms)
         if watcher is None:
             self._watches = is_hidden
-            return _ranked(terms_in_graph(loss, may_recompute=True)) if is_hidden else terms
+            return ranked(terms_in_graph(loss, may_recompute=True)) if is_hidden else terms
         self._watches = is_hidden or watcher.saw_compiler
-        return (is_hidden and _ranked(watcher.terms())) or terms
-
-
-def _counts_labels(term: Term) -> bool:
-    """Whether it is a cross-entropy or a masked mean, beside which other terms are auxiliary."""
-    return bool(term.coefficient and (term.labels or term.tensor_divisors))
-
-
-def _ranked(terms: list[Term]) -> list[Term]:
-    if len(terms) < 2:
-        return terms
-    terms = [term for term in terms if not term.is_penalty and term.coefficient] or terms
-    # Labels decide, unless their factor marks them as auxiliary beside another mean.
-    least = _AUXILIARY * max(x.coefficient * (x.reduction == "mean") for x in terms)
-    return sorted(
-        terms,
-        key=lambda x: (
-            not (_counts_labels(x) and x.coefficient >= least),
-            -x.coefficient,
-            x.is_plain_sum,
-        ),
-    )
+        return (is_hidden and ranked(watcher.terms())) or terms
 
 
 def _peers(terms: Sequence[Term]) -> list[Term]:

@@ -1,5 +1,6 @@
 """Whatever the loss, a split batch has the whole one's gradient, by the cheaper way if it can."""
 
+import copy
 import logging
 import random
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lightning_efficient.accumulation.splitting.cutting import CannotSplit
 from tests.accumulation.splitting.steps import (
     WIDTH,
     Rows,
@@ -125,6 +127,59 @@ def test_a_window_weighs_a_split_batch_as_it_would_the_whole(name, weight):
     settings = {"length": 2, "accumulator": {"weight": weight}}
     whole, parts = train(model, data, None, **settings), train(model, data, 4, **settings)
     torch.testing.assert_close(parts.gradients, whole.gradients, rtol=1e-9, atol=1e-11)
+
+
+def in_the_batch(model, batch):
+    return masked(model, batch).sum() / batch["items"]
+
+
+def items(batch):
+    return batch["items"]
+
+
+WITH_A_COUNT = {  # each with what a batch weighs
+    "beside a masked mean": (
+        lambda m, b: each(m, b).mean() * len(b["y"]) + 0.5 * in_the_batch(m, b),
+        items,
+    ),
+    "of labels": (lambda m, b: entropy(m, b) * len(b["y"]) + in_the_batch(m, b), items),
+    "beside a sum": (
+        lambda m, b: 9.5 * masked(m, b).sum() + each(m, b).mean() * len(b["y"]),
+        lambda batch: 1,
+    ),
+    "as a reciprocal": (
+        lambda m, b: 0.1 * each(m, b).mean() + masked(m, b).sum() * (1 / len(b["y"])),
+        lambda batch: len(batch["y"]),
+    ),
+    "of a mask": (
+        lambda m, b: masked(m, b).sum() / (count := b["mask"].sum().clamp(min=1)) * count,
+        lambda batch: 1,
+    ),
+    "by chance": (
+        lambda m, b: entropy(m, b) + 12 * m.net(b["x"]).square().mean(),
+        lambda batch: len(batch["y"]),
+    ),
+}
+
+
+@pytest.mark.parametrize("size", [None, 6, 12])
+@pytest.mark.parametrize("name", WITH_A_COUNT)
+def test_a_factor_that_is_a_count_does_not_choose_the_main_term(name, size):
+    (loss, weight), data = WITH_A_COUNT[name], batches(12, 4, 24, 8)
+    true = copy.deepcopy(model := Step(loss))
+    (sum(weight(x) * loss(true, x) for x in data) / sum(map(weight, data))).backward()
+    model = train(model, data, size, length=4)
+    assert sees_whole(model, 2) == (size is None)
+    torch.testing.assert_close(model.gradients, [{k: x.grad for k, x in true.named_parameters()}])
+
+
+@pytest.mark.parametrize("other", ["sum", "items in the batch"])
+def test_tasks_that_take_turns_and_add_up_in_different_ways(other):
+    def loss(model, batch):
+        return ADDING_UP[other if model.global_step % 2 else "clamped mask"](model, batch)
+
+    model = assert_exact(Step(loss), batches(*[8] * 5), 4)
+    assert sees_whole(model) == (other != "sum")
 
 
 def spread(model, batch):
@@ -268,6 +323,19 @@ def test_a_branch_that_some_batches_take_by_chance():
     assert [sees_whole(model, step) for step in range(5)] == [False] * 3 + [True] * 2
 
 
+def test_a_branch_that_only_a_later_part_takes_by_chance():
+    def sometimes(model, batch):
+        is_mixed = min(random.random() for _ in batch["y"]) < 0.1
+        return (info_nce if is_mixed else entropy)(model, batch)
+
+    class Seeding(Step):
+        def on_train_start(self):
+            random.seed(28)  # whose first draw below 0.1 is for the second batch's second part
+
+    model = assert_exact(Seeding(sometimes), batches(8, 8), 4)
+    assert model.step_rows == [[4, 4], [8]]
+
+
 def test_numbers_that_a_loop_draws_for_each_sample_are_not_shared():
     def loss(model, batch):
         return sum(each.mean() * torch.rand(()) for each in model.net(batch["x"]))
@@ -355,6 +423,7 @@ class Composed(nn.Module):
             lambda: encoder(watched=False),
         ]
         chosen = draw.choices(kinds, [3, 2, 3, 1, 1, 1, 3], k=draw.randint(1, 3))
+        self.mixes = any(kind in (kinds[3], kinds[5]) for kind in chosen)
         self.body = nn.Sequential(encoder(watched=False), *(kind() for kind in chosen)).double()
 
     def forward(self, x):
@@ -368,7 +437,8 @@ def test_generated_steps(request):
     terms = ADDING_UP | MIXING | {"two towers": lambda m, b: contrast(m.net(b["x"]), m.two(b["x"]))}
     for name in "weight decay", "a sum with weight decay", "squeezed":
         del terms[name]
-    for seed in range(request.config.getoption("--seeds") or 12):
+    refused, seeds = [], range(request.config.getoption("--seeds") or 17)
+    for seed in seeds:
         draw = random.Random(seed)
         torch.manual_seed(seed)
         names = draw.sample([x for x in terms if seed % 2 or x in ADDING_UP], draw.randint(1, 3))
@@ -388,4 +458,8 @@ def test_generated_steps(request):
             assert_exact(model, data, draw.randint(1, 7), length=draw.choice([1, 1, 3]))
         except Exception as error:
             error.add_note(f"Seed {seed}: {names}")
-            raise
+            if not isinstance(error, CannotSplit) or "mixes the batch's samples" not in str(error):
+                raise
+            assert model.net.mixes or (model.two.mixes and "two towers" in names), seed
+            refused.append(seed)
+    assert len(refused) <= len(seeds) / 8, refused
