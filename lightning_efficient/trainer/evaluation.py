@@ -13,6 +13,7 @@ from lightning_efficient._compat.requirements import require
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.accumulation.splitting.cutting import samples_in
+from lightning_efficient.accumulation.splitting.held_logs import HeldLogs
 from lightning_efficient.accumulation.splitting.without_graph import PartsWithoutGraph
 from lightning_efficient.activations.logits.head import Head
 from lightning_efficient.activations.planner.budget import (
@@ -23,7 +24,6 @@ from lightning_efficient.activations.planner.budget import (
 )
 from lightning_efficient.activations.planner.capacity import bytes_on
 from lightning_efficient.activations.planner.rehearse import measure_call
-from lightning_efficient.trainer.logs import HeldLogs
 
 
 class Evaluation:

@@ -22,12 +22,12 @@ from lightning_efficient.accumulation.driver import WindowDriver
 from lightning_efficient.accumulation.graph import loss_in
 from lightning_efficient.accumulation.passes import DDPPasses, Passes, ShardedPasses, passes_of
 from lightning_efficient.accumulation.settings import Settings
+from lightning_efficient.accumulation.splitting.held_logs import HeldLogs
 from lightning_efficient.accumulation.splitting.results import with_loss
 from lightning_efficient.accumulation.splitting.splitter import Splitter
 from lightning_efficient.accumulation.weights.weigher import Weigher
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import reporting
-from lightning_efficient.trainer.logs import HeldLogs
 from lightning_efficient.trainer.run import all_ranks_are_saving, step_context
 from lightning_efficient.trainer.window_saving import WindowSaver
 
@@ -164,11 +164,7 @@ class TrainerWindows:
         return list(dict.fromkeys([*self._module.parameters(), *self._parameters()]))
 
     def _footprint(self) -> Footprint:
-        """From a window's second batch on, the parts' gradients lie beside the window's."""
-        trained = (each for each in self._module.parameters() if each.requires_grad)
-        is_long = self._trainer.accumulate_grad_batches > 1
-        size = sum(each.nbytes for each in trained) if is_long else 0
-        return Footprint(in_forward=size, in_backward=size)
+        return footprint_of_parts(self._trainer)
 
     def _sharded_footprint(self) -> Footprint:
         is_long = self._trainer.accumulate_grad_batches > 1 or self.splitter is not None
@@ -191,7 +187,8 @@ class TrainerWindows:
 
         passes = self._driver.passes
         if self._needs_batch or isinstance(passes, DDPPasses):
-            output = self._through_module(original, *args, **kwargs)
+            with self._without_reduction:
+                output = inside_strategy(self._module, self._module_step, original, *args, **kwargs)
         else:  # which spares each batch a patch
             output = self._module_step(original, *args, **kwargs)
         if output is None and isinstance(passes, DDPPasses | ShardedPasses):
@@ -199,21 +196,6 @@ class TrainerWindows:
         if self._driver.is_left_out or (loss := loss_in(output)) is None:
             return output
         return with_loss(output, loss)
-
-    def _through_module(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call the strategy's step, with ``_module_step`` around that of the module."""
-        patches = Patches()
-
-        def inside(*args: Any, **kwargs: Any) -> Any:
-            patches.restore()
-            return self._module_step(*args, **kwargs)
-
-        patches.wrap(self._module, "training_step", inside)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            patches.restore()
-            self._without_reduction.close()
 
     def _module_step(self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         """Under DDP this runs inside its forward pass, whose result decides what DDP waits for."""
@@ -271,6 +253,35 @@ class TrainerWindows:
                 scaler.unscale_(optimizer)  # or `on_before_optimizer_step` would see the scale
         self._window.clear()
         return loss
+
+
+def inside_strategy(
+    module: LightningModule,
+    wrapper: Callable[..., Any],
+    strategy_step: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Call the strategy's step, with ``wrapper`` around that of the module."""
+    patches = Patches()
+
+    def inside(*args: Any, **kwargs: Any) -> Any:
+        patches.restore()
+        return wrapper(*args, **kwargs)
+
+    patches.wrap(module, "training_step", inside)
+    try:
+        return strategy_step(*args, **kwargs)
+    finally:
+        patches.restore()
+
+
+def footprint_of_parts(trainer: Trainer) -> Footprint:
+    """From a window's second batch on, the parts' gradients lie beside the window's."""
+    trained = (each for each in trainer.lightning_module.parameters() if each.requires_grad)
+    size = sum(each.nbytes for each in trained) if trainer.accumulate_grad_batches > 1 else 0
+    return Footprint(in_forward=size, in_backward=size)
 
 
 def _report_window(trainer: Trainer, window: Window, splitter: Splitter | None) -> None:

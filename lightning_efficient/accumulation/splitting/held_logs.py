@@ -8,21 +8,22 @@ from numbers import Real
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_efficient._compat import lightning_loops
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient.accumulation.splitting.logged import Logged, LogKey, Logs
 
-_ARGUMENTS = list(inspect.signature(LightningModule.log).parameters)[1:]
-
 
 class HeldLogs:
     """Holds a step's calls back, to make each once. ``sync_dist`` then matches on all ranks."""
 
-    def __init__(self, module: LightningModule) -> None:
-        self._module, self._logs = module, Logs()
+    def __init__(self, module: nn.Module) -> None:
+        self._module: Any = module
+        self._logs = Logs()
+        # LightningModule's own, since an override may take `*args`.
+        log = next(vars(each)["log"] for each in type(module).__mro__[::-1] if "log" in vars(each))
+        self._arguments = list(inspect.signature(log).parameters)[1:]
 
     @contextmanager
     def recording(self) -> Iterator[Logs]:
@@ -50,7 +51,7 @@ class HeldLogs:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _record(self, *args: Any, **kwargs: Any) -> None:
-        arguments = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        arguments = dict(zip(self._arguments, args, strict=False)) | kwargs
         keys = (LogKey(arguments["name"], repeat) for repeat in itertools.count())
         key = next(each for each in keys if each not in self._logs)
         if (value := _number_in(arguments["value"])) is not None:
