@@ -35,6 +35,8 @@ REASONS: dict[str, str] = {
     "optimizer_step": "No hook sees the closure, or can keep a window whose last loss is None.",
     "_training_step": "Lightning's loop refuses None from one of several ranks, before any hook.",
     "require_forward_param_sync": "Only this flag of DDP's shows that `manual_backward` reduced.",
+    "lightning_efficient_splitters": "A weak table would never free a module that its entry holds.",
+    "lightning_efficient_referred": "What a loss function refers to is rewound with the module.",
     "reduce_grads": "FSDP2 has setters for its flags, but shows nobody what the user had set.",
     "all_reduce_grads": "The same.",
     #
@@ -55,6 +57,8 @@ REASONS: dict[str, str] = {
     "_root_pre_forward": "The same.",
     "_register_pre_backward_hook": "The same.",
     "resize_": "FSDP2 frees gathered weights by this method, which is no operator.",
+    "_active_ddp_module": "A rehearsed manual step must seem to run in DDP's forward pass.",
+    "require_backward_grad_sync": "Its backward passes must seem to be held back by `no_sync`.",
     "_in_fabric_backward": "Fabric refuses any backward pass but its own, a rehearsal's too.",
     #
     # Compression

@@ -52,7 +52,7 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "autograd.graph.Node._input_metadata utils._python_dispatch._disable_current_modes "
         "nn.parallel.DistributedDataParallel._active_ddp_module",
         "c10d": "distributed.ProcessGroup._get_sequence_number_for_group",
-        "ddp": "_join_config _module_parameters",
+        "ddp": "_join_config _module_parameters _pre_forward _post_forward",
         "fsdp_state": "_is_root _register_root_post_backward_final_callback",
         "fsdp_group": "reduce_grads all_reduce_grads post_backward _wait_for_post_backward",
         "trainer": f"{_LOGGING} fit_loop._combined_loader fit_loop._data_fetcher "
@@ -99,7 +99,8 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "torch": "_assert_async _foreach_add_ _foreach_copy_ _foreach_mul_ Tensor._version",
         "c10d": "distributed.ProcessGroup._get_backend distributed.ProcessGroup._device_types",
         "module": "_non_persistent_buffers_set",
-        "ddp": "_join_config _get_ddp_logging_data _delay_all_reduce_params _use_python_reducer",
+        "ddp": "_join_config _get_ddp_logging_data _delay_all_reduce_params _use_python_reducer "
+        "_update_process_group",
         "fsdp_parameter": "sharded_param._spec",
         "trainer": _LOGGING,
     },

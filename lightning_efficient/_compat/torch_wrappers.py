@@ -69,10 +69,20 @@ def named_buffers(model: nn.Module) -> list[tuple[str, Tensor, bool]]:
     ]
 
 
+RUNNING_DDP = "_active_ddp_module"
+"""The attribute of DDP's class that ``running_ddp`` reads."""
+
+
 def running_ddp() -> nn.Module | None:
     """The DDP wrapper whose forward pass is under way. A module does not know its wrapper."""
     wrapper: nn.Module | None = nn.parallel.DistributedDataParallel._active_ddp_module
     return wrapper
+
+
+def pass_through(ddp: Any, output: Tensor | None) -> None:
+    """All that DDP does around a forward pass. Its public call would also run the module."""
+    ddp._pre_forward(0)
+    ddp._post_forward(output)
 
 
 def is_joining(ddp: nn.Module) -> bool:
@@ -150,6 +160,13 @@ def option_past_reducer(ddp: nn.Module) -> str | None:
     if ddp._delay_all_reduce_params:
         return "`delay_all_reduce_named_params`"
     return "`optimize_ddp='python_reducer'`" if ddp._use_python_reducer else None
+
+
+def regroup(ddp: Any, group: Any) -> None:
+    """Have DDP average over other ranks. A communication hook would leave its other collectives."""
+    ddp._update_process_group(group)
+    if ddp.static_graph:  # whose reducer now records the graph anew
+        vars(ddp)["_static_graph_delay_allreduce_enqueued"] = False
 
 
 def timeout_of(group: Any) -> timedelta | None:

@@ -14,7 +14,7 @@ from lightning_efficient.accumulation.splitting.cutting import CannotSplit
 from lightning_efficient.accumulation.splitting.results import BatchResult
 from lightning_efficient.accumulation.splitting.splitter import REFUSED, Splitter
 from lightning_efficient.accumulation.weights.scalars import Scalar
-from lightning_efficient.accumulation.weights.weigher import Count, Weigher
+from lightning_efficient.accumulation.weights.weigher import Weigher
 
 
 class WindowDriver:
@@ -46,31 +46,28 @@ class WindowDriver:
         length: int,
         *,
         is_last: bool,
-        is_filler: bool = False,
     ) -> BatchResult:
         """Run ``step`` on a micro-batch, one of ``length`` in the window.
-
-        A filler has no weight, and only keeps this rank in step with others that have more.
 
         Returns:
             The step's output, and a pass whose loss is None if no backward pass is to follow.
         """
         self._coming, self._is_last = None, is_last
         if self._splitter is None:
-            run = partial(step, batch)
-            counted = _without_weight if is_filler else partial(self._weigher.run, batch=batch)
-            output, coming = self.passes.forward(partial(counted, run), length)
+            counted = partial(self._weigher.run, partial(step, batch), batch)
+            output, coming = self.passes.forward(counted, length)
             result = BatchResult(output, coming.weight, coming, output is None, {})
         else:
             self.is_in_backward = isinstance(self.passes, ShardedPasses)  # parts go to the window
             try:
                 result = self._splitter.run(step, batch, length, self.passes)
             except CannotSplit:
-                if is_last and not self.is_in_backward:  # where the others wait for this rank
+                # The others wait for this rank at the window's end. A Trainer's may meet it sooner.
+                if (is_last or self.passes.caller) and not self.is_in_backward:
                     self._window.count_ranks(self.passes.device, flag=REFUSED)
                 raise
         coming, self._weight = result.last_pass, result.weight
-        self.is_left_out, self.is_empty = result.output is None or is_filler, False
+        self.is_left_out, self.is_empty = result.output is None or self.passes.is_filling, False
         self._context.dropped_batch |= result.has_gaps
         if self.is_left_out:
             coming = coming._replace(loss=self.passes.stand_in(coming, is_last=is_last))
@@ -109,7 +106,3 @@ class WindowDriver:
         if not self._window.is_closed:
             self._window.bring_back()
             self._window.close()
-
-
-def _without_weight(step: Callable[[], Any]) -> tuple[Any, Count]:
-    return step(), Count(0.0)

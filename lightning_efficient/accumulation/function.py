@@ -1,27 +1,36 @@
 """One window in a plain loop, under Fabric or in manual optimization."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient._compat import fsdp, torch_wrappers
-from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import StepContext, context_of, unwrap
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
-from lightning_efficient._shared.peers import world_group
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.accumulation.driver import WindowDriver
 from lightning_efficient.accumulation.graph import checked_loss, leaves_of
-from lightning_efficient.accumulation.passes import DDPPasses, passes_of, refuse_static_graph
+from lightning_efficient.accumulation.passes import (
+    Caller,
+    DDPPasses,
+    passes_of,
+    refuse_static_graph,
+)
+from lightning_efficient.accumulation.reduction_check import ReductionCheck
 from lightning_efficient.accumulation.settings import Settings
 from lightning_efficient.accumulation.sharded_reduction import ReduceScatter
-from lightning_efficient.accumulation.splitting.cutting import copied
+from lightning_efficient.accumulation.splitting.cutting import CannotSplit, Split, copied
+from lightning_efficient.accumulation.splitting.lasting import (
+    LastingSplitter,
+    code_of,
+    splitter_for,
+)
 from lightning_efficient.accumulation.weights.weigher import Weigher, Weight
 from lightning_efficient.accumulation.window import Window
 
@@ -37,6 +46,9 @@ def accumulate(
     *,
     weight: Weight = "auto",
     normalize: bool = True,
+    micro_batch_size: int | Literal["auto"] | None = None,
+    split: Split | None = None,
+    exact: bool = True,
     backward: Callable[[Tensor], object] | None = None,
     reduce_scatter: ReduceScatter = "micro_batch",
 ) -> Tensor:
@@ -53,6 +65,13 @@ def accumulate(
         weight: How much each micro-batch counts: "auto" (what its loss was divided by), None (all
             alike), "samples", "tokens", or a function of the batch.
         normalize: True takes the weighted mean, False the weighted sum, averaged over ranks.
+        micro_batch_size: Run each of the batches in parts of at most this many samples, for the
+            gradient of the whole in less memory. "auto" halves the size whenever memory runs out.
+            What is found out about ``loss_fn`` lasts as long as the model.
+        split: ``split(batch, size)`` returns those parts, for a batch that is not made of tensors,
+            arrays and lists with one row for each sample.
+        exact: A split batch has the whole one's gradient, or is refused. False checks nothing, and
+            lets each part count as a batch of its own.
         backward: ``fabric.backward``, or any function of the loss. The default is
             ``loss.backward()``, or ``manual_backward`` for a LightningModule that is training.
         reduce_scatter: Under FSDP2, "micro_batch" keeps only a shard of each gradient, and "window"
@@ -64,7 +83,7 @@ def accumulate(
     module, ddp = unwrap(model)
     context_of(model).require("Gradient accumulation")
     batches = _check_window(micro_batches, loss_fn, backward)
-    settings = Settings(weight, normalize, reduce_scatter)
+    settings = Settings(weight, normalize, reduce_scatter, micro_batch_size, split, exact)
     weigher = _weigher_for(module, loss_fn, settings.weight)
     refuse_static_graph(ddp, len(batches), "accumulate")
     may_be_scaled = backward is not None
@@ -75,17 +94,20 @@ def accumulate(
             "FSDP2 still holds the gradients of a backward pass whose reduction was put off, and "
             "`accumulate` would weigh them too. Make that batch one of `micro_batches`."
         )
-    gradients = _Gradients(module, context)
+    gradients = _Gradients(module, context, is_split=settings.micro_batch_size is not None)
     window = Window(model, gradients.parameters, settings, may_be_scaled=may_be_scaled)
-    passes = passes_of(model, window, device := accelerator_of(gradients.parameters()))
-    driver = WindowDriver(context, passes, weigher, None)
+    device = accelerator_of(gradients.parameters())
+    caller = Caller(gradients.include, partial(_run_backward, backward))
+    passes = passes_of(model, window, device, caller)
     reducer = passes.reducer if isinstance(passes, DDPPasses) else None
+    lasting = _splitter_for(model, loss_fn, settings)
+    driver = WindowDriver(context, passes, weigher, lasting.splitter if lasting else None)
     own, length = len(batches), passes.agree_on_number(len(batches))
     batches += [copied(batches[-1]) for _ in range(length - own)]
 
     def step(batch: Batch) -> Any:
         if (output := loss_fn(batch)) is not None:
-            gradients.include(checked_loss(output), rescaled=length > 1)
+            checked_loss(output)
         elif reducer is not None:
             raise ValueError(
                 "`loss_fn` returned None, but DDP waits for every rank's backward pass. Return the "
@@ -93,17 +115,26 @@ def accumulate(
             )
         return output
 
+    def forward(batch: Batch, *, is_last: bool) -> Tensor | None:
+        with check.around_parts() if lasting else nullcontext():
+            result = driver.forward(step, batch, length, is_last=is_last)
+        if lasting:
+            lasting.replay(result.logs)
+            if is_last:
+                check.expect(result.last_pass.loss)
+        return result.last_pass.loss
+
     with ExitStack() as stack:
-        stack.enter_context(closing(gradients))
-        check = stack.enter_context(closing(_ReductionCheck(model, reducer)))
+        stack.enter_context(closing(gradients)).begin(length)
+        check = stack.enter_context(closing(ReductionCheck(model, reducer)))
+        if lasting:
+            stack.enter_context(lasting.serving(model, loss_fn, settings, gradients.parameters))
         stack.push(lambda failure, *_: window.reduction.discard() if failure else None)
         for index, batch in enumerate(batches):
-            is_last, is_filler = index == length - 1, index >= own
+            is_last = index == length - 1
             with nullcontext() if is_last else passes.without_reduction():
-                result = driver.forward(step, batch, length, is_last=is_last, is_filler=is_filler)
-                loss = result.last_pass.loss
-                if result.output is None and loss is not None:
-                    gradients.include(loss, rescaled=length > 1)
+                with passes.filling() if index >= own else nullcontext():
+                    loss = forward(batch, is_last=is_last)
                 if gradients.reach_outside and context.world_size > 1 and not is_last:
                     # Another DDP wrapper may reduce on every pass, so all ranks need one divisor.
                     window.fix_guess(length)
@@ -113,7 +144,7 @@ def accumulate(
                             gradients.close()
                         with torch.autocast(device.type, enabled=False):
                             backward(loss)
-                del result, loss  # the next forward pass needs the memory
+                del loss  # the next forward pass needs the memory
         driver.close()
     return window.mean_loss(device)
 
@@ -122,9 +153,26 @@ def _weigher_for(module: nn.Module, loss_fn: Callable[..., Any], weight: Weight)
     """One that has seen this loss before knows whether it must watch its calls, which is slow."""
     if weight not in ("auto", "tokens"):
         return Weigher(weight)
-    function = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
-    key = weight, getattr(function, "__code__", type(function))
-    return _WEIGHERS.setdefault(module, {}).setdefault(key, Weigher(weight))
+    return _WEIGHERS.setdefault(module, {}).setdefault((weight, code_of(loss_fn)), Weigher(weight))
+
+
+def _splitter_for(
+    model: nn.Module, loss_fn: Callable[..., Any], settings: Settings
+) -> LastingSplitter | None:
+    if settings.micro_batch_size is None:
+        return None
+    (module, ddp), context = unwrap(model), context_of(model)
+    refuse_static_graph(ddp, 2, "`micro_batch_size`")
+    if settings.micro_batch_size == "auto" and context.sharding is not None:
+        warnings.warn(
+            "Under FSDP2, `micro_batch_size='auto'` cannot start a batch over, because the other "
+            "ranks wait for this one. So `accumulate` runs each batch whole. Give a number.",
+            stacklevel=3,
+        )
+        return None
+    if settings.exact:
+        context.require("Exact splitting")
+    return splitter_for(module, loss_fn, settings)
 
 
 class _Gradients:
@@ -134,11 +182,12 @@ class _Gradients:
     a loss's own, and must spare a gradient that was there before.
     """
 
-    def __init__(self, module: nn.Module, context: StepContext) -> None:
+    def __init__(self, module: nn.Module, context: StepContext, *, is_split: bool) -> None:
         self._module, is_sharded = module, context.sharding is not None
         own = named_parameters(module).values() if is_sharded else module.parameters()
         self._own = dict.fromkeys(own)
-        self._context, self.reach_outside = context, False
+        self._context, self._is_split = context, is_split
+        self.reach_outside = self._is_rescaled = False
         self._included: dict[Tensor, None] = {}
         self._earlier: list[tuple[Tensor, Tensor, float]] = []  # each with its loss scale
         context.set_aside = self._earlier
@@ -146,7 +195,15 @@ class _Gradients:
     def parameters(self) -> list[Tensor]:
         return list(self._included or self._own)
 
-    def include(self, loss: Tensor, *, rescaled: bool) -> None:
+    def begin(self, length: int) -> None:
+        """Start a window of so many micro-batches."""
+        is_sharded = self._context.sharding is not None  # then each part is a pass of the window
+        self._is_rescaled = length > 1 or (self._is_split and is_sharded)
+        if self._is_split:  # now, since the parts hide `.grad` before they show a loss
+            self._add([each for each in self._own if each.requires_grad or each.grad is not None])
+
+    def include(self, loss: Tensor) -> list[Tensor]:
+        """Note what a loss reaches, and return those that are new."""
         # The module's own too, because a reentrant checkpoint hides its leaves.
         trained = [] if self._included else [each for each in self._own if each.requires_grad]
         sharded = fsdp.sharded_by_gathered(self._module) if self._context.sharding else {}
@@ -160,8 +217,18 @@ class _Gradients:
                 "`accumulate` was given, and a second sharded model would reduce them with the "
                 "wrong weights. Put them inside that one model, or freeze them for this window."
             )
+        if outside and self._is_split and self._context.world_size > 1:
+            raise CannotSplit(
+                f"The loss trains {len(outside)} parameters outside the model that `accumulate` "
+                "was given, and a second DDP wrapper would reduce them after each part. Put them "
+                "inside that one model, freeze them for this window, or remove `micro_batch_size`."
+            )
+        self._add(new)
+        return new
+
+    def _add(self, new: list[Tensor]) -> None:
         self._included |= dict.fromkeys(new)
-        values = gradient_values(new) if rescaled else []
+        values = gradient_values(new) if self._is_rescaled else []
         # Zeros can stay, which saves a second set of gradients after `set_to_none=False`.
         if values and torch.nn.utils.get_total_norm(values, 1) != 0:
             scale = self._context.gradient_scale()
@@ -179,78 +246,22 @@ class _Gradients:
         self._earlier.clear()
 
 
-class _ReductionCheck:
-    """Raises if the gradients are reduced otherwise than ``accumulate`` was told."""
-
-    def __init__(self, model: nn.Module, reducer: DistributedDataParallel | None) -> None:
-        module, ddp = unwrap(model)
-        self._ddp, self._ran_ddp, self._hook = reducer, False, None
-        # A `training_step` runs inside DDP's forward pass, and `manual_backward` asks it to reduce.
-        self._in_training_step = ddp is not None and torch_wrappers.running_ddp() is ddp
-        if ddp is not None:
-            self._hook = ddp.register_forward_pre_hook(self._note_ddp)
-        elif world_group() is not None:
-            self._refuse_running_ddp()
-            if any(isinstance(each, DistributedDataParallel) for each in module.modules()):
-                _refuse_hidden_ddp()
-            self._hook = module.register_forward_pre_hook(self._refuse_running_ddp)
-
-    def close(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-
-    @contextmanager
-    def around_backward(self) -> Iterator[None]:
-        """Surrounds each backward pass."""
-        ddp, ran_ddp, self._ran_ddp = self._ddp, self._ran_ddp, False
-        if ddp is not None and not (ran_ddp or self._in_training_step):
-            raise ValueError(
-                "`loss_fn` did not call the DDP or Fabric wrapper that `accumulate` was given, so "
-                "the gradients would not be reduced. Call the wrapper, not the module inside it."
-            )
-        if ddp is None or not (self._in_training_step and ddp.require_backward_grad_sync):
-            yield
-            return
-        patches = Patches()
-        patches.replace(ddp, "require_forward_param_sync", False)
-        try:
-            yield
-        finally:  # `manual_backward` sets it again, and then it must stay
-            if not (has_reduced := ddp.require_forward_param_sync):
-                patches.restore()
-        if not has_reduced:
-            raise ValueError(
-                "`backward` did not reduce the gradients. In a `training_step` it must call "
-                "`self.manual_backward`. Leave `backward` out or, with a LossScaler, pass "
-                "`backward=lambda loss: self.manual_backward(scaler.scale(loss))`."
-            )
-
-    def _note_ddp(self, *_: object) -> None:
-        self._ran_ddp = True
-
-    def _refuse_running_ddp(self, *_: object) -> None:
-        if torch_wrappers.running_ddp() is not None:
-            _refuse_hidden_ddp()
+def _run_backward(backward: Callable[[Tensor], object], loss: Tensor) -> Tensor:
+    with _expecting_backward(loss) as gradients:
+        backward(loss)
+    return gradients[0].reshape(())
 
 
 @contextmanager
-def _expecting_backward(loss: Tensor) -> Iterator[None]:
+def _expecting_backward(loss: Tensor) -> Iterator[list[Tensor]]:
     gradients: list[Tensor] = []
     with loss.register_hook(gradients.append) if loss.requires_grad else nullcontext():
-        yield
+        yield gradients
     if not gradients:
         raise ValueError(
             "`backward` ran no backward pass from the loss. With a scaler, pass "
             "`backward=lambda loss: scaler.scale(loss).backward()`."
         )
-
-
-def _refuse_hidden_ddp() -> NoReturn:
-    raise ValueError(
-        "DistributedDataParallel runs this model, but `accumulate` was not given that wrapper, and "
-        "so cannot weigh the ranks. Pass the DDP or Fabric wrapper as `model` or, in a "
-        "`training_step`, the LightningModule."
-    )
 
 
 def _check_window(micro_batches: Iterable[Batch], loss_fn: object, backward: object) -> list[Batch]:

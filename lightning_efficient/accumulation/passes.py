@@ -41,11 +41,35 @@ class Pass(NamedTuple):
     follows_parts: bool = False
 
 
+class Caller(NamedTuple):
+    """What the parts of a batch need of a loop whose optimizer and scaler nobody has named.
+
+    Attributes:
+        include: Hears of a loss, and lists the tensors that it is the first to reach.
+        backward: Runs a backward pass, and returns the factor that it put on the loss.
+    """
+
+    include: Callable[[Tensor], list[Tensor]]
+    backward: Callable[[Tensor], Tensor]
+
+
 class Passes:
     """Those of one device. The subclasses add what their ranks need of each other."""
 
-    def __init__(self, model: nn.Module, window: Window, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, window: Window, device: torch.device, caller: Caller | None = None
+    ) -> None:
         self.window, self.device, self._context = window, device, context_of(model)
+        self.caller, self.is_filling = caller, False
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Forward passes inside have no weight. Only FSDP2 needs such, to keep ranks in step."""
+        self.is_filling = True
+        try:
+            yield
+        finally:
+            self.is_filling = False
 
     def agree_on_number(self, own: int) -> int:
         """How many passes to run, if this rank has ``own``."""
@@ -55,7 +79,9 @@ class Passes:
         """Run a step, as one of ``length`` in the window."""
         output, count = step()
         weight = 0.0 if output is None else self.window.unit.convert(count)
-        return output, Pass(loss_in(output), weight, weight * length, output is not None)
+        if (loss := loss_in(output)) is not None and self.caller is not None:
+            self.caller.include(loss)
+        return output, Pass(loss, weight, weight * length, output is not None)
 
     def stand_in(self, coming: Pass, *, is_last: bool) -> Tensor | None:
         """For a rank that leaves its batch out: a loss of zero, if the others need its backward."""
@@ -77,8 +103,8 @@ class Passes:
 class DDPPasses(Passes):
     """Only the last pass is reduced, so ranks may run different numbers of them."""
 
-    def __init__(self, model: nn.Module, window: Window, device: torch.device) -> None:
-        super().__init__(model, window, device)
+    def __init__(self, model: nn.Module, *args: Any) -> None:
+        super().__init__(model, *args)
         self._ddp = unwrap(model).ddp
 
     @property
@@ -111,8 +137,8 @@ class ShardedPasses(Passes):
     So all ranks run the same number, with one divisor and one unit.
     """
 
-    def __init__(self, model: nn.Module, window: Window, device: torch.device) -> None:
-        super().__init__(model, window, device)
+    def __init__(self, model: nn.Module, *args: Any) -> None:
+        super().__init__(model, *args)
         self._module = unwrap(model).module
         self._outermost = _outermost(self._module, set(fsdp.units(self._module)))
 
@@ -137,7 +163,10 @@ class ShardedPasses(Passes):
             )
         loss = loss_through(returned, self.device) if output is None else checked_loss(output)
         returned.clear()
-        own = [0.0 if output is None else float(count.value), count.unit, output is not None]
+        if self.caller is not None:
+            self.caller.include(loss)
+        value = 0.0 if output is None or self.is_filling else float(count.value)
+        own = [value, count.unit, output is not None]
         peers = self._context.peers(self.device)
         values, units, losses = peers.gather(own)
         # Each rank converts the counts of all, and so they stay in one unit.
@@ -178,11 +207,13 @@ class ShardedPasses(Passes):
             )
 
 
-def passes_of(model: nn.Module, window: Window, device: torch.device) -> Passes:
+def passes_of(
+    model: nn.Module, window: Window, device: torch.device, caller: Caller | None = None
+) -> Passes:
     """The kind that suits the model's wrapper or its sharding."""
     if context_of(model).sharding is not None:
-        return ShardedPasses(model, window, device)
-    return (Passes if unwrap(model).ddp is None else DDPPasses)(model, window, device)
+        return ShardedPasses(model, window, device, caller)
+    return (Passes if unwrap(model).ddp is None else DDPPasses)(model, window, device, caller)
 
 
 def refuse_static_graph(ddp: DistributedDataParallel | None, length: int, piece: str) -> None:

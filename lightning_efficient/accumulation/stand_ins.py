@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient._compat import torch_wrappers
+from lightning_efficient.accumulation.weights.scalars import Scalar
 
 
-def loss_with_gradients(value: Tensor, gradients: dict[Tensor, Tensor], factor: float) -> Tensor:
+def loss_with_gradients(value: Tensor, gradients: dict[Tensor, Tensor], factor: Scalar) -> Tensor:
     """A loss whose gradients are these times ``factor``. They move to ``.grad``, uncopied."""
     is_spent = False
 
@@ -23,7 +24,7 @@ def loss_with_gradients(value: Tensor, gradients: dict[Tensor, Tensor], factor: 
             raise RuntimeError(
                 "The loss of a split batch has no graph left, so it allows one plain backward "
                 "pass, without `create_graph`. Remove `micro_batch_size`, or move that term into "
-                "the loss that `training_step` returns."
+                "the loss that the step returns."
             )
         scale, handed = incoming.reshape(()) * factor, list(gradients.values())
         gradients.clear()  # autograd copies a gradient that anything else still holds

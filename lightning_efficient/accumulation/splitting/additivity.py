@@ -96,8 +96,7 @@ class StepCheck:
         attempts = [(samples := group_size(fitting), False)]
         if fitting < WITHOUT_SINGLES:  # `squeeze()`, for one, fails on a single sample
             attempts.append((WITHOUT_SINGLES, False))
-        if narrows:  # some kernels take nothing but half precision
-            attempts.append((samples, True))
+        attempts.append((samples, True))  # some kernels take nothing but half precision
         causes = []
         for samples, autocasts in attempts:
             run = partial(self._run, step, autocasts=autocasts)

@@ -130,7 +130,7 @@ class Exactness:
         """From now on the step does not run on parts."""
         if self.cause is None:
             self.cause = cause
-            _LOG.info("`training_step` %s, so it will see each batch whole.", cause)
+            _LOG.info("The step %s, so it will see each batch whole.", cause)
 
     def _is_new(self, signs: set[Hashable]) -> bool:
         return not signs <= self._signs and self._checks < _FREE_CHECKS + math.sqrt(self._batches)
@@ -172,7 +172,7 @@ class Exactness:
             elif not self._has_warned:  # the gradient is right, and FSDP2 knows no other way
                 self._has_warned = True
                 warnings.warn(
-                    f"`training_step` {cause}, so under FSDP2 their mean is logged. Return what "
+                    f"The step {cause}, so under FSDP2 their mean is logged. Return what "
                     "it is computed from, and log it in `on_train_batch_end`.",
                     stacklevel=2,
                 )

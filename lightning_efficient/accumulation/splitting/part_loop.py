@@ -32,7 +32,7 @@ Step: TypeAlias = Callable[[Any], Any]
 """The training step, given a batch or a part."""
 
 _COMMUNICATES = (
-    "`training_step` communicates with other ranks, as `all_gather` and SyncBatchNorm do, and "
+    "The step communicates with other ranks, as `all_gather` and SyncBatchNorm do, and "
     "would hang as soon as ranks run different numbers of parts. Remove `exact=False`, or give "
     "`micro_batch_size` a number and all ranks batches of one size."
 )
@@ -149,7 +149,7 @@ class PartLoop:
         except Exception as error:
             if len(parts) > 1:
                 error.add_note(
-                    f"`micro_batch_size` gave `training_step` {part.samples} of the batch's "
+                    f"`micro_batch_size` gave the step {part.samples} of the batch's "
                     f"{sum(each.samples for each in parts)} samples. If the step works on whole "
                     "batches, the splitting caused this: say how to cut the batch with "
                     "`split=lambda batch, size: [...]`."

@@ -105,7 +105,10 @@ class ShardedParts:
         """The last part's pass, from a loss that shows this value, and the batch's weight."""
         assert self._last.loss is not None
         loss = with_value(self._last.loss, torch.zeros(()) if value is None else value)
-        loss.register_hook(partial(_check_factor, self._context, self._passes, self._last.weight))
+        if self._passes.caller is None:  # or else one function runs all the parts' passes
+            loss.register_hook(
+                partial(_check_factor, self._context, self._passes, self._last.weight)
+            )
         weight = totals.weight.value  # a function's, whose parts need not add up to the whole
         if not self._shares.are_given:
             weight = max(self._weights) if self._shares.are_sums else sum(self._weights)
@@ -128,7 +131,10 @@ class ShardedParts:
             self._passes.backward(coming, loss, is_last=False),
             torch.autocast(loss.device.type, enabled=False),
         ):
-            scale(loss).backward()
+            if (caller := self._passes.caller) is None:
+                scale(loss).backward()
+            else:
+                caller.backward(loss)
 
 
 def _check_factor(

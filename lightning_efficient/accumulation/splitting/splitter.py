@@ -49,7 +49,7 @@ _NO_SMALLER = (
     "check of a split runs two samples without their graph, and `exact=False` turns it off."
 )
 _NO_WAY_BACK = (
-    "The batch cannot be started over: it holds an iterator, or `training_step` had communicated, "
+    "The batch cannot be started over: it holds an iterator, or the step had communicated, "
     "initialized a lazy module, or changed a large tensor in place without warning. Use a list, "
     "run one forward pass before `fit`, or make that change out of place. If memory ran out, a "
     "number for `micro_batch_size` or a `memory_budget` avoids that."
@@ -243,7 +243,7 @@ class Splitter:
         """Halve the size after memory ran out, or raise what the user can do."""
         if self.cuts_inside:
             error.add_note(
-                f"`training_step` {self._cause}, so it sees the whole batch, and only its modules "
+                f"The step {self._cause}, so it sees the whole batch, and only its modules "
                 f"run in parts. What it computes outside them must fit whole. {_WAYS_OUT}"
             )
         if not self.is_automatic:
@@ -325,6 +325,6 @@ class Splitter:
     def _explained(self, reason: NoSaving | str) -> str:
         cause = self._cause or "gives no finite loss on a few of the batch's samples"
         return (
-            f"`micro_batch_size` cannot split this batch exactly: `training_step` {cause}, and "
+            f"`micro_batch_size` cannot split this batch exactly: the step {cause}, and "
             f"{reason}. {_WAYS_OUT}"
         )

@@ -1,6 +1,7 @@
 """Adding up the gradients of a batch's parts where nothing else sees them, not even DDP."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
+from lightning_efficient._shared.isolation import hidden_from_wrappers
 from lightning_efficient.accumulation.graph import leaves_of, loss_in
 from lightning_efficient.accumulation.passes import CountedStep, Pass, Passes
 from lightning_efficient.accumulation.splitting.shares import Totals
@@ -38,9 +40,11 @@ class SummedParts:
         has_communicated: Callable[[], bool],
     ) -> None:
         self._has_communicated = has_communicated
-        self._module, self._parameters = module, parameters
+        self._module, self._parameters = module, list(parameters)
+        self._earlier: dict[Tensor, Tensor | None] = {}  # what was in `.grad`
         self._passes, self._abandoned = passes, abandoned
-        self._scale, self._has_graph = context_of(module).loss_scale(), False
+        self._scale: Scalar = context_of(module).loss_scale()
+        self._has_graph = False
         self._guess = self._joint_divisor = 0.0
         self._gradients: dict[Tensor, Tensor] = {}
         self._zeros: set[Tensor] = set()  # these get a gradient, if only one of zero
@@ -52,9 +56,7 @@ class SummedParts:
 
     def run(self, steps: Sequence[CountedStep], length: int) -> None:
         """Lend ``.grad`` to the parts, and run both passes of each."""
-        earlier = [parameter.grad for parameter in self._parameters]
-        for parameter in self._parameters:
-            parameter.grad = None
+        self._borrow(self._parameters)
         try:
             for step in steps:
                 self._add(step, len(steps) * length)
@@ -63,7 +65,7 @@ class SummedParts:
             self._abandoned.update(each for each in self._parameters if each.grad is not None)
             raise
         finally:
-            for parameter, gradient in zip(self._parameters, earlier, strict=True):
+            for parameter, gradient in self._earlier.items():
                 parameter.grad = gradient
 
     def hand_over(self, value: Tensor | None, totals: Totals, length: int) -> tuple[Pass, Scalar]:
@@ -72,6 +74,10 @@ class SummedParts:
         loss = None if value is None else self._as_loss(value, divisor)
         _, coming = self._passes.forward(lambda: (loss, totals.weight), length)
         return coming, coming.weight
+
+    def _borrow(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            self._earlier[parameter], parameter.grad = parameter.grad, None
 
     def _add(self, step: CountedStep, expected_parts: int) -> None:
         output, count = step()
@@ -84,6 +90,9 @@ class SummedParts:
         if (loss := loss_in(output)) is None:
             return
         self._has_graph |= loss.requires_grad
+        if (caller := self._passes.caller) is not None:
+            self._borrow(new := caller.include(loss))
+            self._parameters += new
         if not ((divisor or is_joint) and loss.requires_grad):  # the loss may then be NaN
             self._zeros.update(leaves_of(loss))
             return
@@ -95,7 +104,17 @@ class SummedParts:
             torch_ops.without_gradient_hooks(self._parameters),  # they will see the whole
             torch.autocast(accelerator_of(self._parameters).type, enabled=False),
         ):
-            torch.autograd.backward(loss * (self._scale * divisor / self._guess))
+            self._backward(loss, divisor / self._guess)
+
+    def _backward(self, loss: Tensor, factor: float) -> None:
+        caller, scaler = self._passes.caller, context_of(self._module).scaler
+        # Only the caller's own pass shows a GradScaler's scale. A LossScaler tells its scale, and
+        # would take the borrowed gradients for the window's.
+        if caller is not None and not hasattr(scaler, "gradient_scale"):
+            self._scale = caller.backward(loss * factor)
+            return
+        with nullcontext() if caller is None else hidden_from_wrappers(self._module):
+            torch.autograd.backward(loss * (self._scale * factor))
 
     def _as_loss(self, value: Tensor, divisor: float) -> Tensor:
         if zeros := self._zeros.intersection(self._parameters).difference(self._gradients):

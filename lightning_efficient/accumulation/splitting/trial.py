@@ -31,6 +31,7 @@ from lightning_efficient.accumulation.splitting.shared_draws import SCALARS
 SEED = 0.125
 """Starts a backward pass that is compared with one from 1. A power of two rounds nothing."""
 
+_HALVES = torch.float16, torch.bfloat16
 _COMPARED = 2**17
 _SKETCH = 8  # the rows and the columns that stand for a tensor of any size
 
@@ -60,7 +61,7 @@ class Trial(torch_ops.DispatchMode):
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._buffers: dict[str, Tensor] = {}
         self._ends: list[Any] = []  # for each part, the state of each generator
-        self.precision, self._scalars = 1e-12, 0
+        self.precision, self._scalars, self._stays_wide = 1e-12, 0, False
         self.draws_for_batch = self.has_dead_weights = False
 
     @property
@@ -80,6 +81,9 @@ class Trial(torch_ops.DispatchMode):
         ):
             if not autocasts:
                 stack.enter_context(torch.autocast(self._device.type, enabled=False))
+                self._stays_wide = context_of(self._model).sharding is None and not any(
+                    each.dtype in _HALVES for each in self._model.parameters()
+                )
             for device in {self._device, torch.device("cpu")}:
                 torch.rand(self._turn, device=device)
             self._states = [each.get() for each in self._generators]
@@ -156,6 +160,9 @@ class Trial(torch_ops.DispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args, kwargs, has_dropout = without_dropout(func, args, kwargs or {})
+        is_narrowed = kwargs.get("dtype") in _HALVES and torch_ops.name_of(func) == "_to_copy"
+        if is_narrowed and self._stays_wide:
+            kwargs = kwargs | {"dtype": torch.float32}  # the step, or Fabric, has its own autocast
         if not has_dropout and torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             result = draw_alike(func, args, kwargs)
             self.draws_for_batch |= isinstance(result, Tensor) and not result.ndim
@@ -250,16 +257,23 @@ def sketch(tensor: Tensor, seed: int = 0) -> Tensor:
 def kept_by_hooks(model: nn.Module) -> Iterator[Any]:
     """Where a model's hooks may collect what they see, for the step to read later."""
     for hook in filter(callable, leaves(model)):
-        if isinstance(hook, functools.partial):
-            yield from (*hook.args, *hook.keywords.values())
-            hook = hook.func
-        if inspect.ismethod(hook):
-            yield hook.__self__
-        elif inspect.isfunction(hook):
-            with suppress(ValueError):  # a variable that has no value yet
-                names = inspect.getclosurevars(hook)
-                shared = (each for each in names.globals.values() if type(each) in (list, dict))
-                yield from (*names.nonlocals.values(), *shared)
+        yield from referred_to_by(hook, global_kinds=(list, dict))
+
+
+def referred_to_by(function: Any, global_kinds: tuple[type, ...] = (object,)) -> Iterator[Any]:
+    """What a function is bound to, its closure, and its globals of these kinds."""
+    if isinstance(function, functools.partial):
+        yield from (*function.args, *function.keywords.values())
+        function = function.func
+    if inspect.ismethod(function):
+        yield function.__self__
+    elif inspect.isfunction(function):
+        with suppress(ValueError):  # a variable that has no value yet
+            names = inspect.getclosurevars(function)
+            shared = (each for each in names.globals.values() if isinstance(each, global_kinds))
+            yield from (*names.nonlocals.values(), *shared)
+    elif isinstance(function, nn.Module):
+        yield function
 
 
 def _finite(values: Tensor) -> Tensor:
