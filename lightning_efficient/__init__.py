@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         GradientCompression,
         LossScalingPrecision,
         UpdateCompression,
+        auto_callbacks,
         summary,
     )
 else:
@@ -54,6 +55,7 @@ __all__ = [
     "ThresholdRule",
     "UpdateCompression",
     "accumulate",
+    "auto_callbacks",
     "checkpoint_modules",
     "compress_gradients",
     "compress_updates",

@@ -59,6 +59,7 @@ REASONS: dict[str, str] = {
     "resize_": "FSDP2 frees gathered weights by this method, which is no operator.",
     "_active_ddp_module": "A rehearsed manual step must seem to run in DDP's forward pass.",
     "require_backward_grad_sync": "Its backward passes must seem to be held back by `no_sync`.",
+    "gather": "A rehearsed `accumulate` must hear that the other ranks have what this one has.",
     "_in_fabric_backward": "Fabric refuses any backward pass but its own, a rehearsal's too.",
     #
     # Compression

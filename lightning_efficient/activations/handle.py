@@ -33,17 +33,19 @@ from lightning_efficient.activations.planner.budget import (
     TrainingLoop,
 )
 from lightning_efficient.activations.planner.failures import keeping_interrupts
+from lightning_efficient.activations.planner.manual import ManualStep
 from lightning_efficient.activations.planner.plan import Plan
-from lightning_efficient.activations.planner.planning import Planner
+from lightning_efficient.activations.planner.planning import Planner, Rehearse
 from lightning_efficient.activations.planner.rehearse import referred_batches, rehearse_step
 from lightning_efficient.activations.planner.tracker import Tracker
 from lightning_efficient.activations.verify import check_arrived
-from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
+from lightning_efficient.activations.wrap import KEEP, CheckpointedForward, warn_unwrapped
 
 _PIECE = "Activation checkpointing"
 _SETTLING_STEPS = 3
 _SLACK = 1.01  # an estimated plan knows its blocks' inputs only roughly
 _KEPT_ENLARGEMENTS = 256
+_SKIPPED_BATCHES = 8
 
 
 class CheckpointHandle:
@@ -87,6 +89,10 @@ class CheckpointHandle:
         self._plan: Plan | None = None
         self._parameters: list[Tensor] = []
         self._conditions: Hashable = None
+        self._proved: set[str] = set()  # the blocks whose recomputation a rehearsal has verified
+        self._skipped = 0  # batches in a row
+        if self._accounting.is_optional:
+            self.rest()
 
     @property
     def plan(self) -> Plan:
@@ -112,11 +118,16 @@ class CheckpointHandle:
 
     @keeping_interrupts()
     def plan_for(
-        self, step: Callable[..., Any], *batch: Any, loop: TrainingLoop | None = None
+        self,
+        step: Callable[..., Any],
+        *batch: Any,
+        loop: TrainingLoop | None = None,
+        manual: ManualStep | None = None,
     ) -> bool:
         """Follow a plan that fits ``step(*batch)``, and return whether it had to be rehearsed.
 
         A step that returns no loss with gradients tells nothing: every block then recomputes.
+        A ``manual`` one runs its own backward passes.
         """
         context, is_first = context_of(self._model), self._planner is None
         if batch and context.splitter is not None:
@@ -130,16 +141,35 @@ class CheckpointHandle:
             # A forward pass opens a loss scaler's window, so the scaler is rewound too.
             others = [context.scaler, *referred_batches(step)]
             tracker.trace.layers_outside_blocks = count_layers(self._model, self._blocks.values())
-            rehearse_step(self._model, step, tracker, arguments, others)
+            rehearse_step(self._model, step, tracker, arguments, others, manual)
 
         before, parts = planner.times_planned, SplittableBatch(batch, context.splitter)
         is_joint = is_first and context.sharding is not None
         with _failing_together(context, self._parameters) if is_joint else nullcontext():
             self._plan = planner.plan_for(rehearse, parts)
         self.head.is_on = self.head.is_found
+        if self._accounting.is_optional:
+            self._vouch(planner, rehearse, parts)
         if self._plan is not None:
             self._follow(self._plan, parts)
         return planner.times_planned > before
+
+    def rest(self) -> None:
+        """Have the step run as it would without this handle, until the next plan."""
+        Plan(dict.fromkeys(self.forwards, KEEP)).apply(self.forwards)
+        self._plan, self.head.is_on = None, False
+        context_of(self._model).planned_part_size = None
+
+    def _vouch(self, planner: Planner, rehearse: Rehearse, batch: SplittableBatch) -> None:
+        """Raise now what the real step might, when it would be too late to go on without a plan."""
+        self._skipped = self._skipped + 1 if self._plan is None else 0
+        if self._skipped > _SKIPPED_BATCHES and not planner.times_planned:
+            raise ValueError("No rehearsal of the step has reached a parameter's gradient.")
+        if (plan := self._plan) is None:
+            self.rest()
+        elif not self._proved.issuperset(plan.checkpointed_modules):
+            planner.verify(plan, rehearse, batch)
+            self._proved.update(plan.checkpointed_modules)
 
     def hook_calls(self) -> None:
         """Find the head in the model's calls, for a loop whose steps cannot be surrounded."""

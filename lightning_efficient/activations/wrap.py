@@ -34,6 +34,10 @@ TURN_OFF_OWN_CHECKPOINTS = (
     "Turn it off (in a Hugging Face model, with `gradient_checkpointing_disable()`, or "
     "`activation_checkpointing_disable()` in newer releases)"
 )
+_HIDDEN_DROPOUT = (
+    "cuDNN keeps the dropout state of its recurrent layer hidden, so it cannot be replayed"
+)
+_STACK_LAYERS = "Stack single layers with `nn.Dropout` between them"
 
 
 class _NotTraced(Exception):
@@ -114,6 +118,11 @@ class CheckpointedForward:
         self._kept_operators = set(self.choice or ())
         self._is_new_choice = True
 
+    def exclude(self) -> None:
+        """Keep everything from now on, whatever is chosen."""
+        self.is_excluded = True
+        self.choose(KEEP)
+
     def rehearse_with(self, recomputation: Callable[..., Recomputation] | None) -> None:
         """Make calls with this class, and without verification, until None is given."""
         self._recomputation = recomputation
@@ -190,7 +199,8 @@ class CheckpointedForward:
         if self._recurrent is None:
             self._recurrent = [m for m in self._module.modules() if isinstance(m, nn.RNNBase)]
         if any(map(_hides_its_dropout, self._recurrent)):
-            self._exclude()
+            self.exclude()
+            warn_unwrapped(self._name, _HIDDEN_DROPOUT, _STACK_LAYERS)
         if self._lazy or self.is_excluded or nesting.inside_block:
             return self._forward(*args, **kwargs)
         if torch_ops.in_function_transform():
@@ -213,15 +223,6 @@ class CheckpointedForward:
                 stacklevel=1,
             )
         return output
-
-    def _exclude(self) -> None:
-        self.is_excluded = True
-        self.choose(KEEP)
-        warn_unwrapped(
-            self._name,
-            "cuDNN keeps the dropout state of its recurrent layer hidden, so it cannot be replayed",
-            "Stack single layers with `nn.Dropout` between them",
-        )
 
 
 class _Discarded:

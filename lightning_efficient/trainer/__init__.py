@@ -6,6 +6,7 @@ from lightning_efficient._compat import lightning_imports as lightning_imports
 # isort: split
 from lightning_efficient.trainer.accumulation import GradientAccumulator
 from lightning_efficient.trainer.activations import ActivationCheckpointing
+from lightning_efficient.trainer.auto import auto_callbacks
 from lightning_efficient.trainer.gradients import GradientCompression
 from lightning_efficient.trainer.precision import LossScalingPrecision
 from lightning_efficient.trainer.reporting import summary
@@ -17,5 +18,6 @@ __all__ = [
     "GradientCompression",
     "LossScalingPrecision",
     "UpdateCompression",
+    "auto_callbacks",
     "summary",
 ]

@@ -1,6 +1,5 @@
 """The accumulation callback: its checks, its schedule and its saved state."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -27,7 +26,7 @@ from lightning_efficient.accumulation.weights.weigher import GIVEN, Weight
 from lightning_efficient.accumulation.window import Window
 from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_instance, rank_zero_warn
-from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
+from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy, takes_iterator
 from lightning_efficient.trainer.signals import defer_signals
 from lightning_efficient.trainer.windows import TrainerWindows
 
@@ -239,7 +238,7 @@ class GradientAccumulator(Callback):
                 "GradientAccumulator and GradientAccumulationScheduler both set the window. Remove "
                 "the scheduler, and give its `{epoch: steps}` to GradientAccumulator."
             )
-        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+        if takes_iterator(pl_module):
             raise ValueError(
                 "GradientAccumulator refuses a `training_step` that takes a `dataloader_iter`: "
                 "Lightning then clears gradients in the middle of a window. Take a `batch` instead."

@@ -1,8 +1,8 @@
 """The callback for activation checkpointing."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
@@ -16,15 +16,24 @@ from lightning_efficient._shared.arguments import check_flag
 from lightning_efficient.activations.blocks import check_modules, choose_blocks
 from lightning_efficient.activations.handle import CheckpointHandle
 from lightning_efficient.activations.planner.budget import TrainingLoop, check_budget
+from lightning_efficient.activations.planner.manual import ManualStep
 from lightning_efficient.activations.planner.operators import MIB
 from lightning_efficient.activations.planner.plan import Plan
 from lightning_efficient.activations.planner.predict import Cleared
 from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.evaluation import Evaluation
+from lightning_efficient.trainer.manual import past_the_trainer
 from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridden
-from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy
+from lightning_efficient.trainer.run import refuse_duplicate, refuse_strategy, takes_iterator
 from lightning_efficient.trainer.signals import defer_signals
+
+_USES_UP_BATCHES = (
+    "A memory budget and `measure` rehearse `training_step`, and with `dataloader_iter` that would "
+    "use up batches. In place of the callback, call `checkpoint_modules(self, memory_budget=..., "
+    "step=lambda: loss_of(batch))` on the first batch. Or give no budget, and choose what to "
+    "recompute with `ActivationCheckpointing(modules=...)`."
+)
 
 
 class ActivationCheckpointing(Callback):
@@ -85,10 +94,10 @@ class ActivationCheckpointing(Callback):
         require("Activation checkpointing", trainer=trainer)
         defer_signals(trainer)
         refuse_duplicate(trainer, self)
-        if self._rehearses:
-            _check_step_can_be_rehearsed(pl_module)
+        if self._rehearses and takes_iterator(pl_module):
+            raise ValueError(_USES_UP_BATCHES)
         # The Tuner trains before `on_fit_start`, and needs the memory no less.
-        if not is_overridden("configure_model", pl_module):
+        if not (self._is_optional or is_overridden("configure_model", pl_module)):
             self._wrap(pl_module)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -107,7 +116,9 @@ class ActivationCheckpointing(Callback):
             return
         if self._evaluation is None:
             blocks = choose_blocks(pl_module, None, may_lack=True).values()
-            self._evaluation = Evaluation(trainer, blocks, self._budget, self._share_in_bytes)
+            self._evaluation = Evaluation(
+                trainer, blocks, self._budget, self._share_in_bytes, self._fits
+            )
         self._evaluation.begin(self._evaluating)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -120,6 +131,9 @@ class ActivationCheckpointing(Callback):
 
     def _share_in_bytes(self) -> int | None:
         return None if self._largest is None else self._largest.budget
+
+    def _fits(self, batch: Any) -> bool:
+        return False  # only its own trials can tell
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the charts, and a plan that needs no rehearsal."""
@@ -189,6 +203,9 @@ class ActivationCheckpointing(Callback):
         batch_idx: int,
     ) -> None:
         strategy_hook(batch, batch_idx)
+        self._plan(trainer, handle, batch, batch_idx)
+
+    def _plan(self, trainer: Trainer, handle: CheckpointHandle, batch: Any, batch_idx: int) -> None:
         cleared = _when_gradients_can_go(trainer)
         if self._budget is not None and cleared == "before forward" and handle.can_spare_gradients:
             trainer.optimizers[0].zero_grad()
@@ -199,9 +216,13 @@ class ActivationCheckpointing(Callback):
             has_started=bool(trainer.global_step or batch_idx),
             local_ranks=trainer.num_devices,
         )
-        if handle.plan_for(
-            functools.partial(_run_step, trainer, handle, batch_idx), batch, loop=loop
-        ):
+
+        def step(later: int) -> Callable[[Any], Any]:
+            return functools.partial(_run_step, trainer, handle, batch_idx + later)
+
+        is_manual = not trainer.lightning_module.automatic_optimization
+        manual = ManualStep(trainer.optimizers, step) if is_manual else None
+        if handle.plan_for(step(0), batch, loop=loop, manual=manual):
             _report_plan(trainer, handle.plan)
         self.plan = handle.plan if handle.times_planned else None
         self._largest = max(self.plan, self._largest, key=_unwrapped_peak)
@@ -240,27 +261,12 @@ def _unwrapped_peak(plan: Plan | None) -> int:
     return -1 if plan is None else plan.unwrapped_peak or 0
 
 
-def _check_step_can_be_rehearsed(pl_module: LightningModule) -> None:
-    if not pl_module.automatic_optimization:
-        cause = "with manual optimization that would step the optimizers"
-    elif "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
-        cause = "with `dataloader_iter` that would use up batches"
-    else:
-        return
-    raise ValueError(
-        f"`memory_budget` and `measure` rehearse `training_step`, and {cause}. In place of the "
-        "callback, call `checkpoint_modules(self, memory_budget=..., step=lambda: loss_of(batch))` "
-        "on the first batch. Or give no budget, and choose what to recompute with "
-        "`ActivationCheckpointing(modules=...)`."
-    )
-
-
 def _when_gradients_can_go(trainer: Trainer) -> Cleared:
     """Lightning frees them after the next forward pass. Earlier is as good, if no hook can tell."""
     module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
     is_usual = all(type(each).zero_grad is Optimizer.zero_grad for each in trainer.optimizers)
     is_usual &= not is_overridden("optimizer_zero_grad", module)
-    if trainer.accumulate_grad_batches > 1 or not is_usual:
+    if trainer.accumulate_grad_batches > 1 or not (is_usual and module.automatic_optimization):
         return "never"
     is_watched = any(is_overridden("on_before_zero_grad", each) for each in (module, *callbacks))
     return "before backward" if is_watched else "before forward"
@@ -277,5 +283,11 @@ def _step(handle: CheckpointHandle, original: Callable[..., Any], *args: Any, **
 def _run_step(trainer: Trainer, handle: CheckpointHandle, batch_idx: int, batch: Any) -> Any:
     """Run the step past the strategy, so that no hook of Lightning or of a plugin sees it."""
     arguments = lightning_loops.step_arguments(trainer, batch, batch_idx)
-    with handle.head.deferring(), trainer.precision_plugin.forward_context():
+    with (
+        nullcontext()
+        if trainer.lightning_module.automatic_optimization
+        else past_the_trainer(trainer),
+        handle.head.deferring(),
+        trainer.precision_plugin.forward_context(),
+    ):
         return trainer.lightning_module.training_step(*arguments)

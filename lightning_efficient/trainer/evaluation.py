@@ -31,6 +31,7 @@ class Evaluation:
 
     Args:
         share_in_bytes: What a budget that is a share came to in training, if that is known.
+        fits: Whether a batch is known to fit as it is.
     """
 
     def __init__(
@@ -39,7 +40,9 @@ class Evaluation:
         blocks: Collection[nn.Module],
         budget: Budget | AutoBudget,
         share_in_bytes: Callable[[], int | None],
+        fits: Callable[[Any], bool],
     ) -> None:
+        self._fits = fits
         self._trainer, self._module = trainer, trainer.lightning_module
         self._device = trainer.strategy.root_device
         self._is_share = isinstance(budget, Budget) and budget.is_share
@@ -73,6 +76,8 @@ class Evaluation:
         self._head.release()
 
     def _step(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._fits(batch):
+            return original(batch, *args, **kwargs)
         budget = self._share() if self._is_share else self._accounting.blank_plan(0, batch).budget
         if budget is None and not self._trainer.sanity_checking:
             return original(batch, *args, **kwargs)

@@ -30,6 +30,7 @@ class Piece:
 
     _charts: ClassVar[Charts] = {}
     _enable_summary = True
+    _is_optional = False  # as those of `auto_callbacks` are, which yield to the user's own
 
     def _figures(self, trainer: pl.Trainer) -> dict[str, float]:
         """This piece's part of the summary. It must not communicate."""

@@ -1,8 +1,9 @@
 """What every piece asks of a Trainer's run, and the set-ups that they all refuse."""
 
+import inspect
 from typing import Any
 
-from lightning.pytorch import Trainer, strategies
+from lightning.pytorch import LightningModule, Trainer, strategies
 from lightning.pytorch.strategies.xla import XLAStrategy
 from torch.amp import GradScaler
 
@@ -15,7 +16,7 @@ from lightning_efficient._shared.sharding import (
     named_parameters,
     refuse_tensor_parallelism,
 )
-from lightning_efficient.trainer.namespaces import is_instance
+from lightning_efficient.trainer.namespaces import Piece, is_instance
 from lightning_efficient.trainer.unstepped import keep_unstepped_optimizers
 
 _MANAGE_GRADIENTS = strategies.DeepSpeedStrategy, strategies.FSDPStrategy, XLAStrategy
@@ -56,11 +57,16 @@ def refuse_strategy(trainer: Trainer, piece: str) -> None:
         refuse_tensor_parallelism(piece, f"the strategy's `tensor_parallel_size` is {size}")
 
 
-def refuse_duplicate(trainer: Trainer, callback: object) -> None:
+def refuse_duplicate(trainer: Trainer, callback: Piece) -> None:
     """Two callbacks of one kind would each apply their effect."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    if sum(isinstance(other, type(callback)) for other in callbacks) > 1:
+    if sum(isinstance(other, type(callback)) and not other._is_optional for other in callbacks) > 1:
         raise ValueError(f"The Trainer has more than one {type(callback).__name__}. Keep one.")
+
+
+def takes_iterator(module: LightningModule) -> bool:
+    """Whether ``training_step`` draws its own batches."""
+    return "dataloader_iter" in inspect.signature(module.training_step).parameters
 
 
 def _refuse_whole_model(trainer: Trainer) -> None:

@@ -34,6 +34,9 @@ _SIZES = "a number of bytes or a size such as '6GiB' or '500 MB'"
 _BUDGETS = f"'auto', a share such as '50%', {_SIZES}"
 _FEWEST_BARE_BYTES = 1000
 
+IF_SPLIT = "A split batch's own gradients"
+"""The name under which to declare memory that a whole batch does not need."""
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -49,9 +52,14 @@ class Budget:
 
 @dataclass(frozen=True)
 class AutoBudget:
-    """What is left of the device's memory, which is found out unless ``total`` names it."""
+    """What is left of the device's memory, which is found out unless ``total`` names it.
+
+    An optional one is not the user's own demand. It refuses no excess, recomputes only what a
+    rehearsal has shown to be needed and right, and raises if the step cannot be rehearsed.
+    """
 
     total: int | None = None
+    is_optional: bool = False
 
 
 def check_budget(memory_budget: object, device_memory: object) -> Budget | AutoBudget | None:
@@ -147,6 +155,11 @@ class MemoryAccounting:
         """False if plans are only measured."""
         return self._budget is not None
 
+    @property
+    def is_optional(self) -> bool:
+        """See ``AutoBudget``."""
+        return isinstance(self._budget, AutoBudget) and self._budget.is_optional
+
     def update(self, loop: TrainingLoop, device: torch.device) -> Hashable:
         """Ask the optimizers and the other pieces again. The result changes if their needs have."""
         module, ddp = unwrap(self._model)
@@ -183,7 +196,8 @@ class MemoryAccounting:
     def loop_memory(self, parts: int = 1) -> LoopMemory:
         """Of the passes of a batch that is split into this many parts."""
         cleared = self._loop.cleared if parts == 1 else None
-        return LoopMemory(cleared or "never", self._footprints, parts)
+        needed = {name: x for name, x in self._footprints.items() if parts > 1 or name != IF_SPLIT}
+        return LoopMemory(cleared or "never", needed, parts)
 
     def certain_loop_memory(self, parts: int) -> LoopMemory:
         """Without what is only allowed for to be safe, or only at the start."""
@@ -212,7 +226,7 @@ class MemoryAccounting:
 
     def hard_limit(self, plan: Plan) -> int | None:
         """The size that the user has named, if a run that passes it should not even start."""
-        if self._loop.has_started or plan.budget is None:
+        if self._loop.has_started or plan.budget is None or self.is_optional:
             return None
         if isinstance(self._budget, AutoBudget):
             is_named = self._budget.total is not None

@@ -45,6 +45,11 @@ class Plan:
         chosen = (name for name, choice in self.choices.items() if choice is not KEEP)
         return [name for name in chosen if name not in self.without_gradients]
 
+    @property
+    def has_room(self) -> bool:
+        """Whether the batch would need half the budget at most, if nothing were saved."""
+        return 0 < 2 * (self.unwrapped_peak or 0) <= (self.budget or 0)
+
     def apply(self, forwards: Mapping[str, CheckpointedForward]) -> None:
         """Make the blocks follow this plan."""
         for name, choice in self.choices.items():

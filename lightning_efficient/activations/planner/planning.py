@@ -21,12 +21,14 @@ from lightning_efficient.activations.planner.budget import MemoryAccounting
 from lightning_efficient.activations.planner.candidates import Candidate, Candidates, Way
 from lightning_efficient.activations.planner.failures import unless_it_always_fails
 from lightning_efficient.activations.planner.growth import Enlargement, TracedBatch
+from lightning_efficient.activations.planner.operators import ScratchSpace
 from lightning_efficient.activations.planner.plan import Plan
 from lightning_efficient.activations.planner.predict import GATHERED, GRADIENTS, Predictor
 from lightning_efficient.activations.planner.rehearse import Rehearsal, measure_peak, trace_step
 from lightning_efficient.activations.planner.search import Search
 from lightning_efficient.activations.planner.trace import note_skipped_blocks
 from lightning_efficient.activations.planner.tracker import Tracker
+from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.activations.wrap import RECOMPUTE, CheckpointedForward
 
 Rehearse: TypeAlias = Callable[[Tracker, tuple[Any, ...]], None]
@@ -97,10 +99,13 @@ class Planner:
         try:
             plan = plan or self._rehearse(rehearse, batch)
         except NeedsIterator as kind:
+            if self._accounting.is_optional:
+                raise ValueError(f"The step draws from an iterator (of type `{kind}`).") from None
             plan = self._give_up(_NEEDS_ITERATOR.format(kind), batch.sizes()[0])
         except Exception as error:
             # The other ranks are already waiting for this one's weights.
-            if not self._is_sharded or self._batches == 1 or isinstance(error, Warning):
+            is_lenient = self._is_sharded and not self._accounting.is_optional
+            if not is_lenient or self._batches == 1 or isinstance(error, Warning):
                 raise
             plan = self._after_failure(repr(error), batch)
         if plan is not None:
@@ -119,6 +124,20 @@ class Planner:
             best = self.candidates.best(batch, self._ways(smaller), seen) or best
         return plan if best is None else self._estimated(best, batch)
 
+    def verify(self, plan: Plan, rehearse: Rehearse, batch: SplittableBatch) -> None:
+        """Rehearse a plan with the checks of a real step, and raise what they find."""
+        plan.apply(self._forwards)
+        tracker = Tracker(self._device, ScratchSpace(self._device.type), measures=False)
+        way = Way(plan.micro_batch_size, plan.chunks_logits)
+        unless_out_of_memory(self._run, rehearse, batch, way, tracker)
+        check_arrived(wait=True)
+
+    def _run(self, rehearse: Rehearse, batch: SplittableBatch, way: Way, tracker: Tracker) -> None:
+        self._rehearsals += 1
+        self._head.is_on = way.in_chunks
+        with batch.rehearsing(way.size, tracker), self._head.watched_by(tracker.in_chunk):
+            rehearse(tracker, batch.in_parts(way.size).arguments)
+
     def _estimate(self, batch: SplittableBatch) -> Plan | None:
         best = self.candidates.best(batch, self._ways(self._sizes(batch)))
         return None if best is None else self._estimated(best, batch)
@@ -136,13 +155,7 @@ class Planner:
         sizes, traced, fits = self._sizes(batch), list[Way](), self.candidates.fits
 
         def rehearsal_of(way: Way) -> Rehearsal:
-            def rehearsal(tracker: Tracker) -> None:
-                self._rehearsals += 1
-                self._head.is_on = way.in_chunks
-                with batch.rehearsing(way.size, tracker), self._head.watched_by(tracker.in_chunk):
-                    rehearse(tracker, batch.in_parts(way.size).arguments)
-
-            return rehearsal
+            return partial(self._run, rehearse, batch, way)
 
         while True:
             ways = self._ways(sizes)
@@ -199,6 +212,11 @@ class Planner:
             return "in vain"
         if trace is None or not trace.gradients:
             return "out of memory" if trace is None else "skipped"
+        joint = {call.name for call in trace.calls if call.communicates}
+        if joint and self._accounting.is_optional:  # so that all ranks choose alike, at no cost
+            for name in joint:
+                self._forwards[name].exclude()
+            return "in vain"
         note_skipped_blocks(trace, self._blocks)
         part, whole = batch.in_parts(size).extent, batch.in_parts(None).extent
         self.candidates.add(TracedBatch(part, whole, trace))

@@ -67,7 +67,8 @@ class LoopMemory:
             spans.append((what, (footprint.in_backward, backward, step)))
         if self.footprints:  # they take turns in the step
             name, largest = max(self.footprints.items(), key=lambda item: item[1].in_step)
-            spans.append((f"temporaries ({name})", (largest.in_step, step, NEVER)))
+            turns = [(step, NEVER), *((tick, tick + 1) for tick in trace.optimizer_steps)]
+            spans += [(f"temporaries ({name})", (largest.in_step, *turn)) for turn in turns]
         return spans
 
     def temporaries(self) -> dict[str, int]:

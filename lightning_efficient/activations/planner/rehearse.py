@@ -9,15 +9,18 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.isolation import IsolationMode
 from lightning_efficient._shared.local_fsdp import LocalFSDP
 from lightning_efficient._shared.rehearsal import NeedsIterator, rehearsing
 from lightning_efficient._shared.sharding import named_parameters
-from lightning_efficient._shared.tensors import is_plain
 from lightning_efficient._shared.trees import leaves
+from lightning_efficient.activations.planner.manual import (
+    ManualStep,
+    drop_gradient,
+    rehearse_manual,
+)
 from lightning_efficient.activations.planner.operators import ScratchSpace
 from lightning_efficient.activations.planner.predict import LoopMemory
 from lightning_efficient.activations.planner.trace import Trace, timeline
@@ -113,19 +116,26 @@ def rehearse_step(
     tracker: Tracker,
     batch: Sequence[Any] = (),
     others: Sequence[Any] = (),
+    manual: ManualStep | None = None,
 ) -> None:
     """Compute ``step(*batch)`` and its gradients inside ``tracker``, as if it had never happened.
 
     The step returns its loss, or a mapping with it, which lives through the backward pass as it
-    does in Lightning. ``others`` are further objects that the step may change.
+    does in Lightning. ``others`` are further objects that the step may change. A ``manual``
+    step computes its gradients itself.
     """
     trainable = [each for each in named_parameters(model).values() if each.requires_grad]
     shards = LocalFSDP(isolation := IsolationMode(), tracker)
+    if manual is not None:
+        others = [*others, *(each.param_groups for each in manual.optimizers)]
     with (
         torch.enable_grad(),
         rehearsing([model, *others], batch, isolation, shards) as own_batch,
         tracker,
     ):
+        if manual is not None:
+            rehearse_manual(model, own_batch, manual, tracker, shards)
+            return
         with _watching_gradients(tracker, trainable):
             output = step(*own_batch)
         loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -140,7 +150,7 @@ def rehearse_step(
             return
         with ExitStack() as hooks:
             for parameter in trainable:
-                drop = functools.partial(_drop_gradient, tracker, parameter)
+                drop = functools.partial(drop_gradient, tracker, parameter)
                 hooks.enter_context(parameter.register_hook(drop))
             # Unlike `backward`, this neither touches `.grad` nor wakes DDP's reducer.
             torch.autograd.grad(loss, trainable, allow_unused=True)
@@ -161,15 +171,6 @@ def _watching_gradients(tracker: Tracker, parameters: Sequence[Tensor]) -> Itera
         yield
     finally:
         patches.restore()
-
-
-def _drop_gradient(tracker: Tracker, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
-    """Free each at once, or a rehearsal would hold a second set beside those in ``.grad``."""
-    if gradient is None:
-        return None
-    tracker.note_gradient(parameter, gradient)
-    with torch_ops.without_dispatch_modes():
-        return gradient.new_zeros(()).expand_as(gradient) if is_plain(gradient) else gradient
 
 
 def referred_batches(step: Any) -> list[Any]:

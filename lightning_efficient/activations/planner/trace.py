@@ -125,6 +125,8 @@ class Trace:
     allocations: list[Allocation] = field(default_factory=list)
     calls: list[BlockCall] = field(default_factory=list)
     backward_start: int = 0
+    optimizer_steps: list[int] = field(default_factory=list)
+    """Those that the step takes itself, in manual optimization."""
     gradients: dict[int, Gradient] = field(default_factory=dict)
     """By the id of the parameter. Their allocations end where ``.grad`` would take them over."""
     outputs: set[Allocation] = field(default_factory=set)

@@ -67,6 +67,12 @@ class Tracker(torch_ops.DispatchMode):
         """The forward pass has ended."""
         self.trace.backward_start = self.trace.ticks
 
+    def note_optimizer_step(self) -> None:
+        """An optimizer would step now, which takes one tick."""
+        self.trace.optimizer_steps.append(self.trace.ticks)
+        self.usage.append(self._live_bytes)
+        self.trace.ticks += 1
+
     def note_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         """A parameter's gradient is complete, and about to be freed."""
         is_here = is_plain(gradient) and gradient.device.type == self._device_type

@@ -1,0 +1,156 @@
+"""Splitting that nobody insists on: a batch runs as it is until it is known not to fit."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_efficient._shared.memory import is_out_of_memory
+from lightning_efficient._shared.rewind import Snapshot
+from lightning_efficient._shared.sharding import reshard
+from lightning_efficient._shared.write_history import WriteHistory
+from lightning_efficient.accumulation.passes import Pass, Passes, ShardedPasses
+from lightning_efficient.accumulation.settings import Settings
+from lightning_efficient.accumulation.splitting.cutting import CannotSplit, Part, samples_in
+from lightning_efficient.accumulation.splitting.inside import NoSaving
+from lightning_efficient.accumulation.splitting.logged import Recorder
+from lightning_efficient.accumulation.splitting.part_loop import Step
+from lightning_efficient.accumulation.splitting.results import BatchResult
+from lightning_efficient.accumulation.splitting.splitter import Splitter
+
+SETTINGS = Settings(None, True, "micro_batch", "auto")
+"""Each batch counts alike, as it does in a loop that knows nothing of weights."""
+
+
+class OptionalSplitter(Splitter):
+    """Leaves a whole batch's backward pass to its caller, and gives up where others would raise.
+
+    Args:
+        before_parts: Is called before a batch is split.
+        on_obstacle: Is told why batches stay whole from now on.
+
+    Attributes:
+        is_split: Whether the latest batch was.
+        has_room: The coming batch is far from filling the memory. If it runs out even so, it
+            starts over without rewinding the model, which would take a record of each batch.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        parameters: Callable[[], Sequence[Tensor]],
+        record: Recorder,
+        before_parts: Callable[[], None],
+        on_obstacle: Callable[[str], None],
+    ) -> None:
+        super().__init__(module, parameters, SETTINGS, record)
+        self._before_parts, self._on_obstacle = before_parts, on_obstacle
+        self.is_split = self.has_room = False
+        self._nothing, self._writes_to_batches = nn.Module(), WriteHistory(for_retries=True)
+
+    @property
+    def obstacle(self) -> str | None:
+        """A rank whose batch fits takes no notice of the others, so the step must not either."""
+        if "communicates" in (self._cause or ""):
+            return self._explained("their batches may run whole")
+        return super().obstacle
+
+    def examine(self, step: Step, batch: Any) -> None:
+        """Whatever goes wrong in it is an obstacle."""
+        try:
+            if self.obstacle is None:
+                super().examine(step, batch)
+        except Exception as error:
+            self._give_up(error)
+
+    def run(self, step: Step, batch: Any, length: int, passes: Passes) -> BatchResult:
+        """Run ``step`` on a batch, in a window of ``length`` batches."""
+        if not isinstance(passes, ShardedPasses):
+            return super().run(step, batch, length, passes)
+        # Each part is a collective, so the ranks split together, or none does.
+        own = [self._wants_parts(batch), self.obstacle is not None]
+        wishes, obstacles = self._context.peers(passes.device).gather(own)
+        self.is_split = any(wishes) and not any(obstacles)
+        result = self._run_together(step, batch, length, passes) if self.is_split else None
+        return self._run_whole(step, batch) if result is None else result
+
+    def _run_together(
+        self, step: Step, batch: Any, length: int, passes: Passes
+    ) -> BatchResult | None:
+        """None if the batch must run whole. The ranks agree on all errors but the step's own."""
+        self._before_parts()
+        is_first = all(each.grad is None for each in self._module.parameters())
+        snapshot, failures = self._snapshot(batch), list[Exception]()
+        passes.window.clear()
+        passes.window.fix_guess(length)  # so that earlier batches' gradients stay as they are
+        try:
+            self._is_counted = False
+            return self._attempt(partial(_noting, failures, step), batch, length, passes)
+        except ValueError as error:
+            if error in failures or not (is_first and snapshot.restore()):
+                raise
+            self._give_up(error)
+        finally:
+            snapshot.note_writes()
+        passes.window.reduction.discard()
+        self._module.zero_grad()
+        reshard(self._module)
+        return None
+
+    def _attempt(self, step: Step, batch: Any, length: int, passes: Passes) -> BatchResult:
+        if isinstance(passes, ShardedPasses):
+            return super()._attempt(step, batch, length, passes)
+        if not self._wants_parts(batch):
+            return self._run_whole(step, batch)
+        self.is_split = True
+        self._before_parts()
+        try:
+            return super()._attempt(step, batch, length, passes)
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, NoSaving | torch.AcceleratorError):
+                raise
+            raise NoSaving(f"in parts it fails with {error!r}") from error
+
+    def _run_inside(self, run: Callable[..., BatchResult], whole: Part) -> BatchResult:
+        if self.obstacle is not None:
+            raise NoSaving("their batches may run whole")
+        return super()._run_inside(run, whole)
+
+    def _run_whole(self, step: Step, batch: Any) -> BatchResult:
+        self.is_split = False
+        if self.obstacle is not None and self._is_too_large(batch):
+            self._on_obstacle(self.obstacle)
+        output = step(batch)
+        return BatchResult(output, 1.0, Pass(None, 1.0, 1.0, output is not None), False, {})
+
+    def _shrink(self, error: RuntimeError, batch: Any) -> None:
+        if not self.is_split:
+            self.last_size = self.last_largest = samples_in(batch) or 0
+        super()._shrink(error, batch)
+
+    def _snapshot(self, batch: Any) -> Snapshot:
+        if self.has_room and self.size is None and self._context.sharding is None:
+            return Snapshot([self._nothing], [batch], self._writes_to_batches)
+        return super()._snapshot(batch)
+
+    def _wants_parts(self, batch: Any) -> bool:
+        return self.obstacle is None and self._is_too_large(batch) and self.can_cut(batch)
+
+    def _is_too_large(self, batch: Any) -> bool:
+        size = self._current_size()
+        return size is not None and size < (samples_in(batch) or 0)
+
+    def _give_up(self, error: Exception) -> None:
+        is_explained = isinstance(error, CannotSplit)
+        self._obstacle = str(error) if is_explained else f"In parts, the step meets {error!r}."
+        self._on_obstacle(self._obstacle)
+
+
+def _noting(failures: list[Exception], step: Step, batch: Any) -> Any:
+    try:
+        return step(batch)
+    except Exception as error:
+        failures.append(error)
+        raise
