@@ -165,8 +165,6 @@ def option_past_reducer(ddp: nn.Module) -> str | None:
 def regroup(ddp: Any, group: Any) -> None:
     """Have DDP average over other ranks. A communication hook would leave its other collectives."""
     ddp._update_process_group(group)
-    if ddp.static_graph:  # whose reducer now records the graph anew
-        vars(ddp)["_static_graph_delay_allreduce_enqueued"] = False
 
 
 def timeout_of(group: Any) -> timedelta | None:

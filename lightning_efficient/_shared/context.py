@@ -75,6 +75,10 @@ class SplitsBatches(Protocol):
 class LocalSteps(Protocol):
     """Whatever lets each rank step alone, between exchanges of its own."""
 
+    @property
+    def machine(self) -> dist.ProcessGroup | None:
+        """The ranks that DDP still averages, if it does."""
+
     def count_skip(self, optimizer: Optimizer) -> None:
         """Hear of a step that never reached the optimizer."""
 
@@ -142,9 +146,9 @@ class StepContext:
     @property
     def group(self) -> dist.ProcessGroup | None:
         """The ranks that average their gradients, or None if each takes its steps alone."""
-        if self.local_steps is not None and not self._is_together:
-            return None if self.sharding is None else self.sharding.shard_group
-        if self.sharding is not None:
+        if (local := self.local_steps) is not None and not self._is_together:
+            return local.machine if self.sharding is None else self.sharding.shard_group
+        if self.sharding is not None or (local is not None and local.machine is not None):
             return world_group()
         ddp = unwrap(self._model).ddp
         return self._group_without_ddp if ddp is None else ddp.process_group

@@ -26,9 +26,9 @@ _CPU = torch.device("cpu")
 _ROLL_CALL_SECONDS = 10.0
 _PATIENCE = timedelta(minutes=30)  # as long as a collective waits by default
 
-# One for all runs, since each would hold threads and sockets, or a communicator of NCCL's.
-_SIDE_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
-_SIDE_GROUPS = weakref.WeakKeyDictionary()
+# They serve all runs, since each holds threads and sockets, or a communicator of NCCL's.
+_SUBGROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]]
+_SUBGROUPS = weakref.WeakKeyDictionary()
 
 
 def world_group() -> dist.ProcessGroup | None:
@@ -50,7 +50,10 @@ class Peers:
 
     Attributes:
         sent_bytes: What this rank has sent through this object.
+        slices: How many ranks of a replica hold the same tensors, and send a slice of them each.
     """
+
+    slices = 1
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class Peers:
         device: torch.device = _CPU,
         replica_group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._group, self.device, self._replica_group = group, device, replica_group
+        self.group, self.device, self._replica_group = group, device, replica_group
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.is_grid = replica_group is not None
         self._grid = Peers(world_group(), device) if self.is_grid else None
@@ -77,6 +80,11 @@ class Peers:
         """All ranks of all replicas."""
         return self._grid or self
 
+    @property
+    def holders(self) -> "Peers":
+        """All ranks that hold the same tensors as this one, which dense training averages."""
+        return self.everyone if self.slices > 1 else self
+
     @cached_property
     def stopwatch(self) -> Stopwatch:
         """Times the waits for these ranks and for the ``replica``."""
@@ -90,7 +98,7 @@ class Peers:
 
     def uncounted(self) -> "Peers":
         """The same ranks with counts of their own, for traffic that is no part of training."""
-        return Peers(self._group, self.device, self._replica_group)
+        return Peers(self.group, self.device, self._replica_group)
 
     def on_side_group(self) -> "Peers":
         """The same ranks over connections of their own, so that no other collective waits for ours.
@@ -98,15 +106,24 @@ class Peers:
         A part of the world keeps its group. NCCL may make a new one by splitting the world's
         communicator, and would then wait for ranks that never call this.
         """
-        if (group := self._group) is None or self.size < dist.get_world_size():
+        if self.group is None or self.size < dist.get_world_size():
             return self
-        if (side := _SIDE_GROUPS.get(group)) is not None:
-            counts = self.uncounted().table([torch_wrappers.collectives_so_far(side) or 0])
-            if counts.min() == counts.max():
-                return Peers(side, self.device, self._replica_group)
-            dist.destroy_process_group(side)  # a failure has left the ranks out of step on it
-        _SIDE_GROUPS[group] = side = dist.new_group(timeout=torch_wrappers.timeout_of(group))
-        return Peers(side, self.device, self._replica_group)
+        return Peers(self.subgroup([[*range(self.size)]]), self.device, self._replica_group)
+
+    def subgroup(self, parts: list[list[int]]) -> dist.ProcessGroup:
+        """The group of this rank's part of the world, which these peers must be."""
+        assert self.group is not None
+        known = _SUBGROUPS.setdefault(self.group, {})
+        if (own := known.get(key := repr(parts))) is not None:
+            counts = self.uncounted().table([torch_wrappers.collectives_so_far(own) or 0])
+            if all(counts[part].min() == counts[part].max() for part in parts):
+                return own
+            dist.destroy_process_group(own)  # a failure has left the ranks out of step on it
+        for part in parts:
+            group = dist.new_group(part, torch_wrappers.timeout_of(self.group))
+            if self.rank in part:
+                known[key] = group
+        return known[key]
 
     def dense_bytes(self, tensor: Tensor) -> int:
         """What each rank sends in a ring all-reduce of ``tensor``. A broadcast counts half."""
@@ -116,7 +133,7 @@ class Peers:
         return 2 * tensor.nbytes * (self.size - 1) // self.size
 
     def count(self, sent_bytes: int) -> None:
-        """Add what torch has sent to the same ranks on our behalf."""
+        """Add what has been sent to these ranks, by us or by torch on our behalf."""
         self.sent_bytes += sent_bytes
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -150,9 +167,9 @@ class Peers:
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Overwrite ``tensor`` with the first rank's. All ranks count equal shares of the bytes."""
-        if self._group is not None:
-            self.sent_bytes += self.dense_bytes(tensor) // 2
-            dist.broadcast(tensor, dist.get_global_rank(self._group, 0), self._group)
+        if self.group is not None:
+            self.count(self.dense_bytes(tensor) // 2)
+            dist.broadcast(tensor, dist.get_global_rank(self.group, 0), self.group)
         return tensor
 
     def gather(self, numbers: Sequence[float]) -> list[list[float]]:
@@ -160,7 +177,7 @@ class Peers:
 
         It is an all-reduce, which needs no connection between each pair of ranks.
         """
-        if self._group is None:
+        if self.group is None:
             return [[number] for number in numbers]
         rows = torch.zeros(self.size, len(numbers), dtype=torch.float64, device=self.device)
         rows[self.rank] = rows.new_tensor(numbers)
@@ -171,9 +188,9 @@ class Peers:
         """Every rank's ``tensor``. They all have one shape."""
         if self.size == 1:
             return [tensor]
-        self.sent_bytes += tensor.nbytes * (self.size - 1)
+        self.count(tensor.nbytes * (self.size - 1))
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(gathered, tensor, self._group)
+        dist.all_gather(gathered, tensor, self.group)
         return gathered
 
     def gather_json(self, value: Any) -> list[Any]:
@@ -187,7 +204,7 @@ class Peers:
 
     def concatenate(self, data: Tensor) -> tuple[Tensor, list[int]]:
         """All ranks' flat tensors end to end, and their lengths. This waits for the device."""
-        if self._group is None:
+        if self.group is None:
             return data, [len(data)]
         own = np.full(self.size, len(data))
         lengths = self.swap_rows(torch.from_numpy(own)).cpu().numpy()
@@ -206,27 +223,27 @@ class Peers:
     def swap_rows(self, rows: Tensor) -> Tensor:
         """Send row i to rank i. Row i of the result came from rank i."""
         rows = rows.to(self.device).contiguous()
-        if self._group is None:
+        if self.group is None:
             return rows
         received = torch.empty_like(rows)
-        self.sent_bytes += rows[0].nbytes * (self.size - 1)
+        self.count(rows[0].nbytes * (self.size - 1))
         with self.stopwatch.waiting():
-            dist.all_to_all_single(received, rows, group=self._group)
+            dist.all_to_all_single(received, rows, group=self.group)
         return received
 
     def start_mean(self, tensor: Tensor) -> Any:
         """Start to average in place. Returns the work."""
-        self.sent_bytes += self.dense_bytes(tensor)
-        return dist.all_reduce(tensor.div_(self.size), group=self._group, async_op=True)
+        self.count(self.dense_bytes(tensor))
+        return dist.all_reduce(tensor.div_(self.size), group=self.group, async_op=True)
 
     def start_swap(
         self, data: Tensor, outgoing: NDArray[Any], incoming: NDArray[Any]
     ) -> tuple[Tensor, Any]:
         """Start sending each rank its part of ``data``. Returns what will arrive, and the work."""
         received = data.new_empty(int(incoming.sum()))
-        self.sent_bytes += int(outgoing[self.is_other].sum()) * data.element_size()
+        self.count(int(outgoing[self.is_other].sum()) * data.element_size())
         sizes = incoming.tolist(), outgoing.tolist()
-        return received, dist.all_to_all_single(received, data, *sizes, self._group, async_op=True)
+        return received, dist.all_to_all_single(received, data, *sizes, self.group, async_op=True)
 
     def wait(self, work: Any) -> None:
         """Wait for work that has been started, on the stopwatch. Raises if a peer has died."""
@@ -245,9 +262,9 @@ class Peers:
         All that call it get the same answer. It goes through the group's store, because a
         collective would hang on those that do not.
         """
-        if self._group is None or not dist.is_initialized():
+        if self.group is None or not dist.is_initialized():
             return False
-        store, key = self._group.get_group_store(), f"lightning_efficient/{self._run_id}"
+        store, key = self.group.get_group_store(), f"lightning_efficient/{self._run_id}"
         if self.rank == 0:
             call = store.add(key, 1)
             others = [f"{key}/{call}/{rank}" for rank in range(1, self.size)]
@@ -262,8 +279,8 @@ class Peers:
         return store.get(f"{key}/{call}") == b"True"
 
     def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
-        self.sent_bytes += self.dense_bytes(tensor)
-        dist.all_reduce(tensor, operation, self._group)
+        self.count(self.dense_bytes(tensor))
+        dist.all_reduce(tensor, operation, self.group)
         return tensor
 
 

@@ -51,8 +51,8 @@ class CompressionHandle(ABC):
 
     @property
     def sent_bytes(self) -> int:
-        """What this rank has sent, with headers, buffers, warm-up, skipped steps and saves."""
-        return self._peers.sent_bytes
+        """What this rank has sent, with headers, buffers, skipped steps, saves and link tests."""
+        return self._peers.sent_bytes + self.timing.link_test_bytes
 
     @property
     @abstractmethod

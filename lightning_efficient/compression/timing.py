@@ -21,8 +21,7 @@ from lightning_efficient._shared.stopwatch import Lap, Reading, Stopwatch
 _LOG = logging.getLogger(__name__)
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
-_SMALLEST_TRIAL = 2**16
-_LONG_ENOUGH = 0.1  # seconds, beside which a link's first burst and the clock's noise are small
+_SMALLEST_TRIAL, _LARGEST_TRIAL = 2**16, 2**22
 
 _SETTLING_STEPS = 20  # which compile kernels and calibrate thresholds
 _FIRST_BUCKET_BYTES = 2**20  # as in DDP
@@ -69,30 +68,20 @@ class LinkSpeed(NamedTuple):
 
 
 def measure_link(peers: Peers, model_bytes: int) -> LinkSpeed:
-    """Time all-reduces of growing size, until one takes long enough. Call it on all ranks.
+    """Time three all-reduces of a 64th of the model, within bounds. Call it on all ranks.
 
-    Together they are smaller than the model, and on a slow link take about a second. All ranks of a
-    replica take their trials at once, since they share the link.
+    All ranks of a replica take their trials at once, since they share the link.
     """
-    largest = min(int(peers.everyone.table([model_bytes]).max()) // 4, BUCKET_BYTES)
-    sizes = [max(largest, 4)]
-    while sizes[0] >= 4 * _SMALLEST_TRIAL:
-        sizes.insert(0, sizes[0] // 4)
-    # The middle of three, because the first collective of a group may have to connect it.
+    model_bytes = int(peers.everyone.table([model_bytes]).max())
+    size = min(max(model_bytes // 64, _SMALLEST_TRIAL), model_bytes // 4, _LARGEST_TRIAL)
+    # The middle of three: the first may have to connect the group, or pass as a link's burst.
     latency = sorted(_trial(peers, 4).seconds for _ in range(3))[1]
-    for size in sizes:
-        trials = [_trial(peers, size)]
-        if trials[0].seconds - latency > _LONG_ENOUGH:  # unless something else held it up
-            trials.append(_trial(peers, size))
-            if (trial := min(trials)).seconds - latency > _LONG_ENOUGH:
-                break
-    else:
-        trials += [_trial(peers, size) for _ in range(3 - len(trials))]
-        trial = sorted(trials)[1]
+    trial = sorted(_trial(peers, size // peers.slices) for _ in range(3))[1]
     busy = min(trial.processor_seconds / trial.seconds, 1) if peers.device.type == "cpu" else 0
     seconds_a_byte = max(trial.seconds - latency, 0) / trial.sent_bytes
-    is_clear = trial.seconds > 2 * latency and trial.sent_bytes >= _SMALLEST_TRIAL
-    return LinkSpeed(latency, seconds_a_byte, busy, 1 / seconds_a_byte if is_clear else None)
+    is_clear = trial.seconds > 2 * latency and size >= _SMALLEST_TRIAL
+    speed = peers.slices / seconds_a_byte if is_clear else None
+    return LinkSpeed(latency, seconds_a_byte, busy, speed)
 
 
 class _Trial(NamedTuple):
@@ -141,7 +130,7 @@ class Timekeeper:
     """Reads the laps of the peers' stopwatch, and says once if compression is losing.
 
     Args:
-        parameters: The model's. Frozen ones too, since they may be thawed.
+        parameters: The model's. The trained ones set the size of the link test.
 
     Attributes:
         link: As ``measure_link`` found it. None before that, and in a single process.
@@ -150,8 +139,8 @@ class Timekeeper:
     """
 
     def __init__(self, name: str, peers: Peers, parameters: Iterable[Tensor]) -> None:
-        self._name, self._model_bytes = name, sum(fsdp.local(each).nbytes for each in parameters)
-        self._peers = peers
+        self._name, self._peers = name, peers
+        self._model_bytes = sum(fsdp.local(p).nbytes for p in parameters if p.requires_grad)
         self._hooks: list[RemovableHandle] = []
         self._ended: deque[_EndedLap] = deque()
         self._settling_steps, self._sent_bytes = _SETTLING_STEPS, peers.sent_bytes
@@ -159,7 +148,7 @@ class Timekeeper:
         self.link: LinkSpeed | None = None
         self.link_test_bytes = 0
         self.latest: Timing | None = None
-        self._forget()
+        self._restart_mean()
 
     @property
     def mean(self) -> Timing | None:
@@ -180,7 +169,7 @@ class Timekeeper:
     def measure_link(self) -> None:
         """Measure the link, and begin the mean and the verdict anew. Call it on all ranks."""
         self._ended.clear()
-        self._forget()
+        self._restart_mean()
         self._has_warned = False
         if self._peers.size > 1:
             peers = self._peers.uncounted()
@@ -193,7 +182,7 @@ class Timekeeper:
         groups = map(fsdp.parameters_of, fsdp.parameter_groups(module))
         buckets = [[each for each in group if each in trained] for group in groups]
         for key, bucket in enumerate(filter(None, buckets or _buckets_of_ddp(trained))):
-            size = sum(self._peers.dense_bytes(fsdp.local(each)) for each in bucket)
+            size = sum(self._peers.holders.dense_bytes(fsdp.local(each)) for each in bucket)
             hook = partial(torch.compiler.disable(_note), self._peers.stopwatch, key, size)
             self._hooks.append(bucket[-1].register_post_accumulate_grad_hook(hook))
 
@@ -220,9 +209,9 @@ class Timekeeper:
     def forget(self) -> None:
         """Have no times, since those so far no longer describe the run."""
         self.latest = None
-        self._forget()
+        self._restart_mean()
 
-    def _forget(self) -> None:
+    def _restart_mean(self) -> None:
         self._seconds = np.zeros(3)  # in the order of Timing's fields
         self._steps = self._laps = self._lost_laps = 0
 
@@ -243,7 +232,7 @@ class Timekeeper:
     def _add_to_mean(self, ended: _EndedLap, seconds: _Seconds) -> None:
         if self._settling_steps <= 0 and not self._is_settled:
             self._is_settled = True
-            self._forget()
+            self._restart_mean()
         self._settling_steps -= 0 if ended.is_warmup else ended.steps
         if self.latest is not None:
             self._seconds += seconds

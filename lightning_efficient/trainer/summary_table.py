@@ -46,7 +46,7 @@ class Summary(dict[str, float]):
         if checkpoints := self["checkpoints_mib"]:
             yield "  for checkpoints", _size(checkpoints), ""
         if link_test := self["link_test_mib"]:
-            yield "Link test", _size(link_test), "sent once besides; `measure_link=False` spares it"
+            yield "  for a link test", _size(link_test), "`measure_link=False` spares it"
 
     def _times(self) -> Iterator[_Row]:
         if "wait_ms" not in self:

@@ -143,9 +143,7 @@ def test_the_verdict(caplog, computes, warmup, said_at):
     ("speed", "model_bytes", "hiccup_at"),
     [*itertools.product([1e6, 1e8, 1e11], [10**6, 10**10], [None, 3, 4])],
 )
-def test_the_link_is_measured_with_few_bytes_in_little_time(
-    monkeypatch, speed, model_bytes, hiccup_at
-):
+def test_the_link_is_measured_with_few_bytes(monkeypatch, speed, model_bytes, hiccup_at):
     trials = []
 
     def trial(peers, size):
@@ -156,10 +154,9 @@ def test_the_link_is_measured_with_few_bytes_in_little_time(
     monkeypatch.setattr(timing, "_trial", trial)
     link = timing.measure_link(Peers(None), model_bytes)
     assert link.seconds(model_bytes) == pytest.approx(0.003 + model_bytes / speed, rel=0.01)
-    is_clear = min(model_bytes / 4, timing.BUCKET_BYTES) / speed > 0.003
+    is_clear = trials[-1].sent_bytes / speed > 0.003
     assert link.bytes_a_second == (pytest.approx(speed, 0.01) if is_clear else None)
-    assert sum(each.sent_bytes for each in trials) < model_bytes
-    assert sum(each.seconds for each in trials) < 1.7
+    assert sum(each.sent_bytes for each in trials) < max(model_bytes / 20, 200_000)
 
 
 class Run:
@@ -203,7 +200,7 @@ def messages():
 
 def verdicts(kind):
     run = Run(kind)
-    assert run.handle.sent_bytes < 999  # measuring the link is no part of them
+    assert 0 <= run.handle.sent_bytes - run.timing.link_test_bytes < 999
     assert run.timing.link.latency > 0
     assert run.timing.link.bytes_a_second is None  # too small a model to tell
     with messages() as said:

@@ -188,7 +188,7 @@ def conserve(shape, seed):
     assert not torch.equal(now, first)
     assert_close(now - rate * waiting, first + rate * optimizer.travel.float() / 4)
     shards = sum(each.to_local().numel() for each in trained(model))
-    assert sum(len(a.group.residual) for loop in handle._loops for a in loop.arrays) == shards
+    assert sum(len(a.residual) for loop in handle._loops for a in loop.arrays) == shards
     handle.close()
 
 

@@ -24,7 +24,7 @@ ROWS = {
     "activations": ["Blocks recomputed", "Memory of a step"],
     "compression": [
         "Bytes sent",
-        "Link test",
+        "for a link test",
         "Compression a step",
         "Dense would wait",
         "Time ... a step",
@@ -93,7 +93,7 @@ def test_the_table():
         "Memory of a step    512.0 MiB   25% of 2.00 GiB with none saved",
         "Bytes sent          512.0 KiB   160x fewer than 80.0 MiB dense",
         "  for checkpoints   256.0 KiB",
-        "Link test           128.0 KiB   sent once besides; `measure_link=False` spares it",
+        "  for a link test   128.0 KiB   `measure_link=False` spares it",
         "Compression a step  20 ms       20 ms computing, 0.5 ms waiting",
         "Dense would wait    2.5 ms      estimated, on a link of 9,400 Mbit/s",
         "Time lost a step    18 ms",

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_efficient._compat.torch_ops import GradBucket
-from lightning_efficient.compression.gradients.compressor import AroundCommit, Compressor
+from lightning_efficient.compression.gradients.compressor import Compressor
+from lightning_efficient.compression.gradients.discards import DiscardTracker
 from lightning_efficient.compression.gradients.outcomes import CleanStep, Overflow
 from lightning_efficient.compression.gradients.residuals import Bucket
+from lightning_efficient.compression.gradients.slices import MachineSlices
 from lightning_efficient.compression.handle import Traffic
 
 # Buckets travel in about this many groups, of which all but the last overlap backward.
@@ -50,10 +52,17 @@ class BucketQueue:
     """One backward pass's buckets. It compresses dense ones in groups, and averages the rest."""
 
     def __init__(
-        self, compressor: Compressor, model_bytes: int, *, is_warmup: bool, is_plain: bool
+        self,
+        compressor: Compressor,
+        slices: MachineSlices | None,
+        model_bytes: int,
+        *,
+        is_warmup: bool,
     ) -> None:
-        self._compressor, self._peers = compressor, compressor.peers
-        self._model_bytes, self._is_warmup, self._is_plain = model_bytes, is_warmup, is_plain
+        self._compressor, self._peers, self._slices = compressor, compressor.peers.holders, slices
+        self._model_bytes, self._is_warmup = model_bytes, is_warmup
+        if slices is not None:
+            slices.begin()
         self._waiting: defaultdict[Any, list[Bucket]] = defaultdict(list)
         self._waiting_bytes: Counter[Any] = Counter()
         self._uncompressed: list[tuple[Tensor, Any]] = []
@@ -65,7 +74,7 @@ class BucketQueue:
         """Take a bucket. Its future completes in ``complete``."""
         buffer, peers = bucket.buffer(), self._peers
         self.dense_bytes += (dense_bytes := peers.dense_bytes(buffer))
-        if self._is_plain and not buffer.is_sparse:  # as DDP does it, with nothing to wait for
+        if self._compressor.is_plain and not buffer.is_sparse:  # as DDP does it: with no wait
             mean: torch.futures.Future[Tensor] = peers.start_mean(buffer).get_future()
             return mean.then(lambda _: (mean.wait(), buffer)[1])
         peers.stopwatch.bucket_is_ready(len(self._results), dense_bytes)
@@ -76,8 +85,8 @@ class BucketQueue:
             work = peers.start_mean(buffer)
             self._uncompressed.append((buffer, work))
         else:
-            kind = buffer.device, buffer.dtype
-            self._waiting[kind].append(Bucket(buffer, bucket.parameters()))
+            kind, whole = (buffer.device, buffer.dtype), Bucket(buffer, bucket.parameters())
+            self._waiting[kind].append(self._slices.scatter(whole) if self._slices else whole)
             self._waiting_bytes[kind] += buffer.nbytes
             is_enough = buffer.is_cpu or len(self._waiting[kind]) >= _LEAST_BUCKETS_ON_A_DEVICE
             if is_enough and self._waiting_bytes[kind] * _GROUPS >= self._model_bytes:
@@ -90,7 +99,7 @@ class BucketQueue:
         self._results.append((future, buffer))
         return future
 
-    def finish(self, around_commit: AroundCommit) -> CleanStep | Overflow:
+    def finish(self, discards: DiscardTracker) -> CleanStep | Overflow:
         """Fill the buckets with their results. Returns what ``Compressor.finish`` does."""
         checks = []
         for mean, work in self._uncompressed:
@@ -99,7 +108,11 @@ class BucketQueue:
             checks.append(mean.isfinite().all().to(self._peers.device))
         # The means are equal on all ranks, and so is the answer.
         is_finite = not checks or bool(torch.stack(checks).all())
-        return self._compressor.finish(is_finite, around_commit)
+        outcome = self._compressor.finish(is_finite, discards.around_commit)
+        if self._slices is not None:
+            discards.note_reduced(self._slices.gather(is_clean=isinstance(outcome, CleanStep)))
+            self._compressor.residuals.let_go_of_gradients()
+        return outcome
 
     def complete(self) -> None:
         """Give the results to DDP."""

@@ -132,11 +132,16 @@ class DiscardTracker:
         yield
         for group in groups:
             if self._successors:
-                reduced = zip(group.layout.names, group.layout.gradients(), strict=True)
-                self._entries |= {n: _count_entries(x) for n, x in reduced if n in self._successors}
+                layout = group.layout
+                self.note_reduced(dict(zip(layout.names, layout.gradients(), strict=True)))
             firsts = group.layout.first_entries()
             values = torch.stack(firsts)
             torch_ops.copy_all(firsts, values.where(values != 0, -0.0).unbind())
+
+    def note_reduced(self, gradients: Mapping[str, Tensor]) -> None:
+        """See these gradients as they go to ``.grad``."""
+        names = gradients.keys() & self._successors.keys()
+        self._entries |= {name: _count_entries(gradients[name]) for name in names}
 
     @contextmanager
     def without_unapplied(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ class OptimizerWatch:
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updated: set[Optimizer] | None = None  # since the latest reduction
         self._backward = -1  # the pass that it ended
-        self.has_adjusted_betas = self._has_searched = False
+        self.has_adjusted_betas = self._has_searched = self._has_sat_out = False
         _watch_all_optimizers()
         _WATCHES.add(self)
 
@@ -94,10 +94,9 @@ class OptimizerWatch:
         for optimizer in new:
             self._watch(optimizer)
         if choose:
-            self._levels.optimizers = count_if_known([*self._watched])
-            self._make_relative(
-                relative_parameters([*self._watched], self._parameters, self._settings)
-            )
+            needs = needs_of([*self._watched], self._parameters, self._settings)
+            self._levels.optimizers = needs.known_optimizers
+            self._make_relative(needs.relative)
 
     def search(self) -> None:
         """Once, if none is known. A first step shows one too, but only after the first exchange."""
@@ -122,14 +121,18 @@ class OptimizerWatch:
     def count_losses() -> None:
         """Before a reduction: have all stepped whose gradients were reduced, or only some?
 
-        It looks at all models that one pass reached, because a GAN's may have a wrapper each.
+        It looks at all models that one pass reached, because a GAN's may have a wrapper each. If
+        its critic is frozen in the generator's pass, the two models' passes take turns.
         """
         for backward in {watch._backward for watch in _REDUCED if watch._updated}:
             reached = [watch for watch in _REDUCED if watch._backward == backward]
             _REDUCED.difference_update(reached)
-            if not all(watch._have_all_stepped() for watch in reached):
+            if any(watch._has_sat_out or not watch._have_all_stepped() for watch in reached):
                 for watch in reached:
                     watch._levels.note_losses("several")
+            for watch in set(_WATCHES).difference(reached):
+                has_same_ranks = watch._levels.group is reached[0]._levels.group
+                watch._has_sat_out |= has_same_ranks and watch._updated is not None
 
     def remove(self) -> None:
         """Leave the optimizers as they were."""
@@ -180,7 +183,7 @@ class OptimizerWatch:
     def _note_update(self, optimizer: Optimizer) -> None:
         if self._updated is not None:
             self._updated.add(optimizer)
-            if self._have_all_stepped():  # at once, so that a save after this step has it
+            if not self._levels.knows_losses and self._have_all_stepped():  # in time for a save
                 self._levels.note_losses("one")
 
     def _betas(
@@ -203,10 +206,22 @@ class OptimizerWatch:
             self._before_update(optimized_parameters(outer()), getattr(stepped, "found_inf", None))
 
 
-def relative_parameters(
+class Needs(NamedTuple):
+    """What some optimizers ask of compression.
+
+    Attributes:
+        relative: The parameters that get a relative threshold.
+        known_optimizers: Their number if all step as Adam or SGD, which train well sparse; else 0.
+    """
+
+    relative: set[str]
+    known_optimizers: int
+
+
+def needs_of(
     optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor], settings: GradientSettings
-) -> set[str]:
-    """The names of those that get a relative threshold. Warns of optimizers that may suffer.
+) -> Needs:
+    """Warns of optimizers that may suffer.
 
     An optimizer that gives every entry a step of like size needs small gradients to get their
     turn, which a relative threshold ensures. SGD needs the largest first, or it can diverge.
@@ -226,18 +241,12 @@ def relative_parameters(
             "to 22% higher. Use `level='quantized'`, or `UpdateCompression` or `compress_updates`.",
             stacklevel=2,
         )
+    known = 0 if unmeasured else len(optimizers)
     if settings.relative is not None:
-        return set(parameters if settings.relative else ())
+        return Needs(set(parameters if settings.relative else ()), known)
     # A parameter that is thawed later tends to join the first optimizer.
     usual = next(iter(choices.values()), False)
-    return {name for name, parameter in parameters.items() if choices.get(id(parameter), usual)}
-
-
-def count_if_known(optimizers: Sequence[Optimizer]) -> int:
-    """Their number, if all step as Adam or SGD does, which train well sparse. Otherwise 0."""
-    groups = (pair for each in optimizers for pair in _groups_and_steppers(each))
-    traits = (Traits(inner, group) for group, inner in groups)
-    return len(optimizers) * all(each.is_adam or each.is_sgd for each in traits)
+    return Needs({name for name, p in parameters.items() if choices.get(id(p), usual)}, known)
 
 
 def compressed_betas(beta1: float, beta2: float, density: float) -> tuple[float, float]:

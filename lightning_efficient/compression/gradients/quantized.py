@@ -4,6 +4,7 @@ As with sparse messages, two ranks swap theirs. Among more, each row goes to an 
 the ranks' and sends the sum to all. Every rounding error stays in its maker's residual.
 """
 
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +15,17 @@ from torch import Tensor
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.gradients.exchange import Exchange
+from lightning_efficient.compression.gradients.outcomes import CleanStep
 from lightning_efficient.compression.kernels import (
     CEILING,
     INTO_GRADIENT,
     INTO_RESIDUAL,
     UNSCALE,
     Criterion,
+    KernelName,
+    RowCodec,
 )
+from lightning_efficient.compression.kernels.choice import row_codec
 from lightning_efficient.compression.wire.layout import (
     LENGTH,
     Array,
@@ -31,26 +36,59 @@ from lightning_efficient.compression.wire.layout import (
 from lightning_efficient.compression.wire.quantization import (
     ROW,
     ROW_BYTES,
-    add_decoded,
-    encode,
     scales_of,
 )
+
+
+@dataclass
+class QuantizedStep:
+    """Call ``add`` for each group, then ``is_finite`` and, if so, ``commit``.
+
+    Attributes:
+        is_whole: Send the values as they are, which empties the residual.
+    """
+
+    peers: Peers
+    kernels: KernelName
+    is_whole: bool
+    exchanges: list["QuantizedExchange"] = field(default_factory=list)
+
+    def add(self, group: BucketGroup, factors: Tensor, used: Tensor | None, is_last: bool) -> None:
+        """It starts to travel at once."""
+        criterion = Criterion(0, "float32", factors, used)
+        codec = row_codec(self.kernels, group.residual.device, group.residual.dtype)
+        self.exchanges.append(QuantizedExchange(group, criterion, self.peers, codec, self.is_whole))
+
+    def is_finite(self) -> bool:
+        """Whether all ranks are. This waits for the last messages."""
+        for each in self.exchanges:
+            each.relay()
+        flags = torch.stack([each.is_finite().to(self.peers.device) for each in self.exchanges])
+        return bool(self.peers.replica.table([bool(flags.all())]).all())
+
+    def commit(self) -> CleanStep:
+        """Apply the messages."""
+        for each in self.exchanges:
+            each.commit()
+        return CleanStep()
 
 
 class QuantizedExchange(Exchange):
     """It starts to travel at once. The methods are in the order of their calls.
 
     Each parameter starts a row, so that no result depends on DDP's buckets.
-
-    Args:
-        is_whole: Send the values as they are, which empties the residual.
     """
 
     def __init__(
-        self, group: BucketGroup, criterion: Criterion, peers: Peers, *, is_whole: bool
+        self,
+        group: BucketGroup,
+        criterion: Criterion,
+        peers: Peers,
+        codec: RowCodec,
+        is_whole: bool,
     ) -> None:
         super().__init__(group, criterion, peers)
-        layout, self._is_whole = group.layout, is_whole
+        layout, self._codec, self._is_whole = group.layout, codec, is_whole
         self._factors = criterion.factors.to(group.residual.dtype)
         self._rows = -(-np.array(layout.lengths) // ROW)
         self._errors = errors = group.residual.new_zeros(int(self._rows.sum()), ROW)
@@ -66,11 +104,11 @@ class QuantizedExchange(Exchange):
         if is_whole:
             self._work = peers.start_mean(errors)
         elif layout.shards == 1:
-            self._own = encode(errors)
+            self._own = self._codec.encode(errors)
             sizes = len(errors) * peers.is_other
             self._start(self._own[: sizes.sum()], sizes, sizes)
         else:
-            self._own = encode(errors)[self._order]
+            self._own = self._codec.encode(errors)[self._order]
             self._start(self._own, self._counts, np.full(peers.size, self._counts[peers.rank]))
 
     def relay(self) -> None:
@@ -82,8 +120,8 @@ class QuantizedExchange(Exchange):
         rows = self._order[counts[: peers.rank].sum() : counts[: peers.rank + 1].sum()]
         sums = self._errors[rows]  # so that the owner's own values count in full
         for message in self._received.view(peers.size, len(rows), ROW_BYTES):
-            add_decoded(message, sums)
-        message = encode(sums)
+            self._codec.add_decoded(message, sums)
+        message = self._codec.encode(sums)
         self._errors[rows] = sums
         self._start(message.repeat(peers.size, 1), np.full(peers.size, len(rows)), counts)
 
@@ -107,7 +145,7 @@ class QuantizedExchange(Exchange):
             torch_ops.copy_all(residuals, own)
             values.zero_()
             for message in self._messages():
-                add_decoded(message, values)
+                self._codec.add_decoded(message, values)
         values.mul_(self._factors[INTO_GRADIENT])
         gradients = self._of_used(layout.gradients())
         if layout.dtype == values.dtype or self._is_whole:

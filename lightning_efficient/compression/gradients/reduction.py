@@ -21,6 +21,7 @@ from lightning_efficient.compression.gradients.sharded import (
     ReplicaHook,
     ShardedGradients,
 )
+from lightning_efficient.compression.gradients.slices import MachineSlices
 from lightning_efficient.compression.levels import LevelChoice
 from lightning_efficient.compression.parameters import note_use
 from lightning_efficient.compression.settings import GradientSettings
@@ -47,7 +48,7 @@ class Reduction:
         self,
         model: nn.Module,
         parameters: Mapping[str, Tensor],
-        shards: LocalShards | None,
+        parts: LocalShards | MachineSlices | None,
         settings: GradientSettings,
         compressor: Compressor,
         levels: LevelChoice,
@@ -57,7 +58,8 @@ class Reduction:
         module, ddp = unwrap(model)
         self._module, self._ddp = weakref.ref(module), None if ddp is None else weakref.ref(ddp)
         self._settings, self._compressor, self._timing = settings, compressor, timing
-        self._scaler, self._levels, self._is_plain = scaler, levels, False
+        self._scaler, self._levels = scaler, levels
+        self._slices = parts if isinstance(parts, MachineSlices) else None
         # A LossScaler refers to its model, whose context shows it anyway.
         if scaler is self.context.scaler and not isinstance(scaler, GradScaler):
             self._scaler = None
@@ -88,9 +90,9 @@ class Reduction:
             self._is_set_aside,
         )
         self.replicas: ReplicaHook | None = None
-        if shards is not None and self._used is not None:
+        if isinstance(parts, LocalShards) and self._used is not None:
             commit = self.discards.around_commit
-            gradients = ShardedGradients(compressor, parameters, shards.stand_ins, commit)
+            gradients = ShardedGradients(compressor, parameters, parts.stand_ins, commit)
             reduce = partial(self._reduce_shards, gradients)
             self.replicas = ReplicaHook(module, self._used, reduce, self.discards.before_adding)
             timing.watch_backward(module, trained)
@@ -110,7 +112,7 @@ class Reduction:
         is_last = bucket.is_last() or self._seen_tensors == self._tensors
         with self._compressor.peers.stopwatch.working():
             future = backward.add(bucket, is_last)
-            outcome = backward.finish(self.discards.around_commit) if is_last else None
+            outcome = backward.finish(self.discards) if is_last else None
         if outcome is None:
             self._backward = backward
         else:
@@ -124,7 +126,7 @@ class Reduction:
         warmup_left = self._settings.warmup_steps - compressor.steps
         density = last_step.density if last_step and warmup_left < 0 else 0.0
         entries, needed, existing = compressor.residuals.sizes()
-        if self._is_plain or (self._settings.level == "dense" and not compressor.residuals.names()):
+        if self._levels.is_dense_for_good and not compressor.residuals.names():
             return Footprint()
         # Room is made for a tenth of the entries at first. Tensor operators also need dense arrays.
         selected = min(max(math.ceil(15 * density), 1) / 10, 1)
@@ -140,7 +142,9 @@ class Reduction:
         # DDP rebuilds its buckets for the second step. Until the residuals have moved over, one
         # kind at a time, they hold on to the old buckets.
         at_start = 2 * self._model_bytes * (self._passes < 2 and warmup_left <= 1)
-        return Footprint(needed, existing, 0, int(each * entries), in_step, at_start)
+        slices = self._slices.working_bytes(self._model_bytes) if self._slices else 0
+        in_backward = int(each * entries) + slices
+        return Footprint(needed, existing, 0, in_backward, in_step + slices, at_start)
 
     def remove(self) -> None:
         """Leave the model and the optimizers as they were, and hold nothing on the device."""
@@ -151,7 +155,7 @@ class Reduction:
         self._compressor.move_to_host()
 
     def _begin(self) -> bool:
-        """Returns whether this step is one of the warm-up."""
+        """Returns whether this step is simply averaged, though later ones may not be."""
         ddp = None if self._ddp is None else self._ddp()
         if ddp is not None and torch_wrappers.divides_by_active_ranks(ddp):
             raise ValueError(
@@ -164,21 +168,20 @@ class Reduction:
         self.meter.begin(self._compressor.peers.sent_bytes)
         self.optimizers.count_losses()
         self._compressor.set_level(self._levels.level)
-        self._is_plain = self._compressor.is_plain()
-        return self._compressor.steps < self._settings.warmup_steps
+        if self._levels.is_dense_for_good:
+            self._compressor.check_if_plain()
+        return self._levels.is_timing_dense or self._compressor.steps < self._settings.warmup_steps
 
     def _begin_buckets(self) -> BucketQueue:
         self._passes, self._seen_tensors = self._passes + 1, 0
         is_warmup = self._begin()
         self._compressor.begin(self._loss_scale(), self._used)
-        return BucketQueue(
-            self._compressor, self._model_bytes, is_warmup=is_warmup, is_plain=self._is_plain
-        )
+        return BucketQueue(self._compressor, self._slices, self._model_bytes, is_warmup=is_warmup)
 
     def _reduce_shards(
         self, gradients: ShardedGradients, used: dict[str, Tensor], may_compress: bool
     ) -> None:
-        is_dense = self._begin() or self._is_plain or not may_compress
+        is_dense = self._begin() or self._compressor.is_plain or not may_compress
         if reduced := gradients.reduce(used, None if is_dense else self._loss_scale()):
             self._record(*reduced)
 
@@ -192,9 +195,9 @@ class Reduction:
     def _record(self, outcome: CleanStep | Overflow, dense_bytes: int) -> None:
         self.has_overflowed = isinstance(outcome, Overflow)
         is_warmup = self._compressor.steps <= self._settings.warmup_steps
-        is_timed = not (self.has_overflowed or self._is_plain)  # DDP itself waits for the last
+        is_timed = not (self.has_overflowed or self._compressor.is_plain)  # DDP then waits, unseen
         self._timing.end_lap(int(is_timed), dense_bytes, is_warmup=is_warmup)
-        if self._is_plain:
+        if self._compressor.is_plain:
             self._timing.forget()
         elif is_timed and not is_warmup:
             self._levels.note_step(self._timing.latest)

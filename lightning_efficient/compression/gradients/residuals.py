@@ -122,7 +122,7 @@ class Residuals:
         for kind in KINDS:
             for name, live in self.by_name(kind).items():
                 if name in copies and kind in copies[name].values:
-                    other = _shaped(copies[name].values[kind], self._parameters[name])
+                    other = shaped(copies[name].values[kind], self._parameters[name])
                     held = live.clone()
                     live.copy_(other)
                     other.copy_(held)
@@ -136,7 +136,7 @@ class Residuals:
 
     def by_name(self, kind: Kind) -> dict[str, Tensor]:
         """Views of one kind of value, each in its parameter's shape."""
-        placed = {name: _shaped(flat, self._parameters[name]) for name, flat in self._placed(kind)}
+        placed = {name: shaped(flat, self._parameters[name]) for name, flat in self._placed(kind)}
         return self._parked[kind] | placed
 
     def norm(self) -> float:
@@ -203,7 +203,7 @@ class Residuals:
         for kind in reversed(KINDS):
             parked = {name: each.to(device) for name, each in self._parked[kind].items()}
             self._parked[kind] = parked | {
-                name: _shaped(flat.to(device, copy=True), self._parameters[name])
+                name: shaped(flat.to(device, copy=True), self._parameters[name])
                 for name, flat in self._placed(kind)
             }
             for groups in self._groups.values():
@@ -238,11 +238,7 @@ class Residuals:
     def _members(self, bucket: Bucket) -> Iterator[Member]:
         buffer, start = as_real(bucket.buffer).view(-1), 0  # torch 2.9 has complex buckets
         for parameter in bucket.parameters:
-            if (name := self._names.get(id(parameter))) is None:
-                raise ValueError(
-                    "DDP reduces a parameter that is not in the model given to CompressionState. "
-                    "Pass it the DDP model on which the hook is registered."
-                )
+            name = name_of(parameter, self._names)
             if length := as_real(parameter).numel():
                 yield Member(name, buffer, start, length, self._first_tiles[name])
             start += length
@@ -255,7 +251,7 @@ class Residuals:
             for name, flat in zip(layout.names, whole.split(layout.lengths), strict=True):
                 if (parked := self._parked[kind].pop(name, None)) is not None:
                     parked = _from_exponents(parked) if parked.dtype == torch.uint8 else parked
-                    _shaped(flat, self._parameters[name]).copy_(parked)
+                    shaped(flat, self._parameters[name]).copy_(parked)
             return whole
 
         residual = array("residual", torch.promote_types(layout.dtype, torch.float32))
@@ -265,7 +261,17 @@ class Residuals:
         )
 
 
-def _shaped(flat: Tensor, parameter: Tensor) -> Tensor:
+def name_of(parameter: Tensor, names: Mapping[int, str]) -> str:
+    """That of a bucket's parameter, given the model's by their ``id``."""
+    if (name := names.get(id(parameter))) is None:
+        raise ValueError(
+            "DDP reduces a parameter that is not in the model given to CompressionState. "
+            "Pass it the DDP model on which the hook is registered."
+        )
+    return name
+
+
+def shaped(flat: Tensor, parameter: Tensor) -> Tensor:
     """A bucket holds a parameter in its memory order (channels_last), unless that has gaps."""
     real = as_real(parameter)
     if torch.empty_like(real, device="meta").stride() == real.stride():

@@ -220,6 +220,8 @@ class LocalShards:
         stand_ins: For each parameter, a tensor without memory of its own in its shard's shape.
     """
 
+    has_whole = False  # which would undo the saving of sharding
+
     def __init__(self, sharding: Sharding, parameters: Mapping[str, Tensor]) -> None:
         self._sharding, self._parameters = sharding, parameters
         self.stand_ins: dict[str, Tensor] = {}

@@ -9,16 +9,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_efficient._compat import torch_ops
+from lightning_efficient._compat import fsdp, torch_ops
 from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
+from lightning_efficient._shared.machines import by_machine
 from lightning_efficient._shared.optimizers import as_optimizers
 from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient.compression.gradients import saving
 from lightning_efficient.compression.gradients.buffers import BufferBroadcast
 from lightning_efficient.compression.gradients.compressor import Compressor
-from lightning_efficient.compression.gradients.optimizers import count_if_known, relative_parameters
+from lightning_efficient.compression.gradients.optimizers import needs_of
 from lightning_efficient.compression.gradients.reduction import Reduction
 from lightning_efficient.compression.gradients.sharded import LocalShards, hybrid_sharding
+from lightning_efficient.compression.gradients.slices import MachineSlices
 from lightning_efficient.compression.gradients.spikes import SpikeClip
 from lightning_efficient.compression.handle import CompressionHandle, Traffic, find_scaler
 from lightning_efficient.compression.kernels import KernelName
@@ -80,36 +82,40 @@ class CompressionState(CompressionHandle):
         self._parameters = parameters_by_name(module)
         trainable = reducible(self._parameters, ddp)
         self._spikes = SpikeClip(settings.max_norm, len(optimizers))
-        self._shards = None if sharding is None else LocalShards(sharding, trainable)
         trained = [each for each in trainable.values() if each.requires_grad]
         device = next(iter(trained or trainable.values()), torch.empty(0)).device
+        self._parts: LocalShards | MachineSlices | None
         if sharding is None:
-            peers = Peers(None if idle else process_group or context_of(model).group, device)
+            group = None if idle else process_group or context_of(model).group
+            peers = by_machine(Peers(group, device), module)
+            self._parts = MachineSlices(peers.replica, trainable) if peers.is_grid else None
         else:
             peers = Peers(sharding.replicate_group, device, sharding.shard_group)
-            # The compressor compares only the ranks that hold the same shard.
+            self._parts = LocalShards(sharding, trainable)
+        if peers.is_grid:  # the compressor compares only the ranks that have the same part
             sizes = [each.numel() for each in trainable.values()]
             agree(settings.describe(), sizes, KernelChoice("torch", ()), peers.everyone)
-        self._peers = peers
+        self._peers, needs = peers, needs_of(optimizers, trainable, settings)
         self._compressor = compressor = Compressor(
             settings,
-            trainable if self._shards is None else self._shards.stand_ins,
-            relative_parameters(optimizers, trainable, settings),
+            trainable if self._parts is None else self._parts.stand_ins,
+            needs.relative,
             peers,
             idle=idle,
             has_unused=ddp is None or ddp.find_unused_parameters or ddp.static_graph,
             spikes=self._spikes,
         )
-        self._levels = LevelChoice(settings.level, peers)
-        self._levels.optimizers = count_if_known(optimizers)
-        self._is_idle = idle
-        self._follow_level()
         self.timing = Timekeeper(_DECLARED_AS, peers, trainable.values())
         if settings.measure_link:
             self.timing.measure_link()
+        dense_bytes = sum(peers.holders.dense_bytes(fsdp.local(each)) for each in trained)
+        dense_seconds = self.timing.link.seconds(dense_bytes) if self.timing.link else 0.0
+        self._levels = LevelChoice(settings.level, peers, dense_seconds)
+        self._levels.optimizers, self._is_idle = needs.known_optimizers, idle
+        self._follow_level()
         self._last_weights: saving.Fingerprints | None = None
         self._reduction = reduction = Reduction(
-            model, trainable, self._shards, settings, compressor, self._levels, self.timing, scaler
+            model, trainable, self._parts, settings, compressor, self._levels, self.timing, scaler
         )
         self._buffers: BufferBroadcast | None = None
         if idle:
@@ -119,7 +125,7 @@ class CompressionState(CompressionHandle):
         if may_discard and not settings.is_lossless:
             reduction.discards.start()
         if ddp is not None:
-            self._buffers = BufferBroadcast(ddp, peers, reduction.meter)
+            self._buffers = BufferBroadcast(ddp, peers.holders, reduction.meter)
         reduction.context.declare_memory(_DECLARED_AS, self._footprint)
 
     @property
@@ -170,8 +176,8 @@ class CompressionState(CompressionHandle):
 
     @property
     def is_shared(self) -> bool:
-        compressor = self._compressor
-        return compressor.is_shared and (self._shards is None or not compressor.residuals.names())
+        has_whole = self._parts is None or self._parts.has_whole
+        return self._compressor.is_shared and (has_whole or not self._compressor.residuals.names())
 
     def residual_norm(self) -> float:
         self._reduction.discards.settle()
@@ -181,7 +187,7 @@ class CompressionState(CompressionHandle):
         """This rank's unsent gradient, or its shard, by name. These are views: only read them."""
         self._reduction.discards.settle()
         residuals = self._compressor.residuals.by_name("residual")
-        return residuals if self._shards is None else self._shards.unpadded(residuals)
+        return residuals if self._parts is None else self._parts.unpadded(residuals)
 
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
         self._reduction.optimizers.follow(optimizers, choose=False)
@@ -245,7 +251,7 @@ class CompressionState(CompressionHandle):
             "shapes": saving.shapes_of(self._parameters),
             "spikes": spikes,
             "levels": self._levels.state_dict(),
-            **(self._shards.joined(held, synchronize=synchronize) if self._shards else held),
+            **(self._parts.joined(held, synchronize=synchronize) if self._parts else held),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -253,7 +259,7 @@ class CompressionState(CompressionHandle):
         self._reduction.discards.take_back_unapplied()
         self._levels.load_state_dict(state["levels"])
         self._follow_level()
-        self._compressor.load_state_dict(self._shards.own_part(state) if self._shards else state)
+        self._compressor.load_state_dict(self._parts.own_part(state) if self._parts else state)
         self._spikes.load_state_dict(state["spikes"])
 
     def take_over(self, earlier: "CompressionState") -> None:

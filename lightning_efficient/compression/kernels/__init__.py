@@ -103,6 +103,16 @@ class Kernels(Protocol):
         """Make the gradient the mean of all owners' sums, and deduct this rank's own."""
 
 
+class RowCodec(Protocol):
+    """The quantized level's kernels. ``wire.quantization`` has the format, in tensor operators."""
+
+    def encode(self, values: Tensor) -> Tensor:
+        """The message for these rows, which are left as its error."""
+
+    def add_decoded(self, message: Tensor, total: Tensor) -> None:
+        """Add the message's values to as many rows."""
+
+
 class Code(NamedTuple):
     """What a receiver must know to read values."""
 

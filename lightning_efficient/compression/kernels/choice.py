@@ -10,8 +10,9 @@ from typing import cast
 
 import torch
 
-from lightning_efficient.compression.kernels import KernelName, Kernels, torch_kernels
+from lightning_efficient.compression.kernels import KernelName, Kernels, RowCodec, torch_kernels
 from lightning_efficient.compression.kernels.sample import Case, run_sample
+from lightning_efficient.compression.wire import quantization
 from lightning_efficient.compression.wire.layout import Layout
 
 
@@ -59,6 +60,14 @@ class KernelChoice:
 def load_kernels(name: str) -> Kernels:
     """Import one set of kernels, and with it its compiler."""
     return cast(Kernels, importlib.import_module(f"{__package__}.{name}_kernels"))
+
+
+@functools.cache
+def row_codec(name: KernelName, device: torch.device, dtype: torch.dtype) -> RowCodec:
+    """The kernels that quantize a residual of this kind."""
+    if dtype == torch.float32 and _resolve(name, device, dtype) == "numba":
+        return cast(RowCodec, importlib.import_module(f"{__package__}.numba_rows"))
+    return quantization
 
 
 def _warn(where: str, fault: str, who_uses: str) -> None:

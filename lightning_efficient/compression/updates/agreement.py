@@ -36,6 +36,12 @@ def saved_tensors(module: nn.Module, ignored: Collection[str] = ()) -> dict[str,
     return {name: local(tensor).detach() for tensor, name in found.items()}
 
 
+def whole_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Those of them that no rank holds as a shard, such as BatchNorm's statistics."""
+    sharded = {name for name, each in named_parameters(module).items() if is_dtensor(each)}
+    return saved_tensors(module, sharded)
+
+
 def equalize(tensors: Mapping[str, Tensor], peers: Peers, *, average: bool) -> None:
     """Give all ranks the mean, or the first rank's, of those that differ. Only they are sent."""
     if not tensors:

@@ -1,4 +1,4 @@
-"""One exchange of weight changes, in one round or two, as ``compressor`` routes gradients."""
+"""One exchange of weight changes, in one round or two, as the sparse level routes gradients."""
 
 import math
 from collections.abc import Sequence
@@ -99,15 +99,15 @@ class UpdateExchange:
             return
         self._results, earlier = [], []
         for array, part, (positions, values) in self._arrivals():
-            layout = array.group.layout
+            layout = array.offer.group.layout
             positions = positions % layout.shard_length + layout.own_shard * layout.shard_length
-            received = array.by_offset(Entries(positions, values))
+            received = array.offer.by_offset(Entries(positions, values))
             array.measure()
-            residual = array.group.residual
+            residual = array.residual
             earlier.append((residual, received.positions, residual[received.positions]))
             add_entries(residual, received, 1)
             returned = Entries(received.positions, -received.values)
-            self._results.append(ArrayUpdate([array.by_offset(part.sent), returned], []))
+            self._results.append(ArrayUpdate([array.offer.by_offset(part.sent), returned], []))
         try:
             self._round, _, _ = self._announce(self.steps, as_owner=True)
         finally:  # the receipts count when the exchange lands
@@ -116,20 +116,26 @@ class UpdateExchange:
         self.start()
 
     def finish(self) -> list[ArrayUpdate]:
-        """Wait for the last messages."""
+        """Wait for the last messages, and for those of the machine's other ranks."""
+        return [
+            ArrayUpdate(*([*map(array.offer.of_all_slices, each)] for each in result))
+            for array, result in zip(self.arrays, self._own_results(), strict=True)
+        ]
+
+    def _own_results(self) -> list[ArrayUpdate]:
         self.relay()
         if self._results is None:
             results = []
             for array, part, received in self._arrivals():
-                sent, theirs = array.by_offset(part.sent), array.by_offset(received)
+                sent, theirs = array.offer.by_offset(part.sent), array.offer.by_offset(received)
                 is_first = self._coordinator.peers.rank == 0
                 results.append(ArrayUpdate([sent], [sent, theirs] if is_first else [theirs, sent]))
             return results
         for result, (array, part, sums) in zip(self._results, self._arrivals(), strict=True):
-            own_start = array.group.layout.own_shard * array.group.layout.shard_length
+            own_start = array.offer.group.layout.own_shard * array.offer.group.layout.shard_length
             own = Entries(part.sent.positions + own_start, part.sent.values)
-            result.removed.append(array.by_offset(own))
-            result.total.append(array.by_offset(sums))
+            result.removed.append(array.offer.by_offset(own))
+            result.total.append(array.offer.by_offset(sums))
         return self._results
 
     def _arrivals(self) -> list[tuple[SharedWeights, EncodedArray, Entries]]:
@@ -141,6 +147,8 @@ class UpdateExchange:
         # An early exchange, as for validation, sends in proportion, and so adds no bytes.
         share = min(steps / coordinator.settings.sync_every, 1.0)
         wanted, threshold = control.wanted_density * share, control.threshold
+        for array in self.arrays:
+            array.offer.refresh()
         criteria = [self._criterion(array, threshold, as_owner) for array in self.arrays]
         is_calibrated = self._calibrates or control.needs_calibration
         if is_calibrated or not steps:
@@ -149,7 +157,10 @@ class UpdateExchange:
             criteria = [each._replace(threshold=threshold * rate) for each, rate in pairs]
         parts = [
             EncodedArray(
-                array.group, criterion, coordinator.kernels.for_layout(array.group.layout), wanted
+                array.offer.group,
+                criterion,
+                coordinator.kernels.for_layout(array.offer.group.layout),
+                wanted,
             )
             for array, criterion in zip(self.arrays, criteria, strict=True)
         ]
@@ -166,7 +177,7 @@ class UpdateExchange:
         ranks = coordinator.peers.size
         # An entry is offered by its owner, by all ranks but its owner, or by all.
         offers = 1 if as_owner else ranks - (ranks > 2)
-        entries = sum(array.group.layout.length for array in self.arrays)
+        entries = sum(array.offer.group.layout.length for array in self.arrays)
         density = sum(each.entries for each in announced.headers) / max(offers * entries, 1)
         thresholds = [each.threshold for each in announced.headers]
         threshold = min(thresholds) and typical_threshold(thresholds)
@@ -177,14 +188,16 @@ class UpdateExchange:
     def _criterion(self, array: SharedWeights, threshold: float, as_owner: bool) -> Criterion:
         # The kernels select from residual + factor x gradient, and here the residual is all.
         ceiling = torch.finfo(torch.float32).max / (4 * self._coordinator.peers.size)
-        factors = to_device(np.array([0.0, 1.0, 1.0, ceiling]), array.group.layout.device)
+        factors = to_device(np.array([0.0, 1.0, 1.0, ceiling]), array.offer.group.layout.device)
         return Criterion(threshold, self._coordinator.settings.encoding, factors, None, as_owner)
 
     def _calibrate(self, criteria: Sequence[Criterion], density: float) -> float:
         """From this rank's own sample, which saves a round trip."""
         if not criteria:
             return math.inf
-        groups = [(array.group, each) for array, each in zip(self.arrays, criteria, strict=True)]
+        groups = [
+            (array.offer.group, each) for array, each in zip(self.arrays, criteria, strict=True)
+        ]
         scores = sample_scores(groups, density, self._number, self._coordinator.peers)
         scaled = [each / rate for each, rate in zip(scores, self._rates, strict=True)]
         return float(threshold_for_density(torch.cat(scaled), density)) or math.inf

@@ -11,14 +11,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_efficient._compat import torch_wrappers
-from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.context import Footprint, Scaler, context_of, unwrap
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient._shared.hooks import WeakHook
+from lightning_efficient._shared.machines import by_machine
 from lightning_efficient._shared.optimizers import as_optimizers, innermost
 from lightning_efficient._shared.peers import Peers
-from lightning_efficient._shared.sharding import named_parameters, reshard, separate_replicas
+from lightning_efficient._shared.sharding import reshard, separate_replicas
 from lightning_efficient.compression.handle import CompressionHandle, Traffic, find_scaler
 from lightning_efficient.compression.parameters import parameters_by_name, reducible
 from lightning_efficient.compression.settings import UpdateSettings
@@ -66,7 +66,10 @@ class UpdateHandle(CompressionHandle):
         if group is not None:
             isolation.refuse_conflicts(model, wrappers, optimizers)
         self._sharding = sharding = sharding if group else None
-        self._peers = Peers(group, device, sharding and sharding.shard_group).on_side_group()
+        peers = Peers(group, device, sharding and sharding.shard_group)
+        # Only DDP can average a machine's gradients, which keeps its ranks' weights equal.
+        self._peers = (peers if ddp is None else by_machine(peers, self._module)).on_side_group()
+        holders = self._peers.holders
         kinds = [type(inner).__name__ for each in optimizers for inner in innermost(each)]
         self._coordinator = Coordinator(settings, self._peers, self._parameters.values(), kinds)
         self.timing = self._coordinator.timing
@@ -76,13 +79,17 @@ class UpdateHandle(CompressionHandle):
             return
         self._equalize(self._module, self._ignored, average=False)
         self._coordinator.buffer_bytes = sum(
-            isolation.buffer_bytes(w, self._peers) for w in wrappers
+            isolation.buffer_bytes(each, holders) for each in wrappers
         )
         self._loops.watch(optimizers)
         self._is_open = True
         self.timing.watch_backward(self._module, self._parameters.values())
         for each in wrappers:
-            isolation.silence(each, self._patches)
+            if self.machine is None:
+                isolation.silence(each, self._patches)
+            else:
+                self._separation.callback(torch_wrappers.regroup, each, each.process_group)
+                torch_wrappers.regroup(each, self.machine)
         self._may_be_wrapped_later = not wrappers
         if self._sharding:
             self._separation.enter_context(separate_replicas(self._module))
@@ -103,6 +110,11 @@ class UpdateHandle(CompressionHandle):
         return self._peers.size == 1
 
     @property
+    def machine(self) -> dist.ProcessGroup | None:
+        """The ranks of this one's machine, if they train as one replica."""
+        return self._peers.replica.group if self._peers.slices > 1 else None
+
+    @property
     def is_shared(self) -> bool:
         return self._is_shared and self._sharding is None
 
@@ -118,8 +130,8 @@ class UpdateHandle(CompressionHandle):
 
     @property
     def sent_bytes(self) -> int:
-        """What this rank has sent in the whole run, for validation and saves too."""
-        return self._earlier_sent + self._peers.sent_bytes
+        """What this rank has sent in the whole run, for validation, saves and the link test too."""
+        return self._earlier_sent + super().sent_bytes
 
     @property
     def dense_bytes(self) -> int:
@@ -138,7 +150,7 @@ class UpdateHandle(CompressionHandle):
     def residual_norm(self) -> float:
         """How far this rank's weights were from the shared ones at the latest exchange."""
         arrays = [array for loop in self._loops for array in loop.arrays]
-        return math.hypot(*(float(array.group.residual.norm()) for array in arrays))
+        return math.hypot(*(float(array.residual.norm()) for array in arrays))
 
     def synchronize(self, *copies: nn.Module) -> None:
         """Give all ranks the same weights and buffers, until the next optimizer step.
@@ -200,13 +212,11 @@ class UpdateHandle(CompressionHandle):
         if self._sharding and synchronize:
             layout = self._parameters, self._sharding, self._peers.replica
             states = [saving.join_shards(each, *layout) for each in states]
-        elif self._sharding:  # one rank's shards make up no parameter
-            states = [
-                s | {"arrays": []} | {kind: {} for kind in saving.BY_PARAMETER} for s in states
-            ]
+        elif self._sharding:
+            states = list(map(saving.without_tensors, states))
         return {
             "version": FORMAT_VERSION,
-            "sent_bytes": self.sent_bytes,
+            "sent_bytes": self._earlier_sent + self._peers.sent_bytes,
             "dense_bytes": self.dense_bytes,
             "optimizers": states,
         }
@@ -227,14 +237,12 @@ class UpdateHandle(CompressionHandle):
             for loop in self._loops:
                 loop.release()
             for loop, saved in zip(self._loops, state_dict["optimizers"], strict=True):
-                own = saved
+                own, replica = saved, self._peers.replica
                 if self._sharding:
-                    own = saving.own_shards(
-                        saved, self._parameters, self._sharding, self._peers.replica
-                    )
+                    own = saving.own_shards(saved, self._parameters, self._sharding, replica)
                 loop.load_state_dict(own, self._parameters)
         self._free_gathered()
-        self._earlier_sent += state_dict["sent_bytes"] - self.sent_bytes
+        self._earlier_sent = state_dict["sent_bytes"] - self._peers.sent_bytes
         self._earlier_dense += state_dict["dense_bytes"] - self.dense_bytes
         self._is_shared = True
 
@@ -296,6 +304,8 @@ class UpdateHandle(CompressionHandle):
     def _on_step(self, is_first: bool) -> None:
         if is_first and self._scaler is None:
             refuse_unknown_scaler("exchange late on a rank that skips a step", "`compress_updates`")
+        if self.machine is not None:
+            self._context.refuse_join(_NAME)
         if self._may_be_wrapped_later:
             isolation.refuse_late_wrapper(self._module)
         self._is_shared = self._may_be_wrapped_later = False
@@ -314,25 +324,27 @@ class UpdateHandle(CompressionHandle):
     def _equalize(self, module: nn.Module, ignored: Sequence[str], *, average: bool) -> None:
         if self._sharding:
             reshard(module)
-            # What each rank holds whole, such as BatchNorm's statistics.
-            sharded = {name for name, each in named_parameters(module).items() if is_dtensor(each)}
-            whole = agreement.saved_tensors(module, sharded)
-            agreement.equalize(whole, self._peers.replica, average=average)
+            agreement.equalize(
+                agreement.whole_tensors(module), self._peers.replica, average=average
+            )
         tensors = agreement.saved_tensors(module, ignored)
-        agreement.equalize(tensors, self._peers, average=average)
+        agreement.equalize(tensors, self._peers.holders, average=average)
 
     def _share(self, adopted: Sequence[Any]) -> None:
         scaler: Any = self._scaler or self._context.scaler
+        holders = self._peers.holders
         if not self._is_shared:  # averaging a second time would round
             own = [tensor for loop in self._loops for tensor in loop.own_tensors()]
-            agreement.adopt_mean(own, self._peers)
-            agreement.adopt_states([*self._loops.optimizers, *adopted], self._peers, self._mesh)
+            agreement.adopt_mean(own, holders)
+            agreement.adopt_states([*self._loops.optimizers, *adopted], holders, self._mesh)
+            if self.machine is not None:  # each slice has had its own
+                agreement.adopt_states([x.thresholds for x in self._loops], self._peers.replica)
         if scaler is not None:
-            agreement.adopt_scaler(scaler, self._module, self._peers)
+            agreement.adopt_scaler(scaler, self._module, holders)
         self._is_shared = True
 
     def _footprint(self) -> Footprint:
         held = sum(loop.nbytes for loop in self._loops)
-        sizes = (array.group.residual.nbytes for loop in self._loops for array in loop.arrays)
+        sizes = (array.residual.nbytes for loop in self._loops for array in loop.arrays)
         # The tensor operators select with five bytes an entry, and the other kernels with less.
         return Footprint(lasting=held, existing=held, in_step=max(sizes, default=0) * 5 // 4)

@@ -116,7 +116,7 @@ class OuterLoops:
         }
         for loop in self._loops:
             for array in loop.arrays:
-                for name, own in array.by_name(array.group.residual).items():
+                for name, own in array.by_name(array.residual).items():
                     if array.parameters[name] in kept:
                         residual, rate = kept[array.parameters[name]]
                         own.copy_(residual).mul_(rate / loop.outer_lr)

@@ -59,7 +59,7 @@ class OuterLoop:
         settings, ranks = coordinator.settings, coordinator.peers.size
         rule = settings.threshold or default_update_rule(ranks)
         self._rule = copy.deepcopy(rule) if index else rule
-        self._thresholds = Thresholds(self._rule, ranks if settings.encoding == "sign" else 1)
+        self.thresholds = Thresholds(self._rule, ranks if settings.encoding == "sign" else 1)
         self.optimizer, self._copies = optimizers[0], WeightCopies(optimizers)
         self._traits = traits_by_index(self.optimizer)
         self._tuning = Tuning(settings, self._rule, self.optimizer, ranks)
@@ -179,14 +179,14 @@ class OuterLoop:
                 for array in arrays:
                     array.write_shared()
                 if together:  # the first rank's, since a mean would not keep a unit norm
-                    agreement.equalize(written, self._coordinator.peers, average=False)
+                    agreement.equalize(written, self._coordinator.peers.holders, average=False)
             for array in arrays:
                 array.rebase(self.outer_lr)
 
     def own_tensors(self) -> list[Tensor]:
         """All of its state that differs between ranks, after ``pause``."""
         leads = self._copies.leads
-        return [array.group.residual for array in self.arrays] + [leads[k] for k in sorted(leads)]
+        return [array.residual for array in self.arrays] + [leads[k] for k in sorted(leads)]
 
     def state_dict(self, share: float) -> dict[str, Any]:
         """Its state, with this ``share`` of the residual standing for the ranks' mean."""
@@ -197,7 +197,7 @@ class OuterLoop:
             "exchanges": self.exchanges,
             "outer_lr": self.outer_lr,
             "arrays": list(map(list, self._claimed)),
-            "thresholds": self._thresholds.state_dict(),
+            "thresholds": self.thresholds.state_dict(),
             "residual": {name: each.mul_(share) for name, each in residuals},
             "velocity": {
                 name: each.to("cpu", copy=True)
@@ -222,7 +222,7 @@ class OuterLoop:
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
         """Continue from a checked state, after ``release``."""
         self.steps, self.exchanges, self._unsent_steps = state["steps"], state["exchanges"], 0
-        self._thresholds.load_state_dict(state["thresholds"])
+        self.thresholds.load_state_dict(state["thresholds"])
         self._copies.keys = list(state["followers"])
         self._copies.leads = {
             name: lead.to(local(parameters[name]), copy=True)
@@ -237,7 +237,7 @@ class OuterLoop:
             if name in state.get("constrained", ()):  # which version 1 lacks
                 array.writes.constrained.add(index)
         for array in self.arrays:
-            flats = {"residual": array.group.residual, "velocity": self._velocities.get(array)}
+            flats = {"residual": array.residual, "velocity": self._velocities.get(array)}
             for kind, flat in flats.items():
                 for name, view in {} if flat is None else array.by_name(flat).items():
                     if name in state[kind]:
@@ -249,7 +249,7 @@ class OuterLoop:
             # A rank that has never stepped a parameter has no copy from which to make its average.
             lacks_copy = bool(array.averages) and not self._copies.of(array.parameters[name])
             flags += [index in array.writes, index in array.writes.constrained, lacks_copy]
-        written, rows = {}, self._coordinator.peers.any(flags).view(-1, 3).tolist()
+        written, rows = {}, self._coordinator.peers.holders.any(flags).view(-1, 3).tolist()
         for (array, index, name), row in zip(members, rows, strict=True):
             is_written, is_constrained, lacks_copy = row
             if is_written:
@@ -281,13 +281,13 @@ class OuterLoop:
         if not (held := {name: each for name, each in parameters.items() if local(each).numel()}):
             return
         peers = self._coordinator.peers
-        array = SharedWeights(held, self._copies, peers.rank, peers.size)
+        array = SharedWeights(held, self._copies, peers)
         self.arrays.append(array)
         if self._coordinator.settings.outer_momentum:
-            self._velocities[array] = torch.zeros_like(array.group.residual)
+            self._velocities[array] = torch.zeros_like(array.residual)
         self._parameters |= held
         shards = map(local, self._parameters.values())
-        self._dense_bytes_a_step = sum(map(peers.dense_bytes, shards))
+        self._dense_bytes_a_step = sum(map(peers.holders.dense_bytes, shards))
         self._dense_bytes_a_step += 0 if self._index else self._coordinator.buffer_bytes
 
     def _begin(self, *, is_pausing: bool) -> list[Header]:
@@ -305,7 +305,7 @@ class OuterLoop:
             self._coordinator,
             self.arrays,
             relative_rates(self.optimizer, firsts),
-            self._thresholds,
+            self.thresholds,
             header,
             self.exchanges,
             calibrates=calibrates,

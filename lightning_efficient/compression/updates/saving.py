@@ -81,6 +81,11 @@ def join_shards(
     }
 
 
+def without_tensors(state: dict[str, Any]) -> dict[str, Any]:
+    """For a rank that saves alone, whose shards make up no parameter."""
+    return state | {"arrays": []} | {kind: {} for kind in BY_PARAMETER}
+
+
 def own_shards(
     state: Mapping[str, Any], parameters: Mapping[str, Tensor], sharding: Sharding, replica: Peers
 ) -> dict[str, Any]:

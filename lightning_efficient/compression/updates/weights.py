@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Literal
 
 import numpy as np
@@ -11,11 +10,13 @@ from torch import Tensor
 
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import is_dtensor
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.parameters import holding, own_values
 from lightning_efficient.compression.updates.copies import WeightCopies
+from lightning_efficient.compression.updates.offers import Offer
 from lightning_efficient.compression.updates.writes import PendingFlag, Write, WriteLog, differing
 from lightning_efficient.compression.wire.codec import Entries
-from lightning_efficient.compression.wire.layout import TILE, Array, BucketGroup, Layout, Member
+from lightning_efficient.compression.wire.layout import Array
 
 _State = Literal["training", "updating", "deferring", "measured", "edited", "shown", "new"]
 
@@ -38,13 +39,14 @@ class SharedWeights:
     - "new": the residual, for shared weights that will be whatever the parameters are.
 
     Attributes:
-        group: The residual, as the kernels select from it.
+        residual: The second array.
+        offer: What the kernels select from.
         copies: The optimizer's own copies of the parameters, which must move with them.
         averages: For a schedule-free optimizer, the running average of each shared tensor.
     """
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], copies: WeightCopies, rank: int, world_size: int
+        self, parameters: Mapping[str, Tensor], copies: WeightCopies, peers: Peers
     ) -> None:
         self.parameters, self.copies, self.writes = dict(parameters), copies, WriteLog()
         weights = list(map(own_values, parameters.values()))
@@ -53,20 +55,12 @@ class SharedWeights:
         self._shapes, self._lengths = [each.shape for each in weights], lengths
         with torch.inference_mode(False):  # which a validation pass would hand down
             self._shared = weights[0].new_zeros(sum(lengths), dtype=dtype)
-            self._residual = torch.zeros_like(self._shared)
+            self.residual = torch.zeros_like(self._shared)
             self._shared_views, self._residual_views = map(
-                self._views, (self._shared, self._residual)
+                self._views, (self._shared, self.residual)
             )
             self.averages = self._views(self._shared.clone()) if copies.is_schedule_free else []
-        starts = accumulate(lengths, initial=0)
-        first_tiles = accumulate((-(-length // TILE) for length in lengths), initial=0)
-        places = zip(self.parameters, starts, lengths, first_tiles, strict=False)
-        members = [Member(name, self._residual, *place) for name, *place in places]
-        layout = Layout(members, rank, world_size)
-        self.group = BucketGroup(layout, self._residual, None)
-        # Tiles start at multiples of 32 positions, so a table spares a search for each entry.
-        words = torch.arange(0, layout.shards * layout.shard_length, 32, device=layout.device)
-        self._shifts = layout.offsets_of(words) - words
+            self.offer = Offer(self.residual, dict(zip(parameters, lengths, strict=True)), peers)
         self._state: _State = "new"
         self._retained, self._travelling = np.ones((2, len(lengths) + 1))
         self._decays: list[tuple[list[float], Tensor | None]] = []  # not yet in `_retained`
@@ -82,7 +76,7 @@ class SharedWeights:
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
-        return (3 if self.averages else 2) * self._shared.nbytes + self._shifts.nbytes
+        return (3 if self.averages else 2) * self._shared.nbytes + self.offer.nbytes
 
     @property
     def shows_shared(self) -> bool:
@@ -115,7 +109,7 @@ class SharedWeights:
         """Return to the rank's own weights. What changes them from now on is an update."""
         if self._state == "training" and self._expects_no_write():
             torch_ops.add_all(self._residual_views, self._weights(), -1)
-            self._state, self._has_deferred_writes = "deferring", PendingFlag(self._residual.any())
+            self._state, self._has_deferred_writes = "deferring", PendingFlag(self.residual.any())
         elif self._state != "deferring":
             self.measure() if self.shows_shared else self._note_writes()
             self._write_parameters()
@@ -164,16 +158,11 @@ class SharedWeights:
         for shared, decay in zip(self._shared_views, decays, strict=True):
             if decay != 1:
                 shared.mul_(decay)
-        yield self._shared, self._residual
+        yield self._shared, self.residual
         for average, shared in zip(self.averages, self._shared_views, strict=False):
             average.lerp_(shared, 1 - past)
         self._end_exchange()
         self._state = "edited"
-
-    def by_offset(self, entries: Entries) -> Entries:
-        """Entries as the flat arrays index them."""
-        offsets = self._shifts.index_select(0, entries.positions >> 5).add_(entries.positions)
-        return Entries(offsets, entries.values.to(self._shared.dtype))
 
     def without_replaced(self, entries: Entries) -> Entries:
         """Zero the entries, by offset, of weights that were replaced while those travelled."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 ROW, ROW_BYTES = 64, 34
-_STEPS = 7
+STEPS = 7
 # Chunks bound the temporaries: to a CPU's cache, and elsewhere to what is worth a launch.
 _CPU_ROWS, _DEVICE_ROWS = 1 << 11, 1 << 17
 
@@ -23,7 +23,7 @@ def encode(values: Tensor) -> Tensor:
         out[:, -2:] = scales.view(torch.uint8)
         unit = _unit(scales, rows.dtype)
         steps = magnitudes.div_(unit.clamp(min=torch.finfo(torch.float32).tiny)).sqrt_().round_()
-        steps = steps.clamp_(max=_STEPS).copysign_(rows)
+        steps = steps.clamp_(max=STEPS).copysign_(rows)
         rows.sub_(steps.abs().mul_(steps).mul_(unit))
         # Two bytes as one integer, so that no operator needs a stride.
         pairs = steps.add_(8).to(torch.uint8).view(torch.int16)
@@ -46,7 +46,7 @@ def scales_of(message: Tensor) -> Tensor:
 
 
 def _unit(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return scales.to(dtype) / _STEPS**2
+    return scales.to(dtype) / STEPS**2
 
 
 def _chunks(values: Tensor, message: Tensor) -> "zip[tuple[Tensor, Tensor]]":

@@ -58,7 +58,7 @@ def count_bytes():
     sent, model = on_the_wire(200, compression)
     assert_replicated(model.layers[1].running_mean)
     state = compression.state
-    return sent - start, dense, state.sent_bytes + state.timing.link_test_bytes, state.dense_bytes
+    return sent - start, dense, state.sent_bytes, state.dense_bytes
 
 
 @pytest.mark.slow
@@ -66,7 +66,7 @@ def count_bytes():
 def test_the_reported_bytes_are_those_on_the_wire(ranks):
     sent, dense, reported, reported_dense = torch.tensor(ranks(2).run(count_bytes)).sum(0).tolist()
     assert dense / sent > 80
-    assert reported == pytest.approx(sent, rel=0.05)
+    assert reported < sent < reported + 2 * 200 * 1200  # gloo's envelopes, and Lightning's number
     assert reported_dense == pytest.approx(dense, rel=0.01)
 
 

@@ -338,7 +338,8 @@ def test_residual_clip(ranks):
 def traffic_per_step(shapes=((300, 200), (40_000,)), **settings):
     experiment = Experiment(Probe(shapes), threshold=TargetDensityThreshold(0.006), **settings)
     experiment.run(range(40))
-    return experiment.state.sent_bytes / 40, experiment.state.dense_bytes / 40
+    sent = experiment.state.sent_bytes - experiment.state.timing.link_test_bytes
+    return sent / 40, experiment.state.dense_bytes / 40
 
 
 @pytest.mark.slow

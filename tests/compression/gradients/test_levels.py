@@ -6,6 +6,7 @@ import math
 import random
 import time
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lightning_efficient as le
 from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.peers import Peers
 from lightning_efficient.compression.levels import level_for
-from lightning_efficient.compression.timing import LinkSpeed
-from lightning_efficient.compression.wire.quantization import add_decoded, encode
+from lightning_efficient.compression.wire.quantization import add_decoded, encode, scales_of
 from tests.compression.gradients.test_optimizers import HandWritten
 from tests.compression.probe import Experiment, Probe, assert_replicated, mean
 from tests.stack import Stack, pieces
@@ -35,13 +36,28 @@ def test_a_message_and_its_error_add_up_to_the_values(magnitude, device):
         assert errors.double().norm() < 0.13 * values.double().norm()
 
 
-def conserve(seed, device="cpu"):
+@pytest.mark.parametrize("magnitude", [0, 1e-42, 1, 1e30, math.inf, math.nan])
+def test_numba_quantizes_as_the_tensor_operators_do(magnitude):
+    fused = pytest.importorskip("lightning_efficient.compression.kernels.numba_rows")
+    values = (torch.randn(50, 64).double() * magnitude).float()
+    message, expected = fused.encode(errors := values.clone()), encode(values.clone())
+    if not math.isfinite(magnitude):
+        assert not scales_of(message).isfinite().any()
+        return
+    assert torch.equal(message, expected)
+    fused.add_decoded(message, decoded := torch.zeros_like(values))
+    add_decoded(message, by_operators := torch.zeros_like(values))
+    assert torch.equal(decoded, by_operators)
+    assert torch.equal(values - decoded, errors)
+
+
+def conserve(seed, device="cpu", level="quantized", kinds=5, tolerance=2e-5):
     shared = random.Random(seed)
     ddp = [{}, {"find_unused_parameters": True}, {"static_graph": True}][seed % 3]
     ddp |= {"gradient_as_bucket_view": shared.random() < 0.5}
     dtypes = [torch.float32, torch.float64, torch.complex64, torch.float16, torch.bfloat16]
-    model = Probe(dtypes=dtypes[: [5, 1][seed % 2]], channels_last=seed % 2).to(device)
-    run = Experiment(model, ddp, level="quantized")
+    model = Probe(dtypes=dtypes[: [kinds, 1][seed % 2]], channels_last=seed % 2).to(device)
+    run = Experiment(model, ddp, level=level)
     for step in range(12):
         run.scaler.scale = 2.0 ** shared.randint(0, 8)
         gradients = model.draw(step, run.rank)
@@ -55,8 +71,8 @@ def conserve(seed, device="cpu"):
         assert run.step(gradients) != overflows
         assert not overflows or all(map(torch.equal, before, run.residuals()))
         assert run.state.non_finite_parameters == ["tied"] * overflows
-    run.assert_conserved()
-    assert 0 < max(each.abs().max() for each in run.residuals()) < 2
+    run.assert_conserved(tolerance)
+    assert 0 < max(each.abs().max() for each in run.residuals()) < (2 if level != "sparse" else 99)
 
 
 @pytest.mark.sweep
@@ -156,22 +172,29 @@ def test_the_default_is_sparse_only_for_adam_or_sgd_with_one_loss(
     assert ranks(2).run(levels_of, builds, **settings) == [expected] * 2
 
 
-def two_wrappers(is_gan):
+def two_wrappers(is_gan, freezes):
     models = [DistributedDataParallel(torch.nn.Linear(8, 8)) for _ in range(2)]
     optimizers = [optim.Adam(each.parameters()) for each in models]
     states = list(map(le.compress_gradients, models, optimizers))
-    for step in range(4):
+    for step in range(5):
         for each in optimizers:
             each.zero_grad()
-        models[1](models[0](torch.randn(4, 8))).square().mean().backward()
+        first, second = models
+        if freezes:  # a step's pass reaches one model alone
+            first, second = (first.module, second) if step % 2 else (first, second.module)
+            for index, each in enumerate(models):
+                each.requires_grad_(index == step % 2)
+        second(first(torch.randn(4, 8))).square().mean().backward()
         for each in [optimizers[step % 2]] if is_gan else optimizers:
             each.step()
     return [each.level for each in states]
 
 
-@pytest.mark.parametrize("is_gan", [False, True])
-def test_several_losses_show_across_wrappers(ranks, is_gan):
-    assert ranks(2).run(two_wrappers, is_gan)[0] == ["quantized" if is_gan else "sparse"] * 2
+@pytest.mark.parametrize(("is_gan", "freezes"), [(False, False), (True, False), (True, True)])
+def test_several_losses_show_across_wrappers(ranks, is_gan, freezes):
+    assert (
+        ranks(2).run(two_wrappers, is_gan, freezes)[0] == ["quantized" if is_gan else "sparse"] * 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -183,21 +206,30 @@ def test_the_mildest_level_that_hides_the_wait(dense, quantized, level):
 
 
 def choose(seconds_a_byte, build):
-    """The link is as the test says, and only the second rank's steps take time."""
+    """The link holds each collective up as the test says. Only the second rank's steps are long."""
+    wait, said, seen = Peers.wait, io.StringIO(), {}
 
     def start():
         ddp = DistributedDataParallel(model := Probe([(40, 30)]))
         optimizer = build(list(model.weights))
         return ddp, optimizer, le.compress_gradients(ddp, optimizer, level="auto")
 
-    (ddp, optimizer, state), said = start(), io.StringIO()
-    state.timing.link = LinkSpeed(0, seconds_a_byte, 0, None)
+    def held_up(peers, work):
+        with peers.stopwatch.waiting():
+            time.sleep((peers.sent_bytes - seen.get(peers, 0)) * seconds_a_byte)
+        seen[peers] = peers.sent_bytes
+        wait(peers, work)
+
+    (ddp, optimizer, state), levels = start(), []
     logging.getLogger("lightning_efficient").addHandler(handler := logging.StreamHandler(said))
-    for step in range(11):
-        optimizer.zero_grad()
-        time.sleep(0.1 * dist.get_rank() * (step < 8))
-        ddp(ddp.module.draw(step, dist.get_rank())).backward()
-        optimizer.step()
+    with patch.object(Peers, "wait", held_up):
+        while not any(levels[-3:-2]):
+            optimizer.zero_grad()
+            time.sleep(0.1 * dist.get_rank())
+            ddp(ddp.module.draw(len(levels), dist.get_rank())).backward()
+            optimizer.step()
+            levels.append(state.state_dict(synchronize=False)["levels"]["measured"])
+            assert seconds_a_byte or not state.residuals()  # a fast link never sees compression
     logging.getLogger("lightning_efficient").removeHandler(handler)
     assert_replicated(ddp.module.tied.detach())
     assert said.getvalue().count(f"has chosen level='{state.level}'") == (dist.get_rank() == 0)
@@ -207,9 +239,17 @@ def choose(seconds_a_byte, build):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("speed", "level"), [(0, "dense"), (1, "quantized")])
-def test_auto_is_chosen_once_by_all_ranks_and_saved(ranks, speed, level):
-    assert ranks(2).run(choose, speed, optim.Muon) == [(level, level, level != "dense")] * 2
+@pytest.mark.parametrize(
+    ("speed", "build", "level"),
+    [
+        (0, optim.AdamW, "dense"),
+        (1.3e-5, optim.AdamW, "quantized"),
+        (1e-4, optim.AdamW, "sparse"),
+        (1e-4, optim.Muon, "quantized"),
+    ],
+)
+def test_auto_is_chosen_once_by_all_ranks_and_saved(ranks, speed, build, level):
+    assert ranks(2).run(choose, speed, build) == [(level, level, level != "dense")] * 2
 
 
 @pytest.mark.parametrize(

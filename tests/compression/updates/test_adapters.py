@@ -39,7 +39,7 @@ def adapted():
 
 
 def fine_tune(steps, **settings):
-    module, callback = Module(), le.UpdateCompression(**settings)
+    module, callback = Module(), le.UpdateCompression(measure_link=False, **settings)
     module.network = adapted()
     make_trainer(callbacks=[callback], limit_val_batches=0).fit(module, Steps(steps))
     return module.network, callback.handle.sent_bytes, callback.handle.dense_bytes

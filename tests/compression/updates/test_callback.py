@@ -276,7 +276,8 @@ def test_all_ranks_use_the_same_weights_and_buffers(ranks, averaging, tmp_path):
 
 
 def count_bytes(validate_every):
-    logger, callback = MemoryLogger(), le.UpdateCompression(le.TargetDensityThreshold(0.2))
+    logger = MemoryLogger()
+    callback = le.UpdateCompression(le.TargetDensityThreshold(0.2), measure_link=False)
     trainer = make_trainer(
         callbacks=[callback], logger=logger, log_every_n_steps=4, val_check_interval=validate_every
     )

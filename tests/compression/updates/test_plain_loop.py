@@ -454,7 +454,7 @@ def thaw_later():
 def test_frozen_weights_cost_nothing_until_they_thaw(ranks):
     weights, frozen_bytes = ranks(2).run(thaw_later)[0]
     assert_close(weights, local_sgd(2, 9, 3, step=thaw))
-    assert frozen_bytes < 2000
+    assert frozen_bytes < 3000
 
 
 def unusual_parameters():

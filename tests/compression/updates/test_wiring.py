@@ -143,7 +143,7 @@ class Written(L.Callback):
 
 
 def fit_with_buffers(steps, compressed):
-    module, written, callback = Module(), Written(), le.UpdateCompression()
+    module, written, callback = Module(), Written(), le.UpdateCompression(measure_link=False)
     layers = nn.Linear(40, 512), nn.BatchNorm1d(512), nn.Linear(512, 1024), nn.Linear(1024, 3)
     module.network = nn.Sequential(*layers)
     module.register_buffer("constant", torch.arange(50_000.0))
