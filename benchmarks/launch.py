@@ -12,16 +12,17 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 
-def join_group(rank: int, world_size: int, address: str, port: int) -> None:
+def join_group(rank: int, world_size: int, address: str, port: int, machines: int = 1) -> None:
     """Join as ``torchrun`` would, so that a Trainer adopts the process group."""
+    machine, local_rank = divmod(rank, world_size // machines)
     os.environ.update(
         MASTER_ADDR=address,
         MASTER_PORT=str(port),
         RANK=str(rank),
-        LOCAL_RANK=str(rank),
-        GROUP_RANK="0",
+        LOCAL_RANK=str(local_rank),
+        GROUP_RANK=str(machine),
         WORLD_SIZE=str(world_size),
-        LOCAL_WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size // machines),
         TORCHELASTIC_RUN_ID="benchmark",
         OMP_NUM_THREADS="1",  # or a Trainer on one rank takes all cores
     )

@@ -16,14 +16,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from matplotlib.figure import Figure
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks import namespaces
 from benchmarks.peers import ddp_settings, register_peer
-from benchmarks.report import median_and_quartiles, write_plot, write_table
+from benchmarks.report import median_and_quartiles, write_table
 from benchmarks.tasks import loss_and_logits
 from examples.language_model import Transformer, byte_tokens, split_passages, standard_library_text
 from lightning_efficient import CompressionState, compress_updates, threshold_hook
@@ -55,7 +54,6 @@ class Trainee:
         self.state: CompressionState | None = None
         self.communicate(method)
         self.batches = cycle(DataLoader(data[0], BATCH_SIZE, sampler=DistributedSampler(data[0])))
-        self.held_out = next(iter(DataLoader(data[1], 16, sampler=DistributedSampler(data[1]))))
 
     def parallelize(self, method: str) -> nn.Module:
         if method == ALONE:
@@ -68,7 +66,7 @@ class Trainee:
             kernels = "torch" if method == OURS_SLOW else "auto"
             self.state = CompressionState(
                 ddp,
-                level=LEVELS.get(method),
+                level=LEVELS.get(method, "sparse"),
                 optimizer=self.optimizer,
                 kernels=kernels,
                 may_discard=False,
@@ -92,19 +90,6 @@ class Trainee:
         seconds = torch.tensor(time.perf_counter() - start)
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
         return seconds.item()
-
-    @torch.no_grad()
-    def validation_loss(self) -> float:
-        loss = loss_and_logits(self.network, self.held_out)[0] / dist.get_world_size()
-        dist.all_reduce(loss)
-        return loss.item()
-
-    def steps_to_reach(self, loss: float, most: int) -> int | None:
-        for step in range(1, most + 1):
-            self.step()
-            if step % 10 == 0 and self.validation_loss() <= loss:
-                return step
-        return None
 
 
 @dataclass
@@ -140,7 +125,6 @@ class Rounds:
 def measure(arguments: argparse.Namespace) -> None:
     data = passages()
     trainees = {method: Trainee(method, data) for method in METHODS if method != OURS_EARLY}
-    steps_needed = race_to_dense_loss(trainees, arguments.dense_steps)
     while (ours := trainees[OURS]).state and ours.state.steps < arguments.settling_steps:
         ours.step()
     trainees[OURS_SLOW].step(20)  # until it gives verdicts
@@ -166,7 +150,7 @@ def measure(arguments: argparse.Namespace) -> None:
             )
             results[link].note_timing(UPDATES, updating.updates.timing)
     if dist.get_rank() == 0:
-        report(results, steps_needed)
+        report(results)
         report_estimates(results)
 
 
@@ -185,17 +169,6 @@ def take_turns(trainees: dict[str, Trainee], rounds: Rounds, repeats: int, is_sl
                 rounds.logged_bytes[method].append(state.last_step.sent_bytes)
                 if state.timing.latest is not None:
                     rounds.note_timing(method, state.timing)
-
-
-def race_to_dense_loss(trainees: dict[str, Trainee], steps: int) -> dict[str, int | None]:
-    """How many steps each method needs to reach the loss that dense DDP has after ``steps``."""
-    if not steps:
-        return {}
-    for _ in range(steps):
-        trainees["dense"].step()
-    loss = trainees["dense"].validation_loss()
-    rivals = [OURS, "PowerSGD rank 4", "fp16"]
-    return {"dense": steps} | {m: trainees[m].steps_to_reach(loss, 2 * steps) for m in rivals}
 
 
 def report_estimates(results: dict[str, Rounds]) -> None:
@@ -221,7 +194,7 @@ def report_estimates(results: dict[str, Rounds]) -> None:
     write_table("link_estimates", ["Link", "Method", *header], rows)
 
 
-def report(results: dict[str, Rounds], steps_needed: dict[str, int | None]) -> None:
+def report(results: dict[str, Rounds]) -> None:
     def mean_mib(counts: Iterable[list[int]]) -> str:
         return f"{fmean(every) / 2**20:.3f}" if (every := [*chain(*counts)]) else ""
 
@@ -242,36 +215,10 @@ def report(results: dict[str, Rounds], steps_needed: dict[str, int | None]) -> N
     limits = (f"{1e3 * rounds.median_seconds(LIMIT):.0f}" for rounds in results.values())
     print(f"A step without communication took {', '.join(limits)} ms.")
 
-    # The race falls within the default's denser start, so it is charged the slower step.
-    charged = {method: OURS_EARLY if method == OURS else method for method in steps_needed}
-    rows = [
-        (
-            method,
-            steps,
-            *(f"{steps * r.median_seconds(charged[method]):.0f} s" for r in results.values()),
-        )
-        if steps
-        else (method, f"over {2 * (steps_needed['dense'] or 0)}", *[""] * len(LINKS))
-        for method, steps in steps_needed.items()
-    ]
-    write_table("time_to_loss", ["Method", "Steps to the dense loss", *LINKS], rows)
-
-    figure = Figure(figsize=(9, 2.8), layout="constrained")
-    for axes, (link, rounds) in zip(
-        figure.subplots(1, 3, sharey=True), results.items(), strict=True
-    ):
-        ratios = [median(rounds.ratios(method)) for method in METHODS]
-        colours = ["tab:blue" if method.startswith(OURS) else "silver" for method in METHODS]
-        axes.bar_label(axes.barh(METHODS, ratios, color=colours), fmt=" %.2f")
-        axes.set(title=link, xlabel="step time over the limit", xlim=(0, 1.25 * max(ratios)))
-    figure.axes[0].invert_yaxis()
-    write_plot("link", figure)
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=21)
-    parser.add_argument("--dense-steps", type=int, default=60, help="0 skips the race to a loss")
     parser.add_argument("--auto-steps", type=int, default=30, help="before it is timed")
     parser.add_argument("--settling-steps", type=int, default=300)
     namespaces.run_in_both("benchmarks.link", parser, measure)

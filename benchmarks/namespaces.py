@@ -56,11 +56,13 @@ def run_in_both(
     ranks_in_each: int = 1,
 ) -> None:
     """Start ``module`` again as gloo ranks in both namespaces, which each call ``measure``."""
+    parser.add_argument("--ranks-in-each", type=int, default=ranks_in_each)
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    ranks_in_each = arguments.ranks_in_each
     if arguments.rank is None:
         sys.exit(_run_ranks([sys.executable, "-m", module, *sys.argv[1:]], ranks_in_each))
-    join_group(arguments.rank, 2 * ranks_in_each, ADDRESSES[0], 29500)
+    join_group(arguments.rank, 2 * ranks_in_each, ADDRESSES[0], 29500, machines=2)
     measure(arguments)
     leave_group()
 
@@ -83,10 +85,18 @@ def throttle(megabits: int | None) -> None:
 
 def transmitted_bytes(interface: str = INTERFACE) -> int:
     """The kernel's count for an interface of the calling process's namespace."""
+    return _counters(interface)[8]
+
+
+def transmitted_packets() -> int:
+    return _counters(INTERFACE)[9]
+
+
+def _counters(interface: str) -> list[int]:
     for line in Path("/proc/self/net/dev").read_text().splitlines():
         name, _, counters = line.partition(":")
         if name.strip() == interface:
-            return int(counters.split()[8])
+            return list(map(int, counters.split()))
     raise LookupError(f"no interface {interface}")
 
 
