@@ -1,4 +1,4 @@
-"""What the plugin and the accumulator add to a step, against Lightning's own equivalents.
+"""What the plugin, the accumulator and ``auto_callbacks`` add to a step, against plain Lightning.
 
 Each pair of Trainers lives in one process, and the two take turns. On a GPU a turn is several
 steps, since timing each one would wait for the device and so hide the cost of any other wait.
@@ -6,25 +6,29 @@ steps, since timing each one would wait for the device and so hide the cost of a
 
 import argparse
 import copy
+import json
+import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 import lightning as L
 import torch
+import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from benchmarks.launch import quieten
+from benchmarks.launch import quieten, run_on_ranks
 from benchmarks.report import write_table
 from benchmarks.timing import clock
 from examples.language_model import BYTE_VALUES, LanguageModel, warmup_cosine
-from lightning_efficient import GradientAccumulator, LossScalingPrecision
+from lightning_efficient import GradientAccumulator, LossScalingPrecision, auto_callbacks
 
 WINDOW = 4
 CONTEXT = 64
@@ -120,7 +124,8 @@ def compare(case: Case, steps: int, device: str) -> tuple[float, float]:
             L.Trainer(
                 **settings | {"callbacks": [*settings.get("callbacks", ()), timer]},
                 accelerator=device,
-                devices=1,
+                devices=dist.get_world_size() if dist.is_initialized() else 1,
+                strategy="ddp" if dist.is_initialized() else "auto",
                 max_steps=steps // turn * turn,
                 logger=False,
                 enable_checkpointing=False,
@@ -136,6 +141,22 @@ def compare(case: Case, steps: int, device: str) -> tuple[float, float]:
     return median(first for first, _ in pairs), median(second / first for first, second in pairs)
 
 
+def compare_on_ranks(steps: int, result: Path) -> None:
+    """Without a window, so that each batch is reduced."""
+    times = compare(Case("", {}, {"callbacks": auto_callbacks()}, 4 * WINDOW), steps, "cpu")
+    if dist.get_rank() == 0:
+        result.write_text(json.dumps(times))
+
+
+def comparisons(steps: int, device: str) -> Iterator[tuple[str, float, float]]:
+    for case in cases(device):
+        yield case.name, *compare(case, steps, device)
+    if device == "cpu":
+        with tempfile.TemporaryDirectory() as folder:
+            run_on_ranks(2, compare_on_ranks, steps, result := Path(folder, "times.json"))
+            yield "auto_callbacks(), two DDP ranks", *json.loads(result.read_text())
+
+
 def cases(device: str) -> Iterator[Case]:
     micro_batch, half_batch = (4, 1) if device == "cpu" else (64, 128)
     window = {"accumulate_grad_batches": WINDOW}
@@ -143,6 +164,7 @@ def cases(device: str) -> Iterator[Case]:
     for weight, shown in ("auto", ""), (None, ", weight=None"):
         ours = {"callbacks": [GradientAccumulator(WINDOW, weight=weight)]}
         yield Case(f"GradientAccumulator({WINDOW}{shown})", window, ours, micro_batch)
+    yield Case("auto_callbacks()", window, window | {"callbacks": auto_callbacks()}, micro_batch)
 
     for precision, shown in ("16-mixed", ""), ("bf16-mixed", "'bf16-mixed'"):
         for fused, scheduled, remark in (
@@ -169,10 +191,9 @@ def main() -> None:
         torch.set_float32_matmul_precision("high")
 
     rows = []
-    for case in cases(arguments.device):
-        seconds, ratio = compare(case, arguments.steps, arguments.device)
+    for name, seconds, ratio in comparisons(arguments.steps, arguments.device):
         added = f"{1e3 * seconds * (ratio - 1):+.2f} ms"
-        rows.append((case.name, f"{1e3 * seconds:.1f} ms", f"{ratio:.3f}", added))
+        rows.append((name, f"{1e3 * seconds:.1f} ms", f"{ratio:.3f}", added))
         print(*rows[-1], sep=" | ", flush=True)
     write_table("overhead", ["Piece", "Stock step", "Ours over stock", "Added"], rows)
 

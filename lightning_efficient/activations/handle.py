@@ -42,7 +42,7 @@ from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.activations.wrap import KEEP, CheckpointedForward, warn_unwrapped
 
 _PIECE = "Activation checkpointing"
-_SETTLING_STEPS = 3
+SETTLING_STEPS = 3
 _SLACK = 1.01  # an estimated plan knows its blocks' inputs only roughly
 _KEPT_ENLARGEMENTS = 256
 _SKIPPED_BATCHES = 8
@@ -65,6 +65,7 @@ class CheckpointHandle:
     ) -> None:
         context_of(model).require("Activation checkpointing")
         self._model, self._verify = unwrap(model).module, verify
+        self._context = context_of(self._model)
         try:
             blocks = choose_blocks(self._model, selectors, may_lack=budget is not None)
         except ValueError:
@@ -91,6 +92,7 @@ class CheckpointHandle:
         self._conditions: Hashable = None
         self._proved: set[str] = set()  # the blocks whose recomputation a rehearsal has verified
         self._skipped = 0  # batches in a row
+        self._has_examined = False
         if self._accounting.is_optional:
             self.rest()
 
@@ -129,13 +131,9 @@ class CheckpointHandle:
         A step that returns no loss with gradients tells nothing: every block then recomputes.
         A ``manual`` one runs its own backward passes.
         """
-        context, is_first = context_of(self._model), self._planner is None
-        if batch and context.splitter is not None:
-            if is_first:
-                self.check_can_plan()
-            self.head.is_on, context.forward_context = True, self.head.deferring
-            context.splitter.examine(step, *batch)
-        planner = self._planner_under(loop or TrainingLoop(), context.splitter)
+        context, is_first = self._context, self._planner is None
+        splitter, loop = context.splitter if batch else None, loop or TrainingLoop()
+        planner, before = self._planner_under(loop, context.splitter), self.times_planned
 
         def rehearse(tracker: Tracker, arguments: tuple[Any, ...]) -> None:
             # A forward pass opens a loss scaler's window, so the scaler is rewound too.
@@ -143,10 +141,19 @@ class CheckpointHandle:
             tracker.trace.layers_outside_blocks = count_layers(self._model, self._blocks.values())
             rehearse_step(self._model, step, tracker, arguments, others, manual)
 
-        before, parts = planner.times_planned, SplittableBatch(batch, context.splitter)
+        parts, self._plan = SplittableBatch(batch, splitter), None
         is_joint = is_first and context.sharding is not None
         with _failing_together(context, self._parameters) if is_joint else nullcontext():
-            self._plan = planner.plan_for(rehearse, parts)
+            if splitter is not None:
+                context.forward_context = self.head.deferring
+                if self._accounting.is_optional and not self._has_examined:
+                    self._plan = _with_room(partial(planner.plan_for, rehearse, parts))
+                if self._plan is None:
+                    self.head.is_on = self._has_examined = True
+                    splitter.examine(step, *batch)
+                    self._planner_under(loop, splitter)
+                    parts = SplittableBatch(batch, splitter)
+            self._plan = self._plan or planner.plan_for(rehearse, parts)
         self.head.is_on = self.head.is_found
         if self._accounting.is_optional:
             self._vouch(planner, rehearse, parts)
@@ -154,11 +161,15 @@ class CheckpointHandle:
             self._follow(self._plan, parts)
         return planner.times_planned > before
 
+    def follow_again(self, plan: Plan, batch: Any) -> None:
+        """Spare ``plan_for`` its checks, if the caller knows that it would give this plan."""
+        self._follow(plan, SplittableBatch((batch,), self._context.splitter))
+
     def rest(self) -> None:
         """Have the step run as it would without this handle, until the next plan."""
         Plan(dict.fromkeys(self.forwards, KEEP)).apply(self.forwards)
         self._plan, self.head.is_on = None, False
-        context_of(self._model).planned_part_size = None
+        self._context.planned_part_size = None
 
     def _vouch(self, planner: Planner, rehearse: Rehearse, batch: SplittableBatch) -> None:
         """Raise now what the real step might, when it would be too late to go on without a plan."""
@@ -192,7 +203,7 @@ class CheckpointHandle:
         self._plan, self.head.is_on = plan, plan.chunks_logits
         plan.apply(self.forwards)
         if batch.is_open_to_choice:
-            context_of(self._model).planned_part_size = plan.micro_batch_size
+            self._context.planned_part_size = plan.micro_batch_size
         if batch.arguments and plan.budget is not None and plan.first_input is not None:
             self.forwards[plan.first_input[0]].watch_input = partial(self._see_input, plan, batch)
 
@@ -209,7 +220,7 @@ class CheckpointHandle:
 
     def _follow_enlarged(self, plan: Plan, batch: SplittableBatch, shape: tuple[int, ...]) -> None:
         assert self._planner is not None
-        splitter = context_of(self._model).splitter
+        splitter = self._context.splitter
         may_shrink = batch.is_open_to_choice and splitter is not None and splitter.can_start_over()
         extent = batch.in_parts(plan.micro_batch_size).extent
         if (key := (id(plan), shape, may_shrink, *extent.values())) not in self._enlarged:
@@ -229,12 +240,12 @@ class CheckpointHandle:
         trained = thawed, way, self.head.saw_compiler
         size = None if splitter is None else splitter.size
         # Optimizers and other pieces settle in their first steps, and are not asked after those.
-        conditions = trained, size, loop.cleared, min(loop.steps, _SETTLING_STEPS)
+        conditions = trained, size, loop.cleared, min(loop.steps, SETTLING_STEPS)
         if self._planner is None or conditions != self._conditions:
             self.check_can_plan()
             device = accelerator_of(self._parameters)
             if self._planner is None:
-                is_sharded = context_of(self._model).sharding is not None
+                is_sharded = self._context.sharding is not None
                 self._planner = Planner(
                     self._blocks, self.forwards, self.head, self._accounting, device, is_sharded
                 )
@@ -244,8 +255,8 @@ class CheckpointHandle:
 
     def check_can_plan(self) -> None:
         """Refuse a model whose first step cannot be undone."""
-        context_of(self._model).require("Planning for a memory budget")
-        context_of(self._model).look_for_sharding(_PIECE)
+        self._context.require("Planning for a memory budget")
+        self._context.look_for_sharding(_PIECE)
         if any(map(is_lazy, self._model.parameters())):
             raise ValueError(
                 "Activation checkpointing cannot plan for lazy modules that are not initialized. "
@@ -259,10 +270,19 @@ class CheckpointHandle:
         for forward in self.forwards.values():
             forward.detach(self._verify)
         if self._planner is not None:
-            context_of(self._model).planned_part_size = None
-        context_of(self._model).forward_context = nullcontext
+            self._context.planned_part_size = None
+        self._context.forward_context = nullcontext
         self.forwards, self._blocks, self._planner, self._parameters = {}, {}, None, []
         check_arrived(wait=True)
+
+
+def _with_room(plan_for: Callable[[], Plan | None]) -> Plan | None:
+    """A plan under which it does not matter how the step splits, which takes long to find out."""
+    try:
+        plan = plan_for()
+    except Exception:  # the step may fail on parts. Any other error comes again.
+        return None
+    return plan if plan is not None and plan.has_room else None
 
 
 @contextmanager

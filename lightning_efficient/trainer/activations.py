@@ -1,7 +1,7 @@
 """The callback for activation checkpointing."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
@@ -82,6 +82,7 @@ class ActivationCheckpointing(Callback):
         self._patches, self._evaluating = Patches(), Patches()
         self._evaluation: Evaluation | None = None
         self._first_step = 0
+        self._cleared: tuple[Hashable, Cleared] = None, "never"  # with what that depends on
         self._largest: Plan | None = None  # that of the batch that needs the most memory
         self.plan: Plan | None = None
         """The plan in force, which prints as a table. None until there is one."""
@@ -90,7 +91,7 @@ class ActivationCheckpointing(Callback):
         """Refuse what cannot work, and wrap the blocks if they exist yet."""
         if stage != "fit":
             return
-        refuse_strategy(trainer, type(self).__name__)
+        refuse_strategy(trainer, "ActivationCheckpointing")
         require("Activation checkpointing", trainer=trainer)
         defer_signals(trainer)
         refuse_duplicate(trainer, self)
@@ -138,7 +139,7 @@ class ActivationCheckpointing(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the charts, and a plan that needs no rehearsal."""
         reporting.begin_fit(trainer, self)
-        self._first_step = trainer.global_step
+        self._first_step, self._cleared = trainer.global_step, (None, "never")
         if self.plan is not None and not self._rehearses:
             _report_plan(trainer, self.plan)
 
@@ -206,7 +207,10 @@ class ActivationCheckpointing(Callback):
         self._plan(trainer, handle, batch, batch_idx)
 
     def _plan(self, trainer: Trainer, handle: CheckpointHandle, batch: Any, batch_idx: int) -> None:
-        cleared = _when_gradients_can_go(trainer)
+        owners = *trainer.optimizers, *trainer.callbacks  # type: ignore[attr-defined]
+        if (key := (trainer.accumulate_grad_batches, *map(id, owners))) != self._cleared[0]:
+            self._cleared = key, _when_gradients_can_go(trainer)
+        cleared = self._cleared[1]
         if self._budget is not None and cleared == "before forward" and handle.can_spare_gradients:
             trainer.optimizers[0].zero_grad()
         loop = TrainingLoop(

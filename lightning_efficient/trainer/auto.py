@@ -6,9 +6,10 @@ set-up, or at a rehearsal. So whatever it raises there leaves a run that can go 
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -18,10 +19,12 @@ from torch.optim import Optimizer
 from lightning_efficient._compat import lightning_loops
 from lightning_efficient._compat.requirements import require
 from lightning_efficient._shared.context import unwrap
+from lightning_efficient._shared.generators import is_array
 from lightning_efficient._shared.trees import leaves
 from lightning_efficient.accumulation.passes import refuse_static_graph
-from lightning_efficient.activations.handle import CheckpointHandle
+from lightning_efficient.activations.handle import SETTLING_STEPS, CheckpointHandle
 from lightning_efficient.activations.planner.budget import AutoBudget
+from lightning_efficient.activations.planner.plan import Plan
 from lightning_efficient.compression.step_hooks import refuse_unknown_scaler
 from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.accumulation import GradientAccumulator
@@ -32,6 +35,9 @@ from lightning_efficient.trainer.namespaces import Callback, Charts, is_overridd
 from lightning_efficient.trainer.run import refuse_strategy, step_context, takes_iterator
 from lightning_efficient.trainer.signals import defer_signals
 from lightning_efficient.trainer.splits import TrainerSplits
+
+_IS_TRAINED = attrgetter("requires_grad")
+_KEPT_KINDS = 1024
 
 
 def auto_callbacks(device_memory: int | float | str | None = None) -> list[Callback]:
@@ -101,6 +107,8 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
         assert isinstance(self._budget, AutoBudget)
         self._budget = replace(self._budget, is_optional=True)
         self._fitting_bytes = 0.0  # of a batch
+        self._roomy: dict[Hashable, Plan] = {}
+        self._parameters: list[torch.Tensor] = []
 
     @property
     def has_room(self) -> bool:
@@ -109,7 +117,7 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Wrap the blocks."""
-        self.plan = None
+        self.plan, self._parameters = None, list(pl_module.parameters())
         if not self._is_aside:
             with self._unless_refused():
                 super().on_fit_start(trainer, pl_module)
@@ -125,17 +133,27 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
     on_test_start = on_validation_start
 
     def _plan(self, trainer: Trainer, handle: CheckpointHandle, batch: Any, batch_idx: int) -> None:
-        earlier = self.plan
-        if not self._is_aside:
-            with self._unless_refused():
-                super()._plan(trainer, handle, batch, batch_idx)
+        if self._is_aside:
+            return
+        # Most batches are like one that had room to spare, and then no detail matters.
+        kind = *map(_size_of, leaves(batch)), *map(_IS_TRAINED, self._parameters)
+        if batch_idx and (plan := self._roomy.get(kind)) is not None:
+            handle.follow_again(plan, batch)
+            self.plan = plan
+            return
+        with self._unless_refused():
+            super()._plan(trainer, handle, batch, batch_idx)
         if self._is_aside:
             handle.rest()  # under FSDP2, wrapped blocks still pair with those of other ranks
             self.plan = None
-        elif (plan := self.plan) is not earlier and plan and plan.budget and plan.unwrapped_peak:
+        elif (plan := self.plan) is not None and plan.budget and plan.unwrapped_peak:
             # A peak grows at most with the square of a batch, and evaluation needs less.
             room = math.sqrt(plan.budget / plan.unwrapped_peak)
             self._fitting_bytes = max(room * _bytes_of(batch), self._fitting_bytes)
+            if not batch_idx or len(self._roomy) >= _KEPT_KINDS:
+                self._roomy.clear()
+            if plan.has_room and trainer.global_step - self._first_step >= SETTLING_STEPS:
+                self._roomy[kind] = plan
 
     def _fits(self, batch: Any) -> bool:
         return 0 < _bytes_of(batch) <= self._fitting_bytes
@@ -143,7 +161,7 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """The next module may be another."""
         super().teardown(trainer, pl_module, stage)
-        self._fitting_bytes = 0.0
+        self._fitting_bytes, self._roomy, self._parameters = 0.0, {}, []
 
 
 class AutoMicroBatchSize(OptionalPiece):
@@ -167,8 +185,11 @@ class AutoMicroBatchSize(OptionalPiece):
             raise ValueError("In manual optimization, only `accumulate` can split them.")
         if takes_iterator(pl_module):
             raise ValueError("`training_step` draws its own from a `dataloader_iter`.")
-        if is_overridden("backward", pl_module):
-            raise ValueError("Their parts would not go through the module's own `backward`.")
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        theirs = [pl_module, *(each for each in callbacks if not isinstance(each, OptionalPiece))]
+        is_watched = any(is_overridden("on_before_backward", each) for each in theirs)
+        if is_watched or is_overridden("backward", pl_module):
+            raise ValueError("Your `backward` or `on_before_backward` may need the loss's graph.")
         defer_signals(trainer)
         self._smallest = None
 
@@ -280,6 +301,12 @@ class AutoCompression(OptionalPiece, GradientCompression):
             super().load_state_dict(state_dict)
         except (TypeError, ValueError) as error:
             self._say(str(error), "saved state of compression")
+
+
+def _size_of(leaf: Any) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.numel() if leaf.is_nested else leaf.shape
+    return len(leaf) if isinstance(leaf, str) else is_array(leaf) and leaf.shape
 
 
 def _bytes_of(batch: Any) -> int:

@@ -24,7 +24,7 @@ class TrainerSplits:
     def __init__(
         self, trainer: Trainer, on_obstacle: Callable[[str], None], has_room: Callable[[], bool]
     ) -> None:
-        self._has_room = has_room
+        self._has_room, self._has_split = has_room, False
         self._trainer, self._module = trainer, trainer.lightning_module
         self._context, self._logs = context_of(self._module), HeldLogs(self._module)
         self.splitter = OptionalSplitter(
@@ -76,7 +76,8 @@ class TrainerSplits:
 
     def _backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any) -> Tensor:
         last_part, self._last_part = self._last_part, None
-        if lightning_loops.ends_window(self._trainer):
+        self._has_split |= self.splitter.is_split
+        if self._has_split and lightning_loops.ends_window(self._trainer):
             self.splitter.before_reduction(self._passes)
         if last_part is None:
             return original(loss, *args)

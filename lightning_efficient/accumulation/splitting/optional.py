@@ -1,16 +1,16 @@
 """Splitting that nobody insists on: a batch runs as it is until it is known not to fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_efficient._compat.torch_ops import version
 from lightning_efficient._shared.memory import is_out_of_memory
-from lightning_efficient._shared.rewind import Snapshot
 from lightning_efficient._shared.sharding import reshard
-from lightning_efficient._shared.write_history import WriteHistory
+from lightning_efficient._shared.trees import leaves
 from lightning_efficient.accumulation.passes import Pass, Passes, ShardedPasses
 from lightning_efficient.accumulation.settings import Settings
 from lightning_efficient.accumulation.splitting.cutting import CannotSplit, Part, samples_in
@@ -18,7 +18,7 @@ from lightning_efficient.accumulation.splitting.inside import NoSaving
 from lightning_efficient.accumulation.splitting.logged import Recorder
 from lightning_efficient.accumulation.splitting.part_loop import Step
 from lightning_efficient.accumulation.splitting.results import BatchResult
-from lightning_efficient.accumulation.splitting.splitter import Splitter
+from lightning_efficient.accumulation.splitting.splitter import Rewinds, Splitter
 
 SETTINGS = Settings(None, True, "micro_batch", "auto")
 """Each batch counts alike, as it does in a loop that knows nothing of weights."""
@@ -34,7 +34,7 @@ class OptionalSplitter(Splitter):
     Attributes:
         is_split: Whether the latest batch was.
         has_room: The coming batch is far from filling the memory. If it runs out even so, it
-            starts over without rewinding the model, which would take a record of each batch.
+            starts over without rewinding anything, which would take a record of each batch.
     """
 
     def __init__(
@@ -48,7 +48,6 @@ class OptionalSplitter(Splitter):
         super().__init__(module, parameters, SETTINGS, record)
         self._before_parts, self._on_obstacle = before_parts, on_obstacle
         self.is_split = self.has_room = False
-        self._nothing, self._writes_to_batches = nn.Module(), WriteHistory(for_retries=True)
 
     @property
     def obstacle(self) -> str | None:
@@ -56,6 +55,10 @@ class OptionalSplitter(Splitter):
         if "communicates" in (self._cause or ""):
             return self._explained("their batches may run whole")
         return super().obstacle
+
+    def can_start_over(self) -> bool:
+        """Only a lack of memory is worth a new attempt that rewinds nothing."""
+        return not self._is_roomy() and super().can_start_over()
 
     def examine(self, step: Step, batch: Any) -> None:
         """Whatever goes wrong in it is an obstacle."""
@@ -82,7 +85,7 @@ class OptionalSplitter(Splitter):
         """None if the batch must run whole. The ranks agree on all errors but the step's own."""
         self._before_parts()
         is_first = all(each.grad is None for each in self._module.parameters())
-        snapshot, failures = self._snapshot(batch), list[Exception]()
+        snapshot, failures = super()._snapshot(batch), list[Exception]()
         passes.window.clear()
         passes.window.fix_guess(length)  # so that earlier batches' gradients stay as they are
         try:
@@ -130,22 +133,41 @@ class OptionalSplitter(Splitter):
             self.last_size = self.last_largest = samples_in(batch) or 0
         super()._shrink(error, batch)
 
-    def _snapshot(self, batch: Any) -> Snapshot:
-        if self.has_room and self.size is None and self._context.sharding is None:
-            return Snapshot([self._nothing], [batch], self._writes_to_batches)
-        return super()._snapshot(batch)
+    def _snapshot(self, batch: Any) -> Rewinds:
+        return _Untouched(batch) if self._is_roomy() else super()._snapshot(batch)
 
     def _wants_parts(self, batch: Any) -> bool:
         return self.obstacle is None and self._is_too_large(batch) and self.can_cut(batch)
 
     def _is_too_large(self, batch: Any) -> bool:
-        size = self._current_size()
+        size = None if self._is_roomy() else self._current_size()
         return size is not None and size < (samples_in(batch) or 0)
+
+    def _is_roomy(self) -> bool:
+        return self.has_room and self.size is None
 
     def _give_up(self, error: Exception) -> None:
         is_explained = isinstance(error, CannotSplit)
         self._obstacle = str(error) if is_explained else f"In parts, the step meets {error!r}."
         self._on_obstacle(self._obstacle)
+
+
+class _Untouched:
+    """Allows a new attempt only if the step has left its batch as it was."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch, self._leaves = batch, list(leaves(batch))  # so that their ids stay their own
+        self._marks = _marks(self._leaves)
+
+    def restore(self) -> bool:
+        return _marks(leaves(self._batch)) == self._marks
+
+    def note_writes(self) -> bool:
+        return True
+
+
+def _marks(items: Iterable[Any]) -> list[tuple[int, int | bool]]:
+    return [(id(each), isinstance(each, Tensor) and version(each)) for each in items]
 
 
 def _noting(failures: list[Exception], step: Step, batch: Any) -> Any:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +65,14 @@ _WAYS_OUT = (
     "norm splits exactly in eval mode, as GroupNorm and LayerNorm do. If the batch is cut in the "
     "wrong places, pass `split=lambda batch, size: [...]`."
 )
+
+
+class Rewinds(Protocol):
+    """What a new attempt needs of a ``Snapshot``."""
+
+    def restore(self) -> bool: ...
+
+    def note_writes(self) -> bool: ...
 
 
 class Splitter:
@@ -207,7 +215,7 @@ class Splitter:
             return str(error)
         return None
 
-    def _snapshot(self, batch: Any) -> Snapshot:
+    def _snapshot(self, batch: Any) -> Rewinds:
         return Snapshot([self._module], [batch], self._writes)
 
     def _starting_over(self, attempt: Callable[[], BatchResult], batch: Any) -> BatchResult:

@@ -74,8 +74,11 @@ class SplittableBatch:
 
     def __init__(self, arguments: tuple[Any, ...], splitter: SplitsBatches | None) -> None:
         self.arguments, self._splitter = arguments, splitter if arguments else None
-        whole = SplitBatch(1, arguments, extent_of(arguments[0] if arguments else ()))
-        self._parts: dict[int | None, SplitBatch] = {None: whole}
+
+    @functools.cached_property
+    def _parts(self) -> dict[int | None, SplitBatch]:
+        extent = extent_of(self.arguments[0] if self.arguments else ())
+        return {None: SplitBatch(1, self.arguments, extent)}
 
     @property
     def is_open_to_choice(self) -> bool:

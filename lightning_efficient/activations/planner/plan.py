@@ -24,6 +24,8 @@ class Plan:
     recomputed_flops: int | None = None
     micro_batch_size: int | None = None
     """The most samples in a part, if the batch is split."""
+    parts: int = 1
+    """How many that makes of the batch that it was made for."""
     chunks_logits: bool = False
     """Whether the head and the loss run in chunks, so that the logits are never whole."""
     first_input: tuple[str, int] | None = None
@@ -47,8 +49,8 @@ class Plan:
 
     @property
     def has_room(self) -> bool:
-        """Whether the batch would need half the budget at most, if nothing were saved."""
-        return 0 < 2 * (self.unwrapped_peak or 0) <= (self.budget or 0)
+        """Whether the batch runs whole, and would need half the budget at most as it is."""
+        return self.parts == 1 and 0 < 2 * (self.unwrapped_peak or 0) <= (self.budget or 0)
 
     def apply(self, forwards: Mapping[str, CheckpointedForward]) -> None:
         """Make the blocks follow this plan."""

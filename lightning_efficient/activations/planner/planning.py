@@ -93,7 +93,10 @@ class Planner:
         whole = batch.in_parts(None).extent
         for covered, covered_part, known in reversed(self._plans if batch.arguments else []):
             is_good = whole <= covered and not (known.is_estimated and may_rehearse)
-            if is_good and batch.in_parts(known.micro_batch_size).extent <= covered_part:
+            if is_good and (
+                covered_part is covered  # which spares a cut
+                or batch.in_parts(known.micro_batch_size).extent <= covered_part
+            ):
                 return known
         plan = None if may_rehearse else self._estimate(batch)
         try:
@@ -109,7 +112,10 @@ class Planner:
                 raise
             plan = self._after_failure(repr(error), batch)
         if plan is not None:
-            self._plans.append((whole, batch.in_parts(plan.micro_batch_size).extent, plan))
+            part = batch.in_parts(plan.micro_batch_size)
+            self._plans.append((whole, whole if part.number == 1 else part.extent, plan))
+            # A long batch's plan covers short ones too, but those with room have a faster one.
+            self._plans = deque(sorted(self._plans, key=lambda x: x[2].has_room), _KEPT_PLANS)
         return plan
 
     def enlarged(
@@ -282,6 +288,7 @@ class Planner:
             measured_peak=candidate.source.measured_peak,
             recomputed_flops=parts * sum(option.flops for option in candidate.chosen.values()),
             micro_batch_size=candidate.way.size,
+            parts=parts,
             chunks_logits=candidate.way.in_chunks,
             first_input=predictor.trace.first_input,
             inside_step={GRADIENTS: gradients, **gathered, **predictor.loop_memory.temporaries()},
