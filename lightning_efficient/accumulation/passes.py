@@ -174,7 +174,7 @@ class ShardedPasses(Passes):
         weights = [float(self.window.unit.convert(each)) for each in counts]
         weight = weights[peers.rank]
         if not any(losses):
-            loss = torch.zeros((), device=self.device, requires_grad=True)
+            loss = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
             reshard(self._module)  # or gathered weights would miss the optimizer's step
         elif not all(losses):
             self._check_reach(loss)

@@ -53,13 +53,13 @@ def loss_without_gradients(ddp: DistributedDataParallel, device: torch.device) -
             for each in reduced
         ]
 
-    return _apply(torch.zeros((), device=device), hand_over, reduced)
+    return _apply(_zero(device), hand_over, reduced)
 
 
 def loss_through(outputs: Sequence[Tensor], device: torch.device) -> Tensor:
     """A loss of zero, whose backward pass goes through all that computed these."""
     zeros: list[Tensor | None] = [each.new_zeros(()).expand_as(each) for each in outputs]
-    return _apply(torch.zeros((), device=device), lambda _: zeros, outputs)
+    return _apply(_zero(device), lambda _: zeros, outputs)
 
 
 def with_value(loss: Tensor, value: Tensor) -> Tensor:
@@ -80,6 +80,11 @@ def zero_gradient(parameter: Tensor, *, sparse: bool) -> Tensor:
     rows = parameter.new_zeros((1, 0), dtype=torch.int64)
     values = parameter.new_zeros((0, *parameter.shape[1:]))
     return torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=True)
+
+
+def _zero(device: torch.device) -> Tensor:
+    """Inside a step, the default dtype may be bfloat16, in which a loss's factor would round."""
+    return torch.zeros((), dtype=torch.float32, device=device)
 
 
 _HandOver = Callable[[Tensor], list[Tensor | None]]

@@ -13,6 +13,7 @@ from lightning_efficient._shared.context import context_of, unwrap
 from lightning_efficient._shared.gradients import average_over_ranks, gradient_values
 from lightning_efficient._shared.saved_state import Each, Expected, SomeOf
 from lightning_efficient._shared.sharding import named_parameters
+from lightning_efficient.accumulation.long_sums import LongSums
 from lightning_efficient.accumulation.settings import Settings
 from lightning_efficient.accumulation.sharded_reduction import ShardedReduction
 from lightning_efficient.accumulation.weights.scalars import Scalar, is_zero, nonzero_or, where
@@ -60,6 +61,7 @@ class Window:
         self._shared_by = 0  # this many ranks hold their mean, until the next micro-batch
         self._set_aside: dict[str, Tensor] | None = None
         self._sheltered: dict[Tensor, Tensor] | None = None
+        self._sums = LongSums(self._unscaled_parameters)
 
     @property
     def micro_batches(self) -> int:
@@ -139,6 +141,7 @@ class Window:
     def close(self) -> None:
         """Make the divisor exact: after ``count_ranks``, and before the pass that DDP reduces."""
         self._is_closed = True
+        self._sums.bring_back()
         self._set_divisor(self._total_weight / self._ranks)  # as DDP divides
 
     def factor(self, weight: Scalar) -> Scalar:
@@ -150,6 +153,8 @@ class Window:
     ) -> AbstractContextManager[object]:
         """Weigh the backward pass inside. Hooks do it, and so others see the loss as it was."""
         factor = divided_by * self.factor(weight)
+        if not self._is_closed:
+            self._sums.before_pass(self._micro_batches)
         with ExitStack() as hooks:
             if is_zero(weight) or not (self._normalize or weight == 1):
                 # Applied to fp32 gradients: the loss may be NaN, or the weight beyond fp16's range.
@@ -178,6 +183,7 @@ class Window:
             self._set_aside = self._copy_gradients() if self._micro_batches else None
         elif self._is_open:  # on all ranks alike, since they must join their shards
             self.bring_back()
+            self._sums.bring_back()
             self.reduction.complete()
             self._set_aside = self._copy_gradients()
 
@@ -216,6 +222,7 @@ class Window:
         was_aside, ranks = self._set_aside is not None, self._context.world_size
         is_sharded = self._context.sharding is not None
         self.bring_back()
+        self._sums.bring_back()
         weight, loss_sum = float(self._weight), float(self._loss_sum())
         units = set(self._context.peers(device).gather([self._unit_code()])[0]) - {_NO_UNIT}
         if len(units) > 1:  # as in `count_ranks`, each micro-batch then counts as 1
@@ -275,7 +282,12 @@ class Window:
             gradients = gradient_values(self._parameters())
             if self._context.sharding is not None:
                 gradients += fsdp.held_gradients(self._module)
-            torch_ops.multiply_all(gradients, previous / self._divisor)
+            torch_ops.multiply_all(gradients, factor := previous / self._divisor)
+            self._sums.multiply(factor)
+
+    def _unscaled_parameters(self) -> Iterable[Tensor]:
+        """None under a loss scale, which may leave ``.grad`` between two passes."""
+        return self._parameters() if self._context.loss_scale() == 1 else ()
 
     def _leaves(self) -> Iterable[Tensor]:
         """The tensors to which autograd gives the gradients."""
@@ -284,6 +296,7 @@ class Window:
 
     def _copy_gradients(self) -> dict[str, Tensor]:
         """Those of a sharded model come whole, on the host."""
+        self._sums.bring_back()
         scale, sharding = self._context.gradient_scale(), self._context.sharding
         copies = {}
         for name, parameter in named_parameters(self._module).items():

@@ -31,7 +31,7 @@ _ENTRIES: dict[str, Expected] = {
     "last_loss": float | None,
     "consecutive_skips": Each(int),
     "overflows": Each(int),
-    "precision": {"16-mixed", "bf16-mixed"},
+    "precision": {"16-mixed", "bf16-mixed", "bf16-true"},
     "scale": float,
     "clean_steps": int,
     "overflows_since_growth": int,
@@ -170,8 +170,11 @@ def read_state(
     return state
 
 
-def explain_failure(result: CheckResult, skips: int, scale: float, floor: float, fp16: bool) -> str:
+def explain_failure(
+    result: CheckResult, skips: int, scale: float, floor: float, precision: str
+) -> str:
     """Say what went wrong on the latest of ``skips`` skipped steps, and what to try."""
+    fp16 = precision == "16-mixed"
     if not result.loss_was_finite:
         cause = "The loss was already non-finite, so the cause is the data or the forward pass"
         advice = ["check the batches for NaN or infinity", "lower the learning rate"]
@@ -182,7 +185,10 @@ def explain_failure(result: CheckResult, skips: int, scale: float, floor: float,
             advice.insert(0, "lower `init_scale` or raise `max_consecutive_skips`")
         elif fp16:
             advice.insert(0, "lower the scale's floor (`min_scale`, or a static `init_scale`)")
-    advice.append("keep the sensitive layers in fp32 with `fp32_modules`")
+    if precision == "bf16-true":
+        advice.append("use 'bf16-mixed', whose weights and sensitive operators stay in fp32")
+    else:
+        advice.append("keep the sensitive layers in fp32 with `fp32_modules`")
     if fp16:
         advice.append("use 'bf16-mixed', which has fp32's range")
 

@@ -10,19 +10,29 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_efficient._compat.fsdp import gathered_dtypes
-from lightning_efficient._shared.selectors import Selector, select_modules
+from lightning_efficient._shared.selectors import (
+    Selector,
+    Selectors,
+    check_selectors,
+    select_modules,
+)
 from lightning_efficient._shared.sharding import named_parameters
 
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def refuse_reduced_weights(model: nn.Module) -> None:
+def refuse_reduced_weights(model: nn.Module, *, allows_bf16: bool = False) -> None:
     """Small updates vanish in half-precision weights, and their gradients cannot be unscaled."""
     for name, parameter in named_parameters(model).items():
-        if parameter.requires_grad and parameter.dtype not in (torch.float32, torch.complex64):
+        is_bf16 = parameter.dtype == torch.bfloat16
+        is_allowed = parameter.dtype in (torch.float32, torch.complex64) or (
+            is_bf16 and allows_bf16
+        )
+        if parameter.requires_grad and not is_allowed:
             raise ValueError(
                 f"Loss scaling updates fp32 master weights, but the trainable parameter "
                 f"{name!r} is {parameter.dtype}. Call `model.float()`, or freeze the parameter."
+                + (" To train in bfloat16, use the precision 'bf16-true'." if is_bf16 else "")
             )
 
 
@@ -30,10 +40,20 @@ def warn_of_unscaled_fp16(model: nn.Module) -> None:
     """For bf16, which needs no scale. FSDP2 computes a gradient in its gathered weight's dtype."""
     if torch.float16 in gathered_dtypes(model).values():
         warnings.warn(
-            "FSDP2 gathers weights in float16, but 'bf16-mixed' does not scale the loss, so small "
+            "FSDP2 gathers weights in float16, but bf16 does not scale the loss, so small "
             "gradients will vanish. Use '16-mixed', or `param_dtype=torch.bfloat16`.",
             stacklevel=3,
         )
+
+
+def check_fp32_modules(selectors: Selectors, precision: str) -> Sequence[Selector]:
+    """The checked argument."""
+    if (checked := check_selectors("fp32_modules", selectors)) and precision == "bf16-true":
+        raise ValueError(
+            "`fp32_modules` takes modules out of autocast, but 'bf16-true' has none: all weights "
+            "are bfloat16. Use 'bf16-mixed', or remove `fp32_modules`."
+        )
+    return checked
 
 
 def keep_in_fp32(model: nn.Module, selectors: Sequence[Selector]) -> list[RemovableHandle]:

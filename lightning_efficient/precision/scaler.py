@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -16,7 +16,7 @@ from lightning_efficient._shared.arguments import check_choice, check_integer
 from lightning_efficient._shared.closures import single_use
 from lightning_efficient._shared.context import context_of, unwrap
 from lightning_efficient._shared.optimizers import skips_on_device, takes_closure
-from lightning_efficient._shared.selectors import Selectors, check_selectors
+from lightning_efficient._shared.selectors import Selectors
 from lightning_efficient.precision.accounting import (
     FORMAT_VERSION,
     NO_STEPS,
@@ -29,6 +29,7 @@ from lightning_efficient.precision.accounting import (
 )
 from lightning_efficient.precision.buffers import BufferSnapshot
 from lightning_efficient.precision.fp32 import (
+    check_fp32_modules,
     keep_in_fp32,
     refuse_reduced_weights,
     warn_of_unscaled_fp16,
@@ -43,7 +44,9 @@ from lightning_efficient.precision.scale import ScaleRule, ScaleState
 
 T = TypeVar("T")
 
-DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16}
+
+PrecisionName: TypeAlias = Literal["16-mixed", "bf16-mixed", "bf16-true"]
 
 # Reading a flag from these costs no wait, so skipping on the device would only add a pass.
 _SYNCHRONOUS_DEVICES = ("cpu",)
@@ -63,6 +66,7 @@ class LossScaler(StatisticsMixin):
         model: A plain, DDP, FSDP2 or Fabric module, or a LightningModule. It should hold all that
             is trained: other parameters are known only from their optimizer's first step.
         precision: "16-mixed", or "bf16-mixed" for the same guard and counts with no scaling.
+            "bf16-true" is that for a model whose weights are bfloat16, and has no autocast.
         init_scale: The first loss scale, and the only one if ``dynamic`` is False.
         growth_factor: Multiplies the scale after ``growth_interval`` clean steps in a row.
         backoff_factor: Multiplies the scale on an overflow.
@@ -79,7 +83,7 @@ class LossScaler(StatisticsMixin):
     def __init__(
         self,
         model: nn.Module,
-        precision: Literal["16-mixed", "bf16-mixed"] = "16-mixed",
+        precision: PrecisionName = "16-mixed",
         *,
         init_scale: float = 2.0**16,
         growth_factor: float = 2.0,
@@ -94,17 +98,17 @@ class LossScaler(StatisticsMixin):
     ) -> None:
         context_of(model).require("Loss scaling")
         self._model, module = model, unwrap(model).module
-        self._precision = check_choice("precision", precision, ("16-mixed", "bf16-mixed"))
+        self._precision = check_choice("precision", precision, tuple(DTYPES))
         pace = growth_factor, backoff_factor, growth_interval, hysteresis
         self._rule = ScaleRule(init_scale, *pace, min_scale, max_scale, dynamic)
-        if precision == "bf16-mixed":
+        if precision != "16-mixed":
             self._rule = replace(self._rule, init_scale=1, min_scale=1, max_scale=1, dynamic=False)
         self._max_skips = check_integer("max_consecutive_skips", max_consecutive_skips, 0)
         self._gradients = ScaledGradients(model)
-        refuse_reduced_weights(module)
-        if precision == "bf16-mixed":
+        refuse_reduced_weights(module, allows_bf16=precision == "bf16-true")
+        if precision != "16-mixed":
             warn_of_unscaled_fp16(module)
-        self._handles = keep_in_fp32(module, check_selectors("fp32_modules", fp32_modules))
+        self._handles = keep_in_fp32(module, check_fp32_modules(fp32_modules, precision))
 
         self._scale, self._counts = self._rule.start(), NO_STEPS
         self._buffers = BufferSnapshot(module)
@@ -147,8 +151,8 @@ class LossScaler(StatisticsMixin):
         """The context for forward passes. A skipped step rolls buffers back to a window's first."""
         self._buffers.before_forward()
         # Without the cache, which would serve stale weights after a step inside the context.
-        dtype = DTYPES[self._precision]
-        return torch.autocast(self._gradients.device.type, dtype, cache_enabled=False)
+        dtype, is_mixed = DTYPES[self._precision], self._precision != "bf16-true"
+        return torch.autocast(self._gradients.device.type, dtype, is_mixed, cache_enabled=False)
 
     def scale(self, loss: T, *, divided_by: float = 1) -> T:
         """Multiply a loss, or a collection of them. ``divided_by`` only corrects ``last_loss``."""
@@ -235,8 +239,8 @@ class LossScaler(StatisticsMixin):
             self._scale = self._rule.with_scale(self._scale, float(new_scale))
         if skips and self.consecutive_skips > self._max_skips:
             floor = self._rule.min_scale if self._rule.dynamic else used_scale
-            fp16 = self._precision == "16-mixed"
-            reason = explain_failure(skips[-1], self.consecutive_skips, used_scale, floor, fp16)
+            streak = self.consecutive_skips
+            reason = explain_failure(skips[-1], streak, used_scale, floor, self._precision)
             if context.local_steps is None:
                 raise LossScaleError(reason)
             context.local_steps.fail_together(reason)

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer, plugins
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,10 +18,10 @@ from lightning_efficient._compat.patches import Patches
 from lightning_efficient._compat.requirements import require
 from lightning_efficient._shared.arguments import check_flag
 from lightning_efficient._shared.context import context_of
-from lightning_efficient._shared.selectors import Selectors, check_selectors
+from lightning_efficient._shared.selectors import Selectors
 from lightning_efficient.precision.accounting import LossScaleStatistics, StatisticsMixin
-from lightning_efficient.precision.fp32 import keep_in_fp32
-from lightning_efficient.precision.scaler import DTYPES, LossScaler
+from lightning_efficient.precision.fp32 import check_fp32_modules, keep_in_fp32
+from lightning_efficient.precision.scaler import DTYPES, LossScaler, PrecisionName
 from lightning_efficient.trainer import reporting
 from lightning_efficient.trainer.namespaces import Charts, Precision, is_instance, is_overridden
 from lightning_efficient.trainer.run import refuse_strategy, step_context
@@ -33,6 +33,7 @@ class LossScalingPrecision(Precision, StatisticsMixin):
 
     Args:
         precision: "16-mixed", or "bf16-mixed" for the same guard and counts with no scaling.
+            "bf16-true" is that for weights and inputs in bfloat16, as Lightning converts them.
         init_scale: The first loss scale, and the only one if ``dynamic`` is False.
         growth_factor: Multiplies the scale after ``growth_interval`` clean steps in a row.
         backoff_factor: Multiplies the scale on an overflow.
@@ -56,7 +57,7 @@ class LossScalingPrecision(Precision, StatisticsMixin):
 
     def __init__(
         self,
-        precision: Literal["16-mixed", "bf16-mixed"] = "16-mixed",
+        precision: PrecisionName = "16-mixed",
         *,
         init_scale: float = 2.0**16,
         growth_factor: float = 2.0,
@@ -88,7 +89,11 @@ class LossScalingPrecision(Precision, StatisticsMixin):
         )
         # Outside `fit`, a scaler without a model keeps the scale and the counts.
         self._scaler = self._make_scaler(nn.Module())
-        self._fp32_modules = check_selectors("fp32_modules", fp32_modules)
+        self._fp32_modules = check_fp32_modules(fp32_modules, precision)
+        self._is_true = precision == "bf16-true"
+        self._converter = (
+            plugins.HalfPrecision("bf16-true") if self._is_true else plugins.Precision()
+        )
         self._fp32_hooks: list[RemovableHandle] = []
         self._held_schedulers = Patches()
         self._trainer: Trainer | None = None
@@ -104,6 +109,22 @@ class LossScalingPrecision(Precision, StatisticsMixin):
     def statistics(self) -> LossScaleStatistics:
         """All the counts, and the parameters that overflowed most."""
         return self._scaler.statistics()
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        """Under "bf16-true", convert the weights."""
+        return self._converter.convert_module(module)
+
+    def convert_input(self, data: Any) -> Any:
+        """Under "bf16-true", convert a batch."""
+        return self._converter.convert_input(data)
+
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        """Under "bf16-true", new tensors are bfloat16."""
+        return self._converter.tensor_init_context()
+
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        """Under "bf16-true", new weights are bfloat16."""
+        return self._converter.module_init_context()
 
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
@@ -138,8 +159,12 @@ class LossScalingPrecision(Precision, StatisticsMixin):
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:
-        """Autocast, for any forward pass but a training step's."""
-        with torch.autocast(self._device_type, DTYPES[self.precision], cache_enabled=False):
+        """Autocast or the default dtype, for any forward pass but a training step's."""
+        dtype, is_mixed = DTYPES[self.precision], not self._is_true
+        with (
+            torch.autocast(self._device_type, dtype, is_mixed, cache_enabled=False),
+            self._converter.forward_context(),
+        ):
             yield
 
     @contextmanager
@@ -149,7 +174,7 @@ class LossScalingPrecision(Precision, StatisticsMixin):
         self._in_training_step = True
         self._missing_backward_passes += 1
         try:
-            with self._scaler.autocast():
+            with self._scaler.autocast(), self._converter.forward_context():
                 yield
         finally:
             self._in_training_step = False

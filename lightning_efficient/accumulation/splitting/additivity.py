@@ -33,6 +33,7 @@ from lightning_efficient.accumulation.splitting.trial import (
     Trial,
     is_fatal,
 )
+from lightning_efficient.accumulation.splitting.widening import HALVES
 from lightning_efficient.accumulation.weights.weigher import Weight
 
 
@@ -92,7 +93,9 @@ class StepCheck:
 
     def _check(self, step: Callable[[Any], Any], batch: Any, size: int, least: int) -> Finding:
         narrows = torch.is_autocast_enabled(accelerator_of(self._module.parameters()).type)
-        fitting = max(size // 2 if narrows else size, least)  # in full precision
+        # The check runs in full precision, for which half weights must also be copied.
+        is_half = any(each.dtype in HALVES for each in self._module.parameters())
+        fitting = max(size // (3 if is_half else 2 if narrows else 1), least)
         attempts = [(samples := group_size(fitting), False)]
         if fitting < WITHOUT_SINGLES:  # `squeeze()`, for one, fails on a single sample
             attempts.append((WITHOUT_SINGLES, False))

@@ -40,6 +40,7 @@ class Comparison:
     def __init__(self, whole: Run, apart: Run, jittered: Callable[[], Run]) -> None:
         self._whole, self._apart, self._jittered = whole, apart, functools.cache(jittered)
         self._precision = max(whole.trial.precision, apart.trial.precision)
+        self._of_gradients = max(whole.trial.gradient_precision, apart.trial.gradient_precision)
         self._totals = joined(apart.parts, apart.shares)[2]
 
     def check_backward(self, again: Run) -> None:
@@ -47,7 +48,7 @@ class Comparison:
         for own, other in zip(self._apart.gradients, again.gradients, strict=True):
             if own is None or other is None:
                 continue
-            if excess(own, [other], self._precision, own.clone) > 1:
+            if excess(own, [other], self._of_gradients, own.clone) > 1:
                 raise Differs("has a gradient that is out of proportion to its loss")
 
     def strikes(self, rules: Sequence[Rule]) -> Counter[Rule]:
@@ -63,7 +64,7 @@ class Comparison:
             strikes[rule] = (gap > 1) + (gap > 16)
             if gradient is not None and strikes[rule] < 2:
                 terms = _weighted(self._apart.gradients, factors)
-                if excess(gradient, terms, self._precision, self._jittered_gradient) > 1:
+                if excess(gradient, terms, self._of_gradients, self._jittered_gradient) > 1:
                     is_wide = excess(gradient, terms, 0.05, gradient.clone) > 1
                     strikes[rule] = 1 + is_wide
         return strikes

@@ -1,7 +1,7 @@
 """Keeping what a splitter has learnt of a loss from one call of ``accumulate`` to the next."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from lightning_efficient.accumulation.splitting.trial import referred_to_by
 _SPLITTERS, _REFERRED = "lightning_efficient_splitters", "lightning_efficient_referred"
 
 
-def code_of(function: Any) -> Hashable:
+def code_of(function: Any) -> object:
     """What stays the same in a function that each step defines anew. Other values are their own."""
     while isinstance(function, partial):
         function = function.func
@@ -95,7 +95,7 @@ class _Splitters:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.by_key = module, dict[Hashable, LastingSplitter]()
+        self.module, self.by_key = module, dict[object, LastingSplitter]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return next, (iter(()), None)

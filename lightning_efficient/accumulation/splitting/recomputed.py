@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_efficient._shared.generators import Autocast, generator_of
 from lightning_efficient._shared.rewind import Snapshot
+from lightning_efficient.accumulation.long_sums import LongSums
 from lightning_efficient.accumulation.splitting.calls import (
     Flat,
     Returned,
@@ -105,8 +106,10 @@ class CallInParts:
         ]
         totals: list[Tensor | None] = [None] * (len(columns) + len(self._parameters))
         axes = [*self._cut.inputs, *[None] * len(self._parameters)]
+        sums = LongSums(self._parameters.copy if self._stage.gradients == "added" else list)
         with self._snapshot.rewound(self._name):
             for index, rows in enumerate(self._rows[: len(self._states)]):
+                sums.before_pass(len(self._states))
                 with self._stage.in_part():
                     gradients = self._part_backward(index, self._inputs(columns, rows), incoming)
                 for place, gradient in enumerate(gradients):
@@ -119,6 +122,7 @@ class CallInParts:
                         total = totals[place] = torch.zeros_like(columns[place])
                     rows_of([total], (axes[place],), rows)[0].add_(gradient)
                 del gradients
+        sums.bring_back()
         return totals
 
     def _part_backward(

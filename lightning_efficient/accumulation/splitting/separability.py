@@ -183,7 +183,7 @@ class CallCheck:
             loss = sum((x.float().sin().sum() for x in tensors if x.requires_grad), factor * 0)
             if not set(leaves_of(loss)) <= set(own):
                 raise _Inseparable  # a tensor with a graph comes in by another way
-            return flags, max(held, 0), trial.gradient_of(loss, own, seed), trial.precision
+            return flags, max(held, 0), trial.gradient_of(loss, own, seed), trial.gradient_precision
 
     def _call(
         self, axes: Axes, rows: Rows, factor: Tensor | None = None

@@ -11,6 +11,7 @@ from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
 from lightning_efficient._shared.isolation import hidden_from_wrappers
 from lightning_efficient.accumulation.graph import leaves_of, loss_in
+from lightning_efficient.accumulation.long_sums import LongSums
 from lightning_efficient.accumulation.passes import CountedStep, Pass, Passes
 from lightning_efficient.accumulation.splitting.shares import Totals
 from lightning_efficient.accumulation.stand_ins import (
@@ -44,7 +45,7 @@ class SummedParts:
         self._earlier: dict[Tensor, Tensor | None] = {}  # what was in `.grad`
         self._passes, self._abandoned = passes, abandoned
         self._scale: Scalar = context_of(module).loss_scale()
-        self._has_graph = False
+        self._sums, self._has_graph = LongSums(self._parameters.copy), False
         self._guess = self._joint_divisor = 0.0
         self._gradients: dict[Tensor, Tensor] = {}
         self._zeros: set[Tensor] = set()  # these get a gradient, if only one of zero
@@ -60,6 +61,7 @@ class SummedParts:
         try:
             for step in steps:
                 self._add(step, len(steps) * length)
+            self._sums.bring_back()
             self._gradients = {x: x.grad for x in self._parameters if x.grad is not None}
         except BaseException:
             self._abandoned.update(each for each in self._parameters if each.grad is not None)
@@ -98,7 +100,9 @@ class SummedParts:
             return
         if guess > 2 * self._guess:
             torch_ops.multiply_all(gradient_values(self._parameters), self._guess / guess)
+            self._sums.multiply(self._guess / guess)
             self._guess = guess
+        self._sums.before_pass()
         torch.clear_autocast_cache()  # autocast is still open, and would keep its cast weights
         with (
             torch_ops.without_gradient_hooks(self._parameters),  # they will see the whole

@@ -27,11 +27,11 @@ from lightning_efficient._shared.trees import leaves
 from lightning_efficient.accumulation.graph import leaves_of
 from lightning_efficient.accumulation.splitting.draws import draw_alike, without_dropout
 from lightning_efficient.accumulation.splitting.shared_draws import SCALARS
+from lightning_efficient.accumulation.splitting.widening import HALVES, WideConvolutions, widened
 
 SEED = 0.125
 """Starts a backward pass that is compared with one from 1. A power of two rounds nothing."""
 
-_HALVES = torch.float16, torch.bfloat16
 _COMPARED = 2**17
 _SKETCH = 8  # the rows and the columns that stand for a tensor of any size
 
@@ -45,6 +45,7 @@ class Trial(torch_ops.DispatchMode):
 
     Attributes:
         precision: The relative error that the coarsest dtype so far allows in any case.
+        gradient_precision: The same for gradients, which are rounded to their weights' dtype.
         draws_for_batch: Whether a number was drawn by which a step may choose a branch.
         has_dead_weights: Whether some gradient was all zeros, which may hide a term for now.
     """
@@ -61,7 +62,8 @@ class Trial(torch_ops.DispatchMode):
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._buffers: dict[str, Tensor] = {}
         self._ends: list[Any] = []  # for each part, the state of each generator
-        self.precision, self._scalars, self._stays_wide = 1e-12, 0, False
+        self.precision = self.gradient_precision = 1e-12
+        self._scalars, self._is_wide, self._is_in_backward = 0, False, False
         self.draws_for_batch = self.has_dead_weights = False
 
     @property
@@ -81,9 +83,12 @@ class Trial(torch_ops.DispatchMode):
         ):
             if not autocasts:
                 stack.enter_context(torch.autocast(self._device.type, enabled=False))
-                self._stays_wide = context_of(self._model).sharding is None and not any(
-                    each.dtype in _HALVES for each in self._model.parameters()
-                )
+                self._is_wide = context_of(self._model).sharding is None
+            if self._is_wide and any(each.dtype in HALVES for each in self._model.parameters()):
+                stack.enter_context(WideConvolutions())
+            if self._is_wide and (default := torch.get_default_dtype()) in HALVES:
+                stack.callback(torch.set_default_dtype, default)
+                torch.set_default_dtype(torch.float32)
             for device in {self._device, torch.device("cpu")}:
                 torch.rand(self._turn, device=device)
             self._states = [each.get() for each in self._generators]
@@ -126,6 +131,7 @@ class Trial(torch_ops.DispatchMode):
                     total.add_(own := sketch(gradient, places[parameter]), alpha=1 / seed)
                     self.has_dead_weights |= not own.any()
 
+        self._is_in_backward = True
         with torch.autocast(self._device.type, enabled=False):
             if context_of(self._model).sharding is None:
                 # A reentrant checkpoint hides its parameters from the graph.
@@ -133,6 +139,7 @@ class Trial(torch_ops.DispatchMode):
                 _backward_without_keeping(loss * seed, list(trained), note)
             else:
                 self._shards.backward(loss * seed, note)
+        self._is_in_backward = False
         torch.clear_autocast_cache()
         return total
 
@@ -160,9 +167,10 @@ class Trial(torch_ops.DispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args, kwargs, has_dropout = without_dropout(func, args, kwargs or {})
-        is_narrowed = kwargs.get("dtype") in _HALVES and torch_ops.name_of(func) == "_to_copy"
-        if is_narrowed and self._stays_wide:
-            kwargs = kwargs | {"dtype": torch.float32}  # the step, or Fabric, has its own autocast
+        # Autograd insists that a gradient has the dtype of its weight.
+        is_handed_over = self._is_in_backward and torch_ops.name_of(func) == "_to_copy"
+        if self._is_wide and not is_handed_over:
+            args, kwargs = widened(func, args, kwargs)
         if not has_dropout and torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             result = draw_alike(func, args, kwargs)
             self.draws_for_batch |= isinstance(result, Tensor) and not result.ndim
@@ -175,8 +183,11 @@ class Trial(torch_ops.DispatchMode):
             if id(storage := made.untyped_storage()) in older:
                 continue
             self._made.add(storage)
-            if made.is_floating_point() and made.numel():
+            if self._is_wide and is_handed_over and made.dtype in HALVES:
+                self.gradient_precision = max(self.gradient_precision, torch.finfo(made.dtype).eps)
+            elif made.is_floating_point() and made.numel():
                 self.precision = max(self.precision, precision_of(made.dtype))
+                self.gradient_precision = max(self.gradient_precision, self.precision)
                 if self._jitters and made.ndim and torch_ops.flop_formula(func):
                     _jitter(made)
         return result

@@ -23,6 +23,8 @@ def where(condition: bool | Tensor, chosen: Scalar, otherwise: Scalar) -> Scalar
     """``chosen if condition else otherwise``."""
     if not isinstance(condition, Tensor):
         return chosen if condition else otherwise
+    if not (isinstance(chosen, Tensor) or isinstance(otherwise, Tensor)):
+        chosen = condition.new_full((), chosen, dtype=torch.float32)  # the default may be bfloat16
     return torch.where(condition, chosen, otherwise)
 
 

@@ -29,13 +29,14 @@ class LabelCounting(NamedTuple):
     shifted: bool = False  # as in a causal model, which predicts no row's first label
     ignored: int = IGNORED_LABEL
     class_weights: Tensor | None = None
+    dtype: torch.dtype | None = None  # to which the total is rounded, as bfloat16's is from 257 on
 
     def total(self, labels: Tensor) -> Tensor:
         """The divisor of a mean over these labels."""
         labels = torch.atleast_1d(labels)[..., int(self.shifted) :]
         counted = labels != self.ignored
         if self.class_weights is None:
-            return counted.sum()
+            return counted.sum().to(self.dtype)
         classes = labels.long().clamp(0, len(self.class_weights) - 1)
         return (self.class_weights.to(labels.device)[classes] * counted).sum()
 
@@ -154,7 +155,7 @@ def _visit(edge: Edge, path: Term, may_recompute: bool) -> Term | list[tuple[Edg
     if reduction == _MEAN and name.startswith("NllLoss"):
         if (total := saved("total_weight")) is None:
             return path._replace(reduction="hidden")
-        labels = LabelCounting(False, _signed(saved("ignore_index")), saved("weight"))
+        labels = LabelCounting(False, _signed(saved("ignore_index")), saved("weight"), total.dtype)
         return path._replace(reduction="mean", items=as_count(total), labels=labels)
     if reduction == _MEAN:
         return _mean_over(inputs, size, path._replace(kernel=name))

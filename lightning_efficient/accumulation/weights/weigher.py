@@ -92,7 +92,7 @@ class Weigher:
         if (loss := loss_in(output)) is None or loss.numel() != 1:
             return output, Count(0.0)
         # Only if needed, since it takes a while for long lists.
-        count_samples = cache(partial(samples_in, batch)) if samples is None else lambda: samples
+        count_samples = cache(lambda: samples_in(batch) if samples is None else samples)
         self.terms = self._find_terms(loss, watcher, partial(self._ranking, samples=count_samples))
         peers = _peers(self.terms)
         if samples is None and not (len(self.terms) == 1 and peers[0].reduction == "mean"):

@@ -364,7 +364,7 @@ def under_fsdp(shape, setting, is_scaled):
         accumulate(net, window, lambda batch: net(batch).sqrt(), **settings)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "setting", "is_scaled"),
     [(sharded.SHARDS, "micro_batch", True), (sharded.HYBRID, "window", False)],
