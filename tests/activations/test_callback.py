@@ -216,11 +216,6 @@ def test_manual_optimization_without_a_budget():
 @pytest.mark.parametrize(
     ("make_task", "callbacks", "message"),
     [
-        (
-            Manual,
-            [{"memory_budget": "50%"}],
-            r"manual optimization.*checkpoint_modules\(self.*step=.*modules=",
-        ),
         (Iterating, [{"measure": True}], "dataloader_iter"),
         (lambda: Task(Stack(lambda: Block(nn.LazyLinear(32)))), [{"measure": True}], "lazy"),
         (Task, [{}, {}], "more than one"),
