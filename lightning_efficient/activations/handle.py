@@ -65,7 +65,6 @@ class CheckpointHandle:
     ) -> None:
         context_of(model).require("Activation checkpointing")
         self._model, self._verify = unwrap(model).module, verify
-        self._context = context_of(self._model)
         try:
             blocks = choose_blocks(self._model, selectors, may_lack=budget is not None)
         except ValueError:
@@ -95,6 +94,10 @@ class CheckpointHandle:
         self._has_examined = False
         if self._accounting.is_optional:
             self.rest()
+
+    @property
+    def _context(self) -> StepContext:
+        return context_of(self._model)
 
     @property
     def plan(self) -> Plan:

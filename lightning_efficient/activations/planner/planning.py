@@ -114,7 +114,7 @@ class Planner:
         if plan is not None:
             part = batch.in_parts(plan.micro_batch_size)
             self._plans.append((whole, whole if part.number == 1 else part.extent, plan))
-            # A long batch's plan covers short ones too, but those with room have a faster one.
+        if self._accounting.is_optional:  # a short batch runs as it is, also after a long one
             self._plans = deque(sorted(self._plans, key=lambda x: x[2].has_room), _KEPT_PLANS)
         return plan
 
