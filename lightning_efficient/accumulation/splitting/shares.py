@@ -20,6 +20,8 @@ Rule: TypeAlias = Literal["divisors", "one divisor", "sums", "samples"]
 the whole's divisor, or by nothing; or as a mean by their samples, whatever they seem to divide by.
 """
 
+_TURNED = {"one divisor": "mean", "sums": "mean", "samples": "sum"}
+
 
 class Totals(NamedTuple):
     """The divisor of a whole batch's loss, and what the batch counts in its window."""
@@ -73,7 +75,9 @@ class Shares:
             output, self._count = self._weigher.run(step, part.batch, part.samples)
             return output, self._count
         else:
-            output, count = self._of_parts.run(step, part.batch, part.samples)
+            output, count = self._of_parts.run(
+                step, part.batch, part.samples, _TURNED.get(self._rule)
+            )
             count = count._replace(value=float(count.value))
             if output is not None and part.samples:
                 others = (term.divided_by() for term in self._of_parts.terms[1:])

@@ -20,13 +20,20 @@ class Ranking:
         # A constant may equal a count by chance, so a factor that stays keeps its first meaning.
         self._are_counts: dict[tuple[int, float], bool] = {}
 
-    def __call__(self, terms: list[Term], samples: Callable[[], int | None]) -> list[Term]:
-        """The terms that depend on the batch, the main one first."""
+    def __call__(
+        self, terms: list[Term], samples: Callable[[], int | None], turned: str | None
+    ) -> list[Term]:
+        """The terms that depend on the batch, the main one first.
+
+        ``turned`` is the reduction that a check has shown to act as the other one, if any.
+        """
         if len(terms) < 2:
             return terms
         terms = [term for term in terms if not term.is_penalty and term.coefficient] or terms
         self._are_counts = {
-            (at, factor): self._are_counts.get((at, factor), _is_count(factor, term, samples()))
+            (at, factor): self._are_counts.get(
+                (at, factor), _is_count(factor, term, samples(), turned)
+            )
             for at, term in enumerate(terms)
             for factor in term.factors
         }
@@ -60,9 +67,11 @@ def counts_labels(term: Term) -> bool:
     return bool(term.coefficient and (term.labels or term.tensor_divisors))
 
 
-def _is_count(factor: float, term: Term, samples: int | None) -> bool:
-    """Whether it turns a mean into a sum, or a sum into a mean. A factor of 1 shows neither."""
+def _is_count(factor: float, term: Term, samples: int | None, turned: str | None) -> bool:
+    """Whether it turns a mean into a sum, or a sum into a mean."""
+    if factor == 1:  # which one sample cannot tell from a constant
+        return samples == 1 and term.reduction == turned and (turned == "mean" or term.is_plain_sum)
     if term.reduction == "mean":
         items = None if isinstance(term.items, Tensor) else term.items
-        return factor > 1 and factor in (items, samples)
-    return term.is_plain_sum and factor < 1 and math.isclose(factor * (samples or 0), 1)
+        return factor in (items, samples)
+    return term.is_plain_sum and math.isclose(factor * (samples or 0), 1)

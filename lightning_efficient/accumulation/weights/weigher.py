@@ -75,11 +75,15 @@ class Weigher:
         self.terms: list[Term] = []
 
     def run(
-        self, step: Callable[[], Any], batch: Any, samples: int | None = None
+        self,
+        step: Callable[[], Any],
+        batch: Any,
+        samples: int | None = None,
+        turned: str | None = None,
     ) -> tuple[Any, Count]:
         """The step's output and its count. A weight function sees the batch before the step does.
 
-        ``samples`` is their number, if it is known.
+        ``samples`` is their number, if it is known. ``Ranking`` explains ``turned``.
         """
         if self._weight is None or callable(self._weight):
             count = Count(1.0 if self._weight is None else as_weight(self._weight(batch)))
@@ -93,7 +97,9 @@ class Weigher:
             return output, Count(0.0)
         # Only if needed, since it takes a while for long lists.
         count_samples = cache(lambda: samples_in(batch) if samples is None else samples)
-        self.terms = self._find_terms(loss, watcher, partial(self._ranking, samples=count_samples))
+        self.terms = self._find_terms(
+            loss, watcher, partial(self._ranking, samples=count_samples, turned=turned)
+        )
         peers = _peers(self.terms)
         if samples is None and not (len(self.terms) == 1 and peers[0].reduction == "mean"):
             samples = count_samples()

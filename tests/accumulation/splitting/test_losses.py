@@ -139,7 +139,7 @@ def items(batch):
 
 WITH_A_COUNT = {  # each with what a batch weighs
     "beside a masked mean": (
-        lambda m, b: each(m, b).mean() * len(b["y"]) + 0.5 * in_the_batch(m, b),
+        lambda m, b: each(m, b).mean() * len(b["y"]) + 0.05 * in_the_batch(m, b),
         items,
     ),
     "of labels": (lambda m, b: entropy(m, b) * len(b["y"]) + in_the_batch(m, b), items),
@@ -162,7 +162,7 @@ WITH_A_COUNT = {  # each with what a batch weighs
 }
 
 
-@pytest.mark.parametrize("size", [None, 6, 12])
+@pytest.mark.parametrize("size", [None, pytest.param(1, marks=pytest.mark.slow), 6, 12])
 @pytest.mark.parametrize("name", WITH_A_COUNT)
 def test_a_factor_that_is_a_count_does_not_choose_the_main_term(name, size):
     (loss, weight), data = WITH_A_COUNT[name], batches(12, 4, 24, 8)
