@@ -157,7 +157,7 @@ class Exactness:
         # What an earlier check covered may come back without another, as when tasks take turns.
         self._rules = [rule for rule in finding.rules if rule in self._rules]
         if not self._rules:
-            self.give_up("has losses that add up over parts in different ways")
+            self.give_up("has changed what its loss is divided by")
             return
         self.rule = self.rule if self.rule in self._rules else self._rules[0]
         self._watches_all |= finding.draws_for_batch
