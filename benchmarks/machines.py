@@ -22,7 +22,7 @@ METHODS = {
     "Quantized": lambda *args: compress_gradients(*args, level="quantized"),
     "Updates": compress_updates,
 }
-BATCH_SIZE, UNCOUNTED_STEPS = 6, 8
+BATCH_SIZE, UNCOUNTED_STEPS = 6, 12  # by when an exchange of updates has landed
 HEADER_BYTES = 66  # of Ethernet, IP and TCP with timestamps, in each packet
 
 

@@ -92,20 +92,25 @@ def _set_numpy_state(state: Any) -> None:
 
 
 class Autocast:
-    """The autocast settings and the default device at one moment, which backward runs without."""
+    """Autocast and the default device and dtype at one moment, which backward runs without."""
 
     def __init__(self, devices: frozenset[torch.device]) -> None:
         self._settings = {kind: _autocast_settings(kind) for kind in _autocast_types(devices)}
         # The default device is a function mode, and asking for it is slow.
         has_mode = torch.overrides.has_torch_function((None,))
         self._default_device = torch.get_default_device() if has_mode else None
+        self._default_dtype = torch.get_default_dtype()
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function`` with those settings."""
         changed = [kind for kind, was in self._settings.items() if was != _autocast_settings(kind)]
-        if not (changed or self._default_device):
+        dtype = torch.get_default_dtype()
+        if not (changed or self._default_device or dtype != self._default_dtype):
             return function(*args)
         with ExitStack() as stack:
+            if dtype != self._default_dtype:
+                stack.callback(torch.set_default_dtype, dtype)
+                torch.set_default_dtype(self._default_dtype)
             for kind in changed:
                 stack.enter_context(torch.autocast(kind, *self._settings[kind]))
             if self._default_device and self._default_device != torch.get_default_device():

@@ -101,8 +101,9 @@ class LevelChoice:
         self._trials.append((1e3 * (self._last_step - before) - own, dense, own))
         is_over = len(self._trials) >= _SETTLING_STEPS + _TRIAL_STEPS
         if self._on_trial == "dense" and len(self._trials) > 1:
-            # The least, since a pause of the machine must not start compression.
-            step, dense, _ = self._on_slowest_rank(np.min(self._trials[1:], axis=0))
+            # The least wait, since neither a pause nor a slow rank must start compression.
+            ranks = self._peers.everyone.table(np.min(self._trials[1:], axis=0))
+            step, dense = float(ranks[:, 0].max()), float(ranks[:, 1].min())
             if is_over and hides_dense(step, dense):
                 self._choose("dense", step, f"{dense:.1f} ms")
             elif is_over or dense > max(step, 10 * _LEAST_GAIN_MS):

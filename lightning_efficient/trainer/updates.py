@@ -72,7 +72,8 @@ class UpdateCompression(CompressionCallback[UpdateHandle]):
         if stage != "fit":
             return
         is_hooked = lightning_loops.has_strategy_comm_hook(trainer)
-        if is_hooked or any(isinstance(each, GradientCompression) for each in _callbacks(trainer)):
+        others = (each for each in _callbacks(trainer) if isinstance(each, GradientCompression))
+        if is_hooked or not all(each._is_optional for each in others):
             other = "`DDPStrategy(ddp_comm_hook=...)`" if is_hooked else "GradientCompression"
             raise ValueError(
                 f"UpdateCompression sends no gradients, so {other} would do nothing beside it. "

@@ -179,10 +179,7 @@ class Noisy(nn.Module):
         return self.layer(x + torch.linspace(0, 1, 4)).tanh()
 
 
-FORGETS = pytest.mark.xfail(raises=RuntimeError, reason="`Autocast` forgets the default dtype")
-
-
-@pytest.mark.parametrize("piece", [pytest.param("recomputation", marks=FORGETS), "parts"])
+@pytest.mark.parametrize("piece", ["recomputation", "parts"])
 def test_a_second_forward_pass_has_the_default_dtype_of_the_first(piece):
     def task():
         return Task(lambda: nn.Sequential(Noisy(), Noisy()), root)

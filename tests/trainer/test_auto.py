@@ -43,7 +43,8 @@ class Hooks:
         return F.cross_entropy(logits.float(), batch["labels"].flatten())
 
     def training_step(self, batch, batch_idx):
-        self.log("loss", loss := self.loss(batch), on_epoch=True, sync_dist=True)
+        self.log("loss", loss := self.loss(batch), on_epoch=True, batch_size=1, sync_dist=True)
+        self.log("half", loss.new_ones((), dtype=torch.bfloat16), sync_dist=True)
         return loss
 
     def validation_step(self, batch, batch_idx):
@@ -442,6 +443,8 @@ def on_ranks(name):
         compare(Searches, batches=lambda: batches_of(2), aside=[COMPRESSION])
     elif name == "manual":
         assert le.summary(compare(Manual, aside=[SPLIT]).trainer)["dense_mib"] > 0
+    elif name == "local steps":
+        compare(others=lambda: [le.UpdateCompression(sync_every=2)], aside=[COMPRESSION])
     else:
         compare(OwnScaler, aside=[SPLIT, COMPRESSION])
 
@@ -450,6 +453,7 @@ ON_RANKS = (
     *NAMESPACES,
     *("one rank splits", "out of memory", "the step communicates", "a block communicates"),
     *("static graph", "a later hook", "the strategy's hook", "LBFGS", "manual", "own scaler"),
+    "local steps",
 )
 
 

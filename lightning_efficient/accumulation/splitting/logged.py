@@ -92,7 +92,9 @@ def joined_logs(
             value = next(iter(left or found.values()))
             if not left or not all(math.isclose(value, x, rel_tol=1e-4) for x in left):
                 doubts.add((key, frozenset(rules.get(key, ()))))
-            last = last._replace(value=_like(last.value, value))
+            # A rank whose batch ran whole may reduce the step's own types with these.
+            is_synced = key.is_size or (last.call or {}).get("sync_dist")
+            last = last._replace(value=_like(last.value, value, is_synced=bool(is_synced)))
         logs[key] = last
     return logs, doubts
 
@@ -113,10 +115,11 @@ def _log(value: float) -> float:
     return math.log(value) if value > 0 else math.nan
 
 
-def _like(model: Any, value: float) -> Tensor | float:
+def _like(model: Any, value: float, *, is_synced: bool) -> Tensor | float:
     is_float = model.is_floating_point() if isinstance(model, Tensor) else isinstance(model, float)
+    value = round(value, 6) if is_synced and not is_float else value  # such as a mean of ones
     is_whole = not is_float and value % 1 == 0
     if isinstance(model, Tensor):
-        keeps_dtype = model.element_size() > 2 and (is_float or is_whole)
+        keeps_dtype = (is_synced or model.element_size() > 2) and (is_float or is_whole)
         return (model if keeps_dtype else model.float()).new_full((), value)
     return int(value) if is_whole else value

@@ -78,6 +78,11 @@ class OptimizerWatch:
         _watch_all_optimizers()
         _WATCHES.add(self)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether nothing more will be held back, so that any use of a closure is right."""
+        return self._levels.is_dense_for_good
+
     def stepped_names(self) -> set[str]:
         """The parameters whose updates will be announced."""
         announced = (each for each in self._watched if self._hooked & {each, *innermost(each)})
@@ -273,7 +278,7 @@ def _groups_and_steppers(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any],
 def _counted(
     owner: Callable[[], OptimizerWatch | None], optimizer: Optimizer, closure: Callable[[], Any]
 ) -> Callable[[], Any]:
-    if (watch := owner()) is None:
+    if (watch := owner()) is None or watch.is_dense:
         return closure
     is_first = optimizer not in watch.stepped
     watch.stepped.add(optimizer)

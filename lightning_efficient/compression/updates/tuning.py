@@ -2,7 +2,7 @@
 
 A rank's own update is mostly noise, so the ranks' mean is short, and the outer rate stretches it.
 The rank's own learning rate shrinks to match, or the noise that waits in its weights would spoil
-its gradients. docs/benchmarks.md says how the constants were found.
+its gradients. docs/internals.md says how the constants were found.
 """
 
 import math
@@ -69,9 +69,12 @@ class Tuning:
         self._ranks, self._sync_every = min(world_size, _MOST_TUNED_RANKS), settings.sync_every
         groups = [group for group in optimizer.param_groups if group["params"]]
         traits = [Traits(optimizer, group) for group in groups]
+        # In half precision, a shorter step than the user's may round to nothing.
+        self._may_shorten = all(p.element_size() > 2 for each in groups for p in each["params"])
+        has_rates = all(isinstance(group.get("lr"), Real | Tensor) for group in groups)
         if self._is_dense:
             gain = 1.0
-        elif self._adjusts and all(isinstance(group.get("lr"), Real | Tensor) for group in groups):
+        elif self._adjusts and has_rates and self._may_shorten:
             gain = self._tuned_gain(rule, traits)
         else:
             gain = min(_SAFE_OUTER_LR, *map(self._stretch, traits))
@@ -102,6 +105,8 @@ class Tuning:
         return Decay() if is_update else traits.decay
 
     def _own_rate(self, traits: Traits, exchanges: int) -> float:
+        if not self._may_shorten:
+            return 1.0
         stretch = self._stretch(traits)
         to_come = 1 - exchanges * self._sync_every / _RAMP_STEPS if self._ranks > 2 else 0
         return min((stretch - (stretch - 1) * max(to_come, 0)) / self._gain, 1.0)

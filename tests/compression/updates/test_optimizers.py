@@ -214,3 +214,22 @@ def test_the_defaults_learn(ranks, world_size, build):
     before = copy.deepcopy(network())
     model = ranks(world_size).run(train, build, 400)[0]
     assert loss_of(model, data) < 0.4 * loss_of(before, data)
+
+
+def with_steps_near_the_rounding(compresses):
+    model = torch.nn.Linear(64, 64, bias=False, dtype=torch.bfloat16)
+    torch.nn.init.constant_(model.weight, 1.5)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.75 * 2**-7, weight_decay=0)
+    handle = le.compress_updates(model, optimizer) if compresses else None
+    for _ in range(40):
+        model.weight.grad = torch.ones_like(model.weight)
+        optimizer.step()
+    if handle:
+        handle.synchronize()
+        handle.close()
+    return 1.5 - model.weight.float().mean().item()
+
+
+def test_steps_that_bfloat16_weights_can_take_are_not_rounded_away(ranks):
+    moved, dense = (ranks(2).run(with_steps_near_the_rounding, x)[0] for x in (True, False))
+    assert dense <= moved <= 1.6 * dense
