@@ -122,6 +122,27 @@ def simulated(rank_groups):
     )
 
 
+@pytest.fixture
+def with_tokenizer(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"<end>": 0, "the": 1, "a": 2, "?": 3}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {"eos_token": "<end>", "pad_token": "<end>"}
+    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def tiny_gpt(with_tokenizer):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    shape = {"n_embd": 16, "n_layer": 3, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    GPT2LMHeadModel(GPT2Config(vocab_size=4, **shape)).save_pretrained(with_tokenizer)
+    return with_tokenizer
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

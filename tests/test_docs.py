@@ -65,15 +65,18 @@ def test_code_runs(page, ranks, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_readme_runs_as_pasted_in_an_empty_folder(tmp_path):
+def test_the_readme_runs_as_pasted_in_an_empty_folder(tmp_path, tiny_gpt):
     (snippet,) = code_of(README)
-    (tmp_path / "train.py").write_text(snippet)
-    output = python("train.py", cwd=tmp_path)
-    assert "Steps skipped" in output
-    assert "smallest reachable peak" not in output or torch.cuda.is_available()
-    (checkpoint,) = map(torch.load, tmp_path.glob("lightning_logs/*/checkpoints/*.ckpt"))
-    counts = checkpoint["LossScalingPrecision"]
-    assert counts["skipped_steps"] < counts["total_steps"] / 2
+    (folder := tmp_path / "run").mkdir()
+    # A folder of the hub's name is found first, which spares the download.
+    (local := folder / re.search('NAME = "(.*)"', snippet)[1]).parent.mkdir()
+    local.symlink_to(tiny_gpt)
+    (folder / "train.py").write_text(snippet)
+    output = python("train.py", cwd=folder)
+    assert "Blocks recomputed  0 of 3" in output
+    assert "auto_callbacks: no" not in output
+    (checkpoint,) = map(torch.load, folder.glob("lightning_logs/*/checkpoints/*.ckpt"))
+    assert checkpoint["global_step"] == 10
 
 
 def prose_of(page):

@@ -5,9 +5,8 @@ import re
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
-from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import BertConfig, BertModel
 
 from examples import contrastive, demo, finetune, gan, muon, out_of_memory
 from examples.language_model import Lines, line_loss, standard_library_text
@@ -126,22 +125,6 @@ def test_gan(run_main):
     x, y = numbers(r"centre on \((\S+), (\S+)\);", output)
     assert (steps, skipped < 20) == (300, True)
     assert abs(x - 2) + abs(y + 1) < 1.5  # an untrained generator is 3 away
-
-
-@pytest.fixture
-def with_tokenizer(tmp_path):
-    words = Tokenizer(models.WordLevel({"<end>": 0, "the": 1, "a": 2, "?": 3}, "?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    special = {"eos_token": "<end>", "pad_token": "<end>"}
-    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(tmp_path)
-    return tmp_path
-
-
-@pytest.fixture
-def tiny_gpt(with_tokenizer):
-    shape = {"n_embd": 16, "n_layer": 3, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
-    GPT2LMHeadModel(GPT2Config(vocab_size=4, **shape)).save_pretrained(with_tokenizer)
-    return with_tokenizer
 
 
 @pytest.mark.slow
