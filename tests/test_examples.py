@@ -101,7 +101,7 @@ def test_plain_ddp(tmp_path):
     output = on_new_ranks(2, "examples.plain_ddp", "--steps=40", "--save=saved.pt", cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
     assert loss < 4
-    assert ratio > 20
+    assert ratio > 15  # with the link test and the save
     assert torch.load(tmp_path / "saved.pt", weights_only=True)["compression"][
         "thresholds"
     ].keys() == {"relative"}

@@ -150,7 +150,7 @@ class CheckpointHandle:
             if splitter is not None:
                 context.forward_context = self.head.deferring
                 if self._accounting.is_optional and not self._has_examined:
-                    self._plan = _with_room(partial(planner.plan_for, rehearse, parts))
+                    self._plan = planner.plan_with_room(rehearse, parts)
                 if self._plan is None:
                     self.head.is_on = self._has_examined = True
                     splitter.examine(step, *batch)
@@ -277,15 +277,6 @@ class CheckpointHandle:
         self._context.forward_context = nullcontext
         self.forwards, self._blocks, self._planner, self._parameters = {}, {}, None, []
         check_arrived(wait=True)
-
-
-def _with_room(plan_for: Callable[[], Plan | None]) -> Plan | None:
-    """A plan under which it does not matter how the step splits, which takes long to find out."""
-    try:
-        plan = plan_for()
-    except Exception:  # the step may fail on parts. Any other error comes again.
-        return None
-    return plan if plan is not None and plan.has_room else None
 
 
 @contextmanager

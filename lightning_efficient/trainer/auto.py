@@ -100,7 +100,7 @@ class OptionalPiece(Callback):
 class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
     """``ActivationCheckpointing(memory_budget="auto")``, as ``auto_callbacks`` uses it."""
 
-    _purpose, _replaced_by = "memory budget", ActivationCheckpointing
+    _purpose, _replaced_by = "automatic memory budget", ActivationCheckpointing
 
     def __init__(self, device_memory: int | float | str | None = None) -> None:
         super().__init__(memory_budget="auto", device_memory=device_memory)
@@ -167,7 +167,7 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
 class AutoMicroBatchSize(OptionalPiece):
     """``micro_batch_size="auto"``, which leaves the window of batches to Lightning."""
 
-    _purpose, _replaced_by = "split batches", GradientAccumulator
+    _purpose, _replaced_by = "automatic splitting of batches", GradientAccumulator
     _plain_function = GradientAccumulator._plain_function
     _charts: ClassVar[Charts] = {"Accumulation": {"Part": ["accumulation/micro_batch_size"]}}
 
@@ -247,12 +247,36 @@ class AutoCompression(OptionalPiece, GradientCompression):
     one, and has shown whether compression could follow its steps.
     """
 
-    _purpose, _replaced_by = "gradient compression", CompressionCallback
+    _purpose, _replaced_by = "automatic gradient compression", CompressionCallback
 
     def __init__(self) -> None:
         super().__init__(level="auto")
-        self._is_watching = False
+        self._is_watching = self._is_in_place = False
         self._passes = self._step = 0  # the reduced ones of this batch, and its `global_step`
+
+    @property
+    def state_key(self) -> str:
+        """That of ``GradientCompression``, so that each resumes from the other's checkpoints.
+
+        A Trainer refuses two callbacks of one key, so it is taken only while no other can have it.
+        """
+        return self._name if self._is_in_place else type(self).__name__
+
+    def _set_up(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._is_in_place = True
+        super()._set_up(trainer, pl_module, stage)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """The next Trainer may have a compression of its own."""
+        super().teardown(trainer, pl_module, stage)
+        self._is_in_place = False
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Use that key after ``fit`` too."""
+        if state := checkpoint["callbacks"].pop(type(self).__name__, None):
+            checkpoint["callbacks"].setdefault(self._name, state)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Begin to watch."""

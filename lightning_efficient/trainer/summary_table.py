@@ -33,7 +33,7 @@ class Summary(dict[str, float]):
             return
         yield "Blocks recomputed", blocks, ""
         peak, unsaved = self["peak_mib"], self["unwrapped_peak_mib"]
-        share = f"{peak / unsaved:.0%} of {_size(unsaved)} with none saved"
+        share = f"{peak / unsaved:.0%} of {_size(unsaved)} without checkpointing"
         yield "Memory of a step", _size(peak), share
 
     def _bytes(self) -> Iterator[_Row]:
@@ -42,11 +42,12 @@ class Summary(dict[str, float]):
         sent, dense = self["sent_mib"], self["dense_mib"]
         ratio = max(dense / sent, sent / dense)
         times = f"{ratio:,.{0 if ratio >= 10 else 1}f}x {'fewer' if sent <= dense else 'more'}"
-        yield "Bytes sent", _size(sent), f"{times} than {_size(dense)} dense"
+        against = f"{times} than" if ratio >= 1.05 else "level with"
+        yield "Bytes sent", _size(sent), f"{against} {_size(dense)} dense"
         if checkpoints := self["checkpoints_mib"]:
             yield "  for checkpoints", _size(checkpoints), ""
         if link_test := self["link_test_mib"]:
-            yield "  for a link test", _size(link_test), "`measure_link=False` spares it"
+            yield "  for a link test", _size(link_test), ""
 
     def _times(self) -> Iterator[_Row]:
         if "wait_ms" not in self:

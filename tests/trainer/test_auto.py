@@ -7,6 +7,7 @@ import pickle
 import warnings
 from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -22,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_efficient as le
 from benchmarks.activation_referee import peak_bytes
+from lightning_efficient.compression import levels
 from tests.activations.models import Block, Stack, next_random_numbers, seed
 from tests.sharded import models as sharded
 from tests.trainers import NAMESPACES, MemoryLogger, loader, make_trainer
@@ -510,3 +512,40 @@ def on_shards(shape, memory, hides_count=False):
 )
 def test_under_fsdp2(ranks, shape, settings):
     sharded.run(ranks, shape, on_shards, *settings)
+
+
+def changing_over(path, first, second):
+    kinds = {"auto": le.auto_callbacks, "own": lambda: [le.GradientCompression(level="sparse")]}
+    callbacks = [each for name in first for each in kinds[name]()]
+    trainer = make_trainer(callbacks=callbacks, limit_val_batches=0)
+    with patch.multiple(levels, hides_dense=lambda *_: False, level_for=lambda *_: "sparse"):
+        trainer.fit(Model(), loader(batches_of(20)))  # as on a slow link
+    trainer.save_checkpoint(path)
+    norms, later = [], [each for name in second for each in kinds[name]()]
+
+    class Resumed(Model):
+        def on_before_zero_grad(self, optimizer):
+            norms.append(later[-1].state.residual_norm())
+
+    resumed = make_trainer(callbacks=later, max_epochs=2, limit_val_batches=0)
+    resumed.fit(Resumed(), loader(batches_of(1)), ckpt_path=path)
+    assert norms == [pytest.approx(callbacks[-1].state.residual_norm())]
+    assert norms[0] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "second"), [(["auto"], ["auto", "own"]), (["own"], ["auto"]), (["auto"], ["own"])]
+)
+def test_the_residual_passes_to_and_from_a_compression_of_ones_own(ranks, tmp_path, first, second):
+    ranks(2).run(changing_over, tmp_path / "last.ckpt", first, second)
+
+
+@pytest.mark.slow
+def test_a_budget_that_cannot_be_met_names_the_peak_of_the_plan_in_force():
+    callbacks = le.auto_callbacks("400KiB")
+    with pytest.warns(UserWarning, match="smallest reachable peak") as caught:
+        train(partial(Model, nn.BatchNorm1d(4 * WIDTH)), callbacks, lambda: batches_of(1, 64))
+    (message,) = (str(each.message) for each in caught if "reachable" in str(each.message))
+    assert f"({callbacks[0].plan.measured_peak} bytes" in message
+    assert "BatchNorm" in message

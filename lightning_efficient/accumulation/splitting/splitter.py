@@ -60,7 +60,7 @@ _NO_RETRY = (
     "`ActivationCheckpointing(memory_budget=...)`, which chooses the size beforehand."
 )
 _WAYS_OUT = (
-    "Use ActivationCheckpointing in place of `micro_batch_size`, which is exact. Or pass "
+    "ActivationCheckpointing alone is exact. Or give GradientAccumulator or `accumulate` "
     "`exact=False` to let each part count as a batch of its own, as ghost batch norm does. A batch "
     "norm splits exactly in eval mode, as GroupNorm and LayerNorm do. If the batch is cut in the "
     "wrong places, pass `split=lambda batch, size: [...]`."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from lightning_efficient.activations.planner.batches import SplittableBatch
 from lightning_efficient.activations.planner.candidates import Candidate
+from lightning_efficient.activations.planner.capacity import BATCH
 from lightning_efficient.activations.planner.plan import Plan, format_bytes
 from lightning_efficient.activations.planner.predict import (
     GATHERED,
@@ -46,7 +47,8 @@ def _remedies(
 
     trace, large = leanest.predictor.trace, parts.total() / 4
     gradients = sum(each.size for each in trace.gradients.values())
-    if max(gradients, total(GRADIENTS, GATHERED, OF_WEIGHTS, "temporaries")) > (plan.budget or 0):
+    of_model = max(gradients, total(GRADIENTS, GATHERED, OF_WEIGHTS, "temporaries"))
+    if of_model > (plan.budget or 0) + plan.outside_step.get(BATCH, 0):
         more = "shard it further" if total(GATHERED) else "shard it with FSDP2"
         yield f"No batch is small enough for this model: train fewer parameters, or {more}."
         return
@@ -65,3 +67,4 @@ def _remedies(
         yield "Or use a smaller batch."
     else:
         yield "Or add `GradientAccumulator(micro_batch_size='auto')`, to run smaller parts."
+        yield "In manual optimization, `accumulate` takes that argument."

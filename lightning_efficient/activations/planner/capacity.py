@@ -25,7 +25,7 @@ from lightning_efficient._shared.trees import leaves
 from lightning_efficient.activations.planner.failures import unless_it_always_fails
 from lightning_efficient.activations.planner.rehearse import measure_call
 
-MARGIN = "Margin"
+MARGIN, BATCH = "Margin", "The batch, and a rehearsal's two copies"
 # For what no tensor shows. An accelerator's cache of blocks fragments, and its libraries grow.
 _CPU_MARGIN, _ACCELERATOR_MARGIN = 0.05, 0.1
 
@@ -76,7 +76,7 @@ class DeviceCapacity:
         parts = {
             "Weights and buffers": self._weights(),
             **{name: each.lasting for name, each in footprints.items()},
-            "The batch, and a rehearsal's two copies": 3 * bytes_on(self._device, [batch]),
+            BATCH: 3 * bytes_on(self._device, [batch]),
             **self._others,
             "The driver and other processes": self._out_of_reach,
             MARGIN: int(margin * (self.total - self._out_of_reach)),

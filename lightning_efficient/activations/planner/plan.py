@@ -83,7 +83,7 @@ class Plan:
         if self.unwrapped_peak:
             rows.append(("", ""))
             rows += [
-                (label, f"{format_bytes(size):>10}  {size / self.unwrapped_peak:4.0%}")
+                (label, f"{format_bytes(size):>10}  {_share(size / self.unwrapped_peak)}")
                 for label, size in sizes
                 if size is not None
             ]
@@ -100,6 +100,10 @@ def _describe(choice: Choice) -> str:
     kinds = Counter(kind_of(name) for name, _ in sorted(choice))
     counted = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in kinds.items()]
     return f"recompute all but {' and '.join(counted)}"
+
+
+def _share(share: float) -> str:
+    return f"{share:4.0%}" if share < 10 else ""
 
 
 def _listed(prefix: str, sizes: Mapping[str, int]) -> list[tuple[str, str]]:

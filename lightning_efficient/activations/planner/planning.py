@@ -86,6 +86,19 @@ class Planner:
             self._plans.clear()
         self._trained, self._needs = trained, needs
 
+    def plan_with_room(self, rehearse: Rehearse, batch: SplittableBatch) -> Plan | None:
+        """A plan under which it does not matter how the step splits, which is slow to find out."""
+        has_warned, self._has_warned = self._has_warned, True  # of a split that may prove wrong
+        try:
+            if (plan := self.plan_for(rehearse, batch)) is not None and plan.has_room:
+                return plan
+        except Exception:  # the step may fail on parts. Any other error comes again.
+            pass
+        finally:
+            self._has_warned = has_warned
+        self._plans.clear()
+        return None
+
     def plan_for(self, rehearse: Rehearse, batch: SplittableBatch) -> Plan | None:
         """None if the step skips this batch, which tells nothing."""
         self._batches += 1

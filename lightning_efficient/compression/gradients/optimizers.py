@@ -74,7 +74,8 @@ class OptimizerWatch:
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updated: set[Optimizer] | None = None  # since the latest reduction
         self._backward = -1  # the pass that it ended
-        self.has_adjusted_betas = self._has_searched = self._has_sat_out = False
+        self.has_adjusted_betas = self._has_searched = False
+        self._trained_meanwhile: weakref.WeakSet[OptimizerWatch] = weakref.WeakSet()  # while frozen
         _watch_all_optimizers()
         _WATCHES.add(self)
 
@@ -121,23 +122,26 @@ class OptimizerWatch:
         """Gradients have just been reduced."""
         self._updated, self._backward = set(), torch_ops.backward_number()
         (_REDUCED.add if is_finite else _REDUCED.discard)(self)
+        # A GAN's critic may be frozen in the generator's pass, which then never reaches it.
+        for watch in (self, *self._trained_meanwhile) if self._trained_meanwhile else ():
+            watch._levels.note_losses("several")
+        for watch in _WATCHES:
+            is_beside = watch._updated is not None and watch._levels.group is self._levels.group
+            if is_beside and not any(each.requires_grad for each in watch._parameters.values()):
+                watch._trained_meanwhile.add(self)
 
     @staticmethod
     def count_losses() -> None:
         """Before a reduction: have all stepped whose gradients were reduced, or only some?
 
-        It looks at all models that one pass reached, because a GAN's may have a wrapper each. If
-        its critic is frozen in the generator's pass, the two models' passes take turns.
+        It looks at all models that one pass reached, because a GAN's may have a wrapper each.
         """
         for backward in {watch._backward for watch in _REDUCED if watch._updated}:
             reached = [watch for watch in _REDUCED if watch._backward == backward]
             _REDUCED.difference_update(reached)
-            if any(watch._has_sat_out or not watch._have_all_stepped() for watch in reached):
+            if not all(watch._have_all_stepped() for watch in reached):
                 for watch in reached:
                     watch._levels.note_losses("several")
-            for watch in set(_WATCHES).difference(reached):
-                has_same_ranks = watch._levels.group is reached[0]._levels.group
-                watch._has_sat_out |= has_same_ranks and watch._updated is not None
 
     def remove(self) -> None:
         """Leave the optimizers as they were."""

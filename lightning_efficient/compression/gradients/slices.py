@@ -89,16 +89,16 @@ class MachineSlices:
 
     def joined(self, state: Mapping[str, Any], *, synchronize: bool) -> dict[str, Any]:
         """A compressor's state with whole tensors. Alone, the other slices count as zero."""
-        if self._whole and not synchronize:
+        if self._whole.get("steps") == state["steps"] and not synchronize:
             return dict(state) | self._whole
         join = self._from_all_ranks if synchronize else self._among_zeros
         whole: dict[str, Any] = {k: {n: join(n, x) for n, x in state[k].items()} for k in KINDS}
-        self._whole = whole if synchronize else {}
+        self._whole = whole | {"steps": state["steps"]} if synchronize else {}
         return dict(state) | whole
 
     def own_part(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The opposite of ``joined``."""
-        self._whole = {kind: state[kind] for kind in KINDS}
+        self._whole = {key: state[key] for key in ("steps", *KINDS)}
         own = {kind: {n: self._slice_of(n, x) for n, x in state[kind].items()} for kind in KINDS}
         return dict(state) | own
 
