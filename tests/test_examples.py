@@ -73,7 +73,7 @@ def test_sharded(tmp_path):
     output = on_new_ranks(4, "examples.sharded", "--steps", 10, cwd=tmp_path)
     loss, ratio = numbers(r"Loss (\S+);.*\((\S+)x fewer", output)
     assert loss < 5
-    assert ratio > 20
+    assert ratio > 10  # with the link test, in ten steps
 
 
 def muon_gradient_on_a_rank():

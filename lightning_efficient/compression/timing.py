@@ -22,6 +22,7 @@ _LOG = logging.getLogger(__name__)
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
 _SMALLEST_TRIAL, _LARGEST_TRIAL = 2**16, 2**22
+_LONG_ENOUGH = 0.02  # seconds, beside which the noise of a busy host is small
 
 _SETTLING_STEPS = 20  # which compile kernels and calibrate thresholds
 _FIRST_BUCKET_BYTES = 2**20  # as in DDP
@@ -68,15 +69,19 @@ class LinkSpeed(NamedTuple):
 
 
 def measure_link(peers: Peers, model_bytes: int) -> LinkSpeed:
-    """Time three all-reduces of a 64th of the model, within bounds. Call it on all ranks.
+    """Time three all-reduces of a 64th of the model, or a 16th on a fast link. Call it on all.
 
     All ranks of a replica take their trials at once, since they share the link.
     """
     model_bytes = int(peers.everyone.table([model_bytes]).max())
     size = min(max(model_bytes // 64, _SMALLEST_TRIAL), model_bytes // 4, _LARGEST_TRIAL)
-    # The middle of three: the first may have to connect the group, or pass as a link's burst.
-    latency = sorted(_trial(peers, 4).seconds for _ in range(3))[1]
-    trial = sorted(_trial(peers, size // peers.slices) for _ in range(3))[1]
+    latency = min(_trial(peers, 4).seconds for _ in range(5))  # a busy host only adds to it
+    trials = [_trial(peers, size // peers.slices) for _ in range(2)]
+    if min(trials).seconds < _LONG_ENOUGH and model_bytes // 16 > 2 * size:
+        size = min(model_bytes // 16, BUCKET_BYTES)
+        trials = [_trial(peers, size // peers.slices) for _ in range(2)]
+    # Not the first, since a link may let a burst pass at once.
+    trial = min(trials[-1], _trial(peers, size // peers.slices))
     busy = min(trial.processor_seconds / trial.seconds, 1) if peers.device.type == "cpu" else 0
     seconds_a_byte = max(trial.seconds - latency, 0) / trial.sent_bytes
     is_clear = trial.seconds > 2 * latency and size >= _SMALLEST_TRIAL

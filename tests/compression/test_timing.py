@@ -141,7 +141,7 @@ def test_the_verdict(caplog, computes, warmup, said_at):
 
 @pytest.mark.parametrize(
     ("speed", "model_bytes", "hiccup_at"),
-    [*itertools.product([1e6, 1e8, 1e11], [10**6, 10**10], [None, 3, 4])],
+    [*itertools.product([1e6, 1e8, 1e11], [10**6, 10**10], [None, 3, 5, 7])],
 )
 def test_the_link_is_measured_with_few_bytes(monkeypatch, speed, model_bytes, hiccup_at):
     trials = []

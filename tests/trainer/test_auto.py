@@ -231,8 +231,10 @@ RUNS = {
 
 @pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:.*(dataloader_iter|returned `None`|uninitialized|ambiguous)")
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler's own
 @pytest.mark.parametrize("name", RUNS)
 def test_it_refuses_no_run(name):
+    torch.compiler.reset()
     compare(**RUNS[name])
 
 
