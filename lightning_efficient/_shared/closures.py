@@ -21,6 +21,7 @@ def single_use(
     *,
     first_step: bool,
     only_counts: bool = False,
+    refuse: Callable[[ValueError], None] | None = None,
 ) -> Callable[[], Any]:
     """The closure, made to raise on a second call, or once the weights or gradients have gone.
 
@@ -31,10 +32,11 @@ def single_use(
         first_step: Also compare values, which shows writes through ``.data`` and zeroing in place.
             The copy that this takes lets a refusal leave the weights as they were.
         only_counts: Allow the one call at any weights, and with any gradients.
+        refuse: Is given the error in place of a ``raise``. The call then goes ahead.
     """
     if not may_misuse_closure(optimizer):
         return closure
-    return _SingleUse(optimizer, closure, consequence, first_step, only_counts)
+    return _SingleUse(optimizer, closure, consequence, first_step, only_counts, refuse)
 
 
 class _SingleUse:
@@ -45,9 +47,10 @@ class _SingleUse:
         consequence: str,
         first_step: bool,
         only_counts: bool,
+        refuse: Callable[[ValueError], None] | None,
     ) -> None:
         self._name = type(optimizer).__name__
-        self._closure, self._consequence = closure, consequence
+        self._closure, self._consequence, self._refuse = closure, consequence, refuse
         self._was_called, self._only_counts = False, only_counts
         self._weights = optimized_parameters(optimizer)
         self._versions = list(map(torch_ops.version, self._weights))
@@ -59,10 +62,13 @@ class _SingleUse:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if misuse := self._misuse():
-            with torch.no_grad():
-                for weight, copy in self._copies:
-                    weight.copy_(copy)
-            raise ValueError(f"{self._name}.step() {misuse}, {self._consequence}")
+            error = ValueError(f"{self._name}.step() {misuse}, {self._consequence}")
+            if self._refuse is None:
+                with torch.no_grad():
+                    for weight, copy in self._copies:
+                        weight.copy_(copy)
+                raise error
+            self._refuse(error)
         self._was_called = True
         return self._closure(*args, **kwargs)
 

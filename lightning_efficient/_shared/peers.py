@@ -278,6 +278,16 @@ class Peers:
         store.wait([f"{key}/{call}"], _PATIENCE)
         return store.get(f"{key}/{call}") == b"True"
 
+    def all_arrive(self, place: str) -> bool:
+        """Whether every rank calls this with the same ``place`` within a few seconds.
+
+        Unlike a roll call, it never waits longer, so one that comes late may get another answer.
+        """
+        assert self.group is not None
+        store, key = self.group.get_group_store(), f"lightning_efficient/{place}"
+        complete = -(-store.add(key, 1) // self.size) * self.size  # the place may have been used
+        return _comes_true(lambda: store.add(key, 0) >= complete)
+
     def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
         self.count(self.dense_bytes(tensor))
         dist.all_reduce(tensor, operation, self.group)

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from lightning_efficient._compat import fsdp, torch_wrappers
 from lightning_efficient._shared.context import StepContext, context_of, unwrap
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
+from lightning_efficient._shared.graph import leaves_of
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.accumulation.driver import WindowDriver
-from lightning_efficient.accumulation.graph import checked_loss, leaves_of
+from lightning_efficient.accumulation.losses import checked_loss
 from lightning_efficient.accumulation.passes import (
     Caller,
     DDPPasses,

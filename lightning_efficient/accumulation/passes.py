@@ -11,9 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_efficient._compat import fsdp
 from lightning_efficient._shared.context import context_of, unwrap
+from lightning_efficient._shared.graph import leaves_of
 from lightning_efficient._shared.sharding import named_parameters, reshard
 from lightning_efficient._shared.trees import leaves
-from lightning_efficient.accumulation.graph import checked_loss, leaves_of, loss_in
+from lightning_efficient.accumulation.losses import checked_loss, loss_in
 from lightning_efficient.accumulation.stand_ins import loss_through, loss_without_gradients
 from lightning_efficient.accumulation.weights.scalars import Scalar
 from lightning_efficient.accumulation.weights.weigher import Count

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -39,13 +39,15 @@ from lightning_efficient.activations.planner.planning import Planner, Rehearse
 from lightning_efficient.activations.planner.rehearse import referred_batches, rehearse_step
 from lightning_efficient.activations.planner.tracker import Tracker
 from lightning_efficient.activations.verify import check_arrived
-from lightning_efficient.activations.wrap import KEEP, CheckpointedForward, warn_unwrapped
+from lightning_efficient.activations.wrap import CheckpointedForward, warn_unwrapped
+
+Examined: TypeAlias = Callable[[], SplittableBatch]
+"""Finds out how the step can be split, which is slow, and gives its batch."""
 
 _PIECE = "Activation checkpointing"
 SETTLING_STEPS = 3
 _SLACK = 1.01  # an estimated plan knows its blocks' inputs only roughly
 _KEPT_ENLARGEMENTS = 256
-_SKIPPED_BATCHES = 8
 
 
 class CheckpointHandle:
@@ -89,11 +91,6 @@ class CheckpointHandle:
         self._plan: Plan | None = None
         self._parameters: list[Tensor] = []
         self._conditions: Hashable = None
-        self._proved: set[str] = set()  # the blocks whose recomputation a rehearsal has verified
-        self._skipped = 0  # batches in a row
-        self._has_examined = False
-        if self._accounting.is_optional:
-            self.rest()
 
     @property
     def _context(self) -> StepContext:
@@ -144,46 +141,27 @@ class CheckpointHandle:
             tracker.trace.layers_outside_blocks = count_layers(self._model, self._blocks.values())
             rehearse_step(self._model, step, tracker, arguments, others, manual)
 
-        parts, self._plan = SplittableBatch(batch, splitter), None
-        is_joint = is_first and context.sharding is not None
-        with _failing_together(context, self._parameters) if is_joint else nullcontext():
+        def examined() -> SplittableBatch:
             if splitter is not None:
-                context.forward_context = self.head.deferring
-                if self._accounting.is_optional and not self._has_examined:
-                    self._plan = planner.plan_with_room(rehearse, parts)
-                if self._plan is None:
-                    self.head.is_on = self._has_examined = True
-                    splitter.examine(step, *batch)
-                    self._planner_under(loop, splitter)
-                    parts = SplittableBatch(batch, splitter)
-            self._plan = self._plan or planner.plan_for(rehearse, parts)
+                self.head.is_on = True
+                splitter.examine(step, *batch)
+                self._planner_under(loop, splitter)
+            return SplittableBatch(batch, splitter)
+
+        self._plan, is_joint = None, is_first and context.sharding is not None
+        if splitter is not None:
+            context.forward_context = self.head.deferring
+        with _failing_together(context, self._parameters) if is_joint else nullcontext():
+            plan, parts = self._choose(planner, rehearse, batch, examined)
         self.head.is_on = self.head.is_found
-        if self._accounting.is_optional:
-            self._vouch(planner, rehearse, parts)
-        if self._plan is not None:
-            self._follow(self._plan, parts)
+        if plan is not None:
+            self._follow(plan, parts)
         return planner.times_planned > before
 
-    def follow_again(self, plan: Plan, batch: Any) -> None:
-        """Spare ``plan_for`` its checks, if the caller knows that it would give this plan."""
-        self._follow(plan, SplittableBatch((batch,), self._context.splitter))
-
-    def rest(self) -> None:
-        """Have the step run as it would without this handle, until the next plan."""
-        Plan(dict.fromkeys(self.forwards, KEEP)).apply(self.forwards)
-        self._plan, self.head.is_on = None, False
-        self._context.planned_part_size = None
-
-    def _vouch(self, planner: Planner, rehearse: Rehearse, batch: SplittableBatch) -> None:
-        """Raise now what the real step might, when it would be too late to go on without a plan."""
-        self._skipped = self._skipped + 1 if self._plan is None else 0
-        if self._skipped > _SKIPPED_BATCHES and not planner.times_planned:
-            raise ValueError("No rehearsal of the step has reached a parameter's gradient.")
-        if (plan := self._plan) is None:
-            self.rest()
-        elif not self._proved.issuperset(plan.checkpointed_modules):
-            planner.verify(plan, rehearse, batch)
-            self._proved.update(plan.checkpointed_modules)
+    def _choose(
+        self, planner: Planner, rehearse: Rehearse, batch: tuple[Any, ...], examined: Examined
+    ) -> tuple[Plan | None, SplittableBatch]:
+        return planner.plan_for(rehearse, parts := examined()), parts
 
     def hook_calls(self) -> None:
         """Find the head in the model's calls, for a loop whose steps cannot be surrounded."""

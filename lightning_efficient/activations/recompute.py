@@ -7,6 +7,7 @@ verification, nor keep them when a call turns out not to be repeatable.
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,14 +17,17 @@ from torch.autograd.graph import saved_tensors_hooks
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp_recompute import as_in_backward, parameter_tables
 from lightning_efficient._shared.generators import Autocast
+from lightning_efficient._shared.memory import is_out_of_memory
 from lightning_efficient._shared.rewind import Record, Snapshot
 from lightning_efficient._shared.tensors import is_freed, is_plain
 from lightning_efficient._shared.write_history import HeldTensor, WriteHistory
 from lightning_efficient.activations import verify
 from lightning_efficient.activations.selective import KeptResults
-from lightning_efficient.activations.verify import ADVICE, Samples
+from lightning_efficient.activations.verify import ADVICE, OnFailure, Samples
 
 _CACHES = "transformers.cache_utils"
+
+_kind = attrgetter("dtype", "device")
 
 
 class _Nesting(threading.local):
@@ -72,7 +76,13 @@ class Recomputation:
         kept: The results that are not computed again.
         verifies: Whether to compare the values that the two runs save.
         units: The sharded modules inside the block. FSDP2 alone decides which weights they show.
+
+    Attributes:
+        on_failure: If it is set, a failed recomputation lets the backward pass go on with dummy
+            tensors. Whoever hears of that must discard the gradients that follow.
     """
+
+    on_failure: OnFailure | None = None
 
     def __init__(
         self,
@@ -120,6 +130,8 @@ class Recomputation:
             if issubclass(record.kind, getattr(sys.modules.get(_CACHES), "Cache", ())):
                 _drop_other_layers(record)
         self._shapes = _shapes(saved)
+        if self.on_failure is not None:
+            self._kinds = list(map(_kind, saved))
         self._weight_versions = torch_ops.versions(self._snapshot.weights)
         if self._verifies and not verify.is_capturing():
             self._take_samples(saved, state)
@@ -180,7 +192,12 @@ class Recomputation:
             if torch_ops.saved_version(kept) == version:
                 return kept
         if self._saved[index] is None and self._is_repeatable:
-            self._run_again()
+            try:
+                self._run_again()
+            except Exception as error:
+                if self.on_failure is None or is_out_of_memory(error):
+                    raise
+                self._use_dummies(error, self.on_failure)
         tensor: Tensor | None = self._saved[index]
         if tensor is None or torch_ops.saved_version(tensor) != self._versions[index]:
             raise RuntimeError(
@@ -190,6 +207,13 @@ class Recomputation:
         if self._is_repeatable:  # whoever reads it a second time has it computed again
             self._saved[index] = None
         return tensor
+
+    def _use_dummies(self, error: Exception, on_failure: OnFailure) -> None:
+        """Zeros are valid as indices too. What is computed from them does not count."""
+        on_failure(error)
+        kinds = zip(self._shapes, self._kinds, strict=True)
+        self._saved = [torch.zeros(x or (), dtype=dtype, device=at) for x, (dtype, at) in kinds]
+        self._versions = torch_ops.versions(self._saved)
 
     @torch_ops.hidden_from_compiler
     def _run_again(self) -> None:
@@ -239,11 +263,12 @@ class Recomputation:
         if (first := self._samples) is not None:
             weights = self._snapshot.weights
             tensors = {key: weights[~key] if key < 0 else saved[key] for key in first.spacings}
-            verify.compare(block, first, tensors)
+            verify.compare(block, first, tensors, self.on_failure)
             for index, parameter in self._saved_parameters.items():
                 if saved[index] is not parameter:
                     own = Samples({index: parameter}, first.call)
-                    verify.compare(block, own, {key: saved[key] for key in own.spacings})
+                    tensors = {key: saved[key] for key in own.spacings}
+                    verify.compare(block, own, tensors, self.on_failure)
 
 
 def _shapes(tensors: list[Tensor]) -> list[torch.Size | None]:

@@ -11,9 +11,9 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_efficient._shared.tensors import INTEGERS, is_plain
+
+OnFailure: TypeAlias = Callable[[Exception], None]
+"""Hears of a recomputation that has failed, in place of an error."""
 
 ADVICE = (
     "The likely causes are a global, a thread-local or a context manager that has changed by the "
@@ -133,18 +136,20 @@ class Samples:
 
 
 # One queue for all blocks, so that any of them reports for the others.
-_pending: deque[tuple[str, Samples, Samples]] = deque()
+_pending: deque[tuple[str, Samples, Samples, OnFailure | None]] = deque()
 _lock = threading.RLock()  # each device runs its backward pass on a thread of its own
 
 
-def compare(block: str, first: Samples, tensors: Mapping[int, Tensor]) -> None:
+def compare(
+    block: str, first: Samples, tensors: Mapping[int, Tensor], if_late: OnFailure | None = None
+) -> None:
     """Raise, now or once the samples have arrived, if the second run's tensors differ."""
     second = Samples(tensors, first.call, like=first)
     if first.is_remote or second.is_remote:
-        _pending.append((block, first, second))
+        _pending.append((block, first, second, if_late))
         _check_before_steps()
         check_arrived()
-    elif first.entries != second.entries:
+    else:
         _judge(block, first, second)
 
 
@@ -160,10 +165,14 @@ def check_arrived(*, wait: bool = False) -> None:
         return
     with _lock:
         try:
-            while _pending and all(each.has_arrived(wait) for each in _pending[0][1:]):
-                block, first, second = _pending.popleft()
-                if first.entries != second.entries:
+            while _pending and all(each.has_arrived(wait) for each in _pending[0][1:3]):
+                block, first, second, on_failure = _pending.popleft()
+                try:
                     _judge(block, first, second)
+                except RuntimeError as error:
+                    if on_failure is None:
+                        raise
+                    on_failure(error)
         except Exception:
             _pending.clear()  # one fault, of a block or of the device, is reported once
             raise
@@ -215,6 +224,8 @@ def mismatch(block: str, how: str, more: str = "") -> RuntimeError:
 
 def _judge(block: str, first: Samples, second: Samples) -> None:
     """Raise unless rounding explains the entries that differ."""
+    if first.entries == second.entries:
+        return
     differences = {
         key: (_values(*first.entries[key]), _values(*entries))
         for key, entries in sorted(second.entries.items())

@@ -23,6 +23,7 @@ from lightning_efficient._shared.trees import leaves
 from lightning_efficient._shared.write_history import WriteHistory
 from lightning_efficient.activations.recompute import Recomputation, nesting
 from lightning_efficient.activations.selective import KeptResults, OperatorKey
+from lightning_efficient.activations.verify import OnFailure
 
 Choice: TypeAlias = frozenset[OperatorKey] | None
 """The operators whose results a block keeps while it recomputes the rest. None keeps all."""
@@ -56,9 +57,11 @@ class CheckpointedForward:
         has_own_checkpoint: Whether the model was seen to use torch's checkpoint on it too.
         has_gradients: Whether any call so far has had gradients on. None before the first.
         watch_input: Is told the shape of each call's input, and may change ``choice`` in time.
+        on_failure: As for ``Recomputation``.
     """
 
     watch_input: Callable[[tuple[int, ...]], None] | None = None
+    on_failure: OnFailure | None = None
 
     def __init__(self, name: str, module: nn.Module) -> None:
         self.is_excluded = self.has_own_checkpoint = False
@@ -78,7 +81,7 @@ class CheckpointedForward:
         self.choose(RECOMPUTE)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"watch_input": None}
+        return vars(self) | {"watch_input": None, "on_failure": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A saved checkpoint holds wrapped modules if they are among the hyperparameters."""
@@ -212,6 +215,7 @@ class CheckpointedForward:
         call = (self._recomputation or functools.partial(Recomputation, self._name))(
             self._module, self._forward, self._history, kept, verifies, self._units
         )
+        call.on_failure = self.on_failure
         output = call.run(args, kwargs)
         self._is_new_choice = False
         if call.met_torch_checkpoint and not self.has_own_checkpoint:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -47,6 +47,7 @@ class LevelChoice:
     Attributes:
         optimizers: How many train the model, if all are known to train well sparse. Otherwise 0.
         group: All ranks that follow this choice.
+        on_refusal: If it is set, under "auto", it hears of what ``refuse`` would raise.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class LevelChoice:
     ) -> None:
         self._setting, self._peers, self.optimizers = setting, peers, 0
         self.group = peers.everyone.group
+        self.on_refusal: Callable[[ValueError], None] | None = None
         self._losses: Losses | None = None
         self._measured: Level | None = None
         is_slow = setting == "auto" and self._on_slowest_rank([dense_seconds])[0] > _TOO_SLOW_TO_TRY
@@ -86,6 +88,14 @@ class LevelChoice:
         is_safe = wanted != "sparse" or (self.optimizers and has_one_loss)
         return wanted if is_safe else "quantized"
 
+    def refuse(self, error: ValueError) -> None:
+        """Raise for what compression cannot follow, or turn dense for good. Call on all ranks."""
+        if self.on_refusal is None:
+            raise error
+        if not self.is_dense_for_good:
+            self._measured = "dense"
+            self.on_refusal(error)
+
     def note_losses(self, losses: Losses) -> None:
         """Hear whether a backward pass served all optimizers. If not, that holds for good."""
         self._losses = "several" if self._losses == "several" else losses
@@ -101,19 +111,9 @@ class LevelChoice:
         self._trials.append((1e3 * (self._last_step - before) - own, dense, own))
         is_over = len(self._trials) >= _SETTLING_STEPS + _TRIAL_STEPS
         if self._on_trial == "dense" and len(self._trials) > 1:
-            # The least wait, since neither a pause nor a slow rank must start compression.
-            ranks = self._peers.everyone.table(np.min(self._trials[1:], axis=0))
-            step, dense = float(ranks[:, 0].max()), float(ranks[:, 1].min())
-            if is_over and hides_dense(step, dense):
-                self._choose("dense", step, f"{dense:.1f} ms")
-            elif is_over or dense > max(step, 10 * _LEAST_GAIN_MS):
-                self._on_trial, self._trials, self._dense_ms = "quantized", [], dense
+            self._judge_dense(is_over=is_over)
         elif is_over:
-            medians = np.median(self._trials[_SETTLING_STEPS:], axis=0)
-            step, estimate, quantized = self._on_slowest_rank(medians)
-            dense = max(self._dense_ms, estimate)
-            added = f"{dense:.1f} ms, and quantized ones {quantized:.1f} ms"
-            self._choose(level_for(step, dense, quantized), step, added)
+            self._judge_quantized()
 
     def state_dict(self) -> dict[str, str | None]:
         """What has been found out. The setting itself comes from the resumed run's code."""
@@ -122,6 +122,22 @@ class LevelChoice:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from ``state``."""
         self._measured, self._losses, self._trials = state["measured"], state["losses"], []
+
+    def _judge_dense(self, *, is_over: bool) -> None:
+        """By the least wait, since neither a pause nor a slow rank must start compression."""
+        ranks = self._peers.everyone.table(np.min(self._trials[1:], axis=0))
+        step, dense = float(ranks[:, 0].max()), float(ranks[:, 1].min())
+        if is_over and hides_dense(step, dense):
+            self._choose("dense", step, f"{dense:.1f} ms")
+        elif is_over or dense > max(step, 10 * _LEAST_GAIN_MS):
+            self._on_trial, self._trials, self._dense_ms = "quantized", [], dense
+
+    def _judge_quantized(self) -> None:
+        medians = np.median(self._trials[_SETTLING_STEPS:], axis=0)
+        step, estimate, quantized = self._on_slowest_rank(medians)
+        dense = max(self._dense_ms, estimate)
+        added = f"{dense:.1f} ms, and quantized ones {quantized:.1f} ms"
+        self._choose(level_for(step, dense, quantized), step, added)
 
     def _on_slowest_rank(self, times: ArrayLike) -> list[float]:
         """The times of the rank whose first is the longest, and which waits only for the link."""

@@ -246,8 +246,11 @@ class ActivationCheckpointing(Callback):
 
     def _wrap(self, pl_module: LightningModule) -> CheckpointHandle:
         self._unwrap()
-        self._handle = CheckpointHandle(pl_module, self._selectors, self._budget, self._verify)
+        self._handle = self._open(pl_module)
         return self._handle
+
+    def _open(self, pl_module: LightningModule) -> CheckpointHandle:
+        return CheckpointHandle(pl_module, self._selectors, self._budget, self._verify)
 
     def _unwrap(self) -> None:
         self._patches.restore()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_efficient._compat import lightning_loops
+from lightning_efficient._compat.fsdp import local
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._compat.torch_wrappers import unscales_in_step
 from lightning_efficient._shared.closures import single_use
@@ -19,7 +20,7 @@ from lightning_efficient._shared.context import Footprint, context_of
 from lightning_efficient._shared.gradients import gradient_values, optimized_parameters
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient.accumulation.driver import WindowDriver
-from lightning_efficient.accumulation.graph import loss_in
+from lightning_efficient.accumulation.losses import loss_in
 from lightning_efficient.accumulation.passes import DDPPasses, Passes, ShardedPasses, passes_of
 from lightning_efficient.accumulation.settings import Settings
 from lightning_efficient.accumulation.splitting.held_logs import HeldLogs
@@ -280,7 +281,7 @@ def inside_strategy(
 def footprint_of_parts(trainer: Trainer) -> Footprint:
     """From a window's second batch on, the parts' gradients lie beside the window's."""
     trained = (each for each in trainer.lightning_module.parameters() if each.requires_grad)
-    size = sum(each.nbytes for each in trained) if trainer.accumulate_grad_batches > 1 else 0
+    size = sum(local(each).nbytes for each in trained) * (trainer.accumulate_grad_batches > 1)
     return Footprint(in_forward=size, in_backward=size)
 
 

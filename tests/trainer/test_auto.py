@@ -113,6 +113,8 @@ def compare(make=Model, *, aside=(), memory=None, exact=True, **settings):
     tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-4, "atol": 1e-5}
     torch.testing.assert_close(actual, expected, **tolerance)
     ours = [line for line in lines if line.startswith("auto_callbacks")]
+    if not dist.is_initialized():
+        aside = {*aside, COMPRESSION}
     if model.global_rank == 0:
         assert sorted(line.split(".")[0].split()[-1] for line in ours) == sorted(aside), ours
     assert not any("\n" in line for line in ours)
@@ -300,7 +302,9 @@ class Unrepeatable(nn.Module):
 @pytest.mark.filterwarnings("ignore:.*(leanest plan|ambiguous)")
 def test_a_block_that_cannot_be_recomputed_is_found_before_a_real_step():
     batches = partial(uncuttable, length=256)
-    compare(partial(Model, Unrepeatable()), memory=1.2 * MIB, batches=batches, aside=[BUDGET])
+    compare(
+        partial(Model, Unrepeatable()), memory=1.2 * MIB, batches=batches, aside=["recomputation"]
+    )
 
 
 class RunsOut(Model):

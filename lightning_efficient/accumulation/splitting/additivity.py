@@ -13,7 +13,7 @@ from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient._shared.memory import unless_out_of_memory
 from lightning_efficient._shared.rehearsal import NeedsIterator
-from lightning_efficient.accumulation.graph import checked_loss
+from lightning_efficient.accumulation.losses import checked_loss
 from lightning_efficient.accumulation.splitting.comparison import Comparison, Differs, Run
 from lightning_efficient.accumulation.splitting.cutting import (
     Part,

@@ -14,7 +14,8 @@ from torch import nn
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.generators import Accessor, global_generators
 from lightning_efficient._shared.gradients import accelerator_of
-from lightning_efficient.accumulation.graph import kinds_of_nodes, loss_in
+from lightning_efficient._shared.graph import kinds_of_nodes
+from lightning_efficient.accumulation.losses import loss_in
 from lightning_efficient.accumulation.splitting.additivity import Finding, StepCheck
 from lightning_efficient.accumulation.splitting.logged import LogKey
 from lightning_efficient.accumulation.splitting.novelty import CallSigns, signs_of_batch

@@ -1,16 +1,16 @@
 """Splitting that nobody insists on: a batch runs as it is until it is known not to fit."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_efficient._compat.torch_ops import version
+from lightning_efficient._compat.torch_wrappers import collectives_so_far
 from lightning_efficient._shared.memory import is_out_of_memory
+from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient._shared.sharding import reshard
-from lightning_efficient._shared.trees import leaves
 from lightning_efficient.accumulation.passes import Pass, Passes, ShardedPasses
 from lightning_efficient.accumulation.settings import Settings
 from lightning_efficient.accumulation.splitting.cutting import CannotSplit, Part, samples_in
@@ -18,6 +18,7 @@ from lightning_efficient.accumulation.splitting.inside import NoSaving
 from lightning_efficient.accumulation.splitting.logged import Recorder
 from lightning_efficient.accumulation.splitting.part_loop import Step
 from lightning_efficient.accumulation.splitting.results import BatchResult
+from lightning_efficient.accumulation.splitting.shallow import Outline, ShallowSnapshot
 from lightning_efficient.accumulation.splitting.splitter import Rewinds, Splitter
 
 SETTINGS = Settings(None, True, "micro_batch", "auto")
@@ -33,8 +34,8 @@ class OptionalSplitter(Splitter):
 
     Attributes:
         is_split: Whether the latest batch was.
-        has_room: The coming batch is far from filling the memory. If it runs out even so, it
-            starts over without rewinding anything, which would take a record of each batch.
+        has_room: The coming batch is far from filling the memory. A full record of the model
+            would then be too costly for so unlikely a retry, and a shallow one is taken.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class OptionalSplitter(Splitter):
     ) -> None:
         super().__init__(module, parameters, SETTINGS, record)
         self._before_parts, self._on_obstacle = before_parts, on_obstacle
+        self._parameters, self._outline = parameters, Outline(module)
         self.is_split = self.has_room = False
 
     @property
@@ -57,7 +59,7 @@ class OptionalSplitter(Splitter):
         return super().obstacle
 
     def can_start_over(self) -> bool:
-        """Only a lack of memory is worth a new attempt that rewinds nothing."""
+        """Only a lack of memory is worth a new attempt from a shallow record."""
         return not self._is_roomy() and super().can_start_over()
 
     def examine(self, step: Step, batch: Any) -> None:
@@ -82,25 +84,38 @@ class OptionalSplitter(Splitter):
     def _run_together(
         self, step: Step, batch: Any, length: int, passes: Passes
     ) -> BatchResult | None:
-        """None if the batch must run whole. The ranks agree on all errors but the step's own."""
+        """None if the batch must run whole, which the ranks then agree on."""
         self._before_parts()
-        is_first = all(each.grad is None for each in self._module.parameters())
+        earlier = {x: None if x.grad is None else x.grad.clone() for x in self._parameters()}
         snapshot, failures = super()._snapshot(batch), list[Exception]()
         passes.window.clear()
         passes.window.fix_guess(length)  # so that earlier batches' gradients stay as they are
         try:
             self._is_counted = False
             return self._attempt(partial(_noting, failures, step), batch, length, passes)
-        except ValueError as error:
-            if error in failures or not (is_first and snapshot.restore()):
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            # The splitter's own refusals come on all ranks at once. The step's errors may not.
+            is_joint = (
+                self._all_have_failed() if error in failures else isinstance(error, ValueError)
+            )
+            if not (is_joint and snapshot.restore()):
                 raise
             self._give_up(error)
         finally:
             snapshot.note_writes()
         passes.window.reduction.discard()
-        self._module.zero_grad()
         reshard(self._module)
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient
         return None
+
+    def _all_have_failed(self) -> bool:
+        """After the same number of collectives, or else they could not go on together."""
+        assert self._context.sharding is not None
+        point = collectives_so_far(self._context.sharding.shard_group)
+        return Peers(world_group()).all_arrive(f"failed after {point}")
 
     def _attempt(self, step: Step, batch: Any, length: int, passes: Passes) -> BatchResult:
         if isinstance(passes, ShardedPasses):
@@ -134,7 +149,9 @@ class OptionalSplitter(Splitter):
         super()._shrink(error, batch)
 
     def _snapshot(self, batch: Any) -> Rewinds:
-        return _Untouched(batch) if self._is_roomy() else super()._snapshot(batch)
+        return (
+            ShallowSnapshot(self._outline, batch) if self._is_roomy() else super()._snapshot(batch)
+        )
 
     def _wants_parts(self, batch: Any) -> bool:
         return self.obstacle is None and self._is_too_large(batch) and self.can_cut(batch)
@@ -150,24 +167,6 @@ class OptionalSplitter(Splitter):
         is_explained = isinstance(error, CannotSplit)
         self._obstacle = str(error) if is_explained else f"In parts, the step meets {error!r}."
         self._on_obstacle(self._obstacle)
-
-
-class _Untouched:
-    """Allows a new attempt only if the step has left its batch as it was."""
-
-    def __init__(self, batch: Any) -> None:
-        self._batch, self._leaves = batch, list(leaves(batch))  # so that their ids stay their own
-        self._marks = _marks(self._leaves)
-
-    def restore(self) -> bool:
-        return _marks(leaves(self._batch)) == self._marks
-
-    def note_writes(self) -> bool:
-        return True
-
-
-def _marks(items: Iterable[Any]) -> list[tuple[int, int | bool]]:
-    return [(id(each), isinstance(each, Tensor) and version(each)) for each in items]
 
 
 def _noting(failures: list[Exception], step: Step, batch: Any) -> Any:

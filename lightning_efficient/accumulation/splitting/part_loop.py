@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._shared.context import StartOver, context_of
-from lightning_efficient.accumulation.graph import checked_loss
+from lightning_efficient.accumulation.losses import checked_loss
 from lightning_efficient.accumulation.passes import CountedStep, DDPPasses, Passes, ShardedPasses
 from lightning_efficient.accumulation.settings import Settings
 from lightning_efficient.accumulation.splitting.cutting import Part, copied

@@ -7,7 +7,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lightning_efficient.accumulation.graph import loss_in
+from lightning_efficient.accumulation.losses import loss_in
 from lightning_efficient.accumulation.passes import Pass
 from lightning_efficient.accumulation.splitting.logged import LoggedPart, Logs
 from lightning_efficient.accumulation.splitting.shares import Shares, Totals

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_efficient._compat import torch_ops
+from lightning_efficient._shared.graph import leaves_of
 from lightning_efficient._shared.rehearsal import NeedsIterator
 from lightning_efficient._shared.tensors import is_plain
 from lightning_efficient._shared.trees import leaves
-from lightning_efficient.accumulation.graph import leaves_of
 from lightning_efficient.accumulation.splitting.calls import (
     Axes,
     Flat,

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.gradients import accelerator_of, gradient_values
+from lightning_efficient._shared.graph import leaves_of
 from lightning_efficient._shared.isolation import hidden_from_wrappers
-from lightning_efficient.accumulation.graph import leaves_of, loss_in
 from lightning_efficient.accumulation.long_sums import LongSums
+from lightning_efficient.accumulation.losses import loss_in
 from lightning_efficient.accumulation.passes import CountedStep, Pass, Passes
 from lightning_efficient.accumulation.splitting.shares import Totals
 from lightning_efficient.accumulation.stand_ins import (

@@ -17,6 +17,7 @@ from lightning_efficient._compat.fsdp import local
 from lightning_efficient._shared.context import context_of
 from lightning_efficient._shared.generators import global_generators
 from lightning_efficient._shared.gradients import accelerator_of
+from lightning_efficient._shared.graph import leaves_of
 from lightning_efficient._shared.isolation import IsolationMode
 from lightning_efficient._shared.local_fsdp import LocalFSDP
 from lightning_efficient._shared.memory import is_out_of_memory
@@ -24,7 +25,6 @@ from lightning_efficient._shared.rehearsal import rehearsing
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient._shared.tensors import is_plain, tensors_in
 from lightning_efficient._shared.trees import leaves
-from lightning_efficient.accumulation.graph import leaves_of
 from lightning_efficient.accumulation.splitting.draws import draw_alike, without_dropout
 from lightning_efficient.accumulation.splitting.shared_draws import SCALARS
 from lightning_efficient.accumulation.splitting.widening import HALVES, WideConvolutions, widened

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from lightning_efficient.accumulation.graph import loss_in
+from lightning_efficient.accumulation.losses import loss_in
 from lightning_efficient.accumulation.splitting.cutting import samples_in
 from lightning_efficient.accumulation.weights.ranking import Ranking, counts_labels
 from lightning_efficient.accumulation.weights.scalars import (

@@ -19,7 +19,8 @@ def explain_excess(
     plan: Plan, peak: int, leanest: Candidate, batch: SplittableBatch, head_obstacle: str | None
 ) -> str:
     """The message for a plan that is over its budget, although it is the leanest."""
-    allowed = f"`memory_budget` allows {format_bytes(plan.budget or 0)}"
+    name = "`memory_budget`" if plan.device_memory is None else "The automatic budget"
+    allowed = f"{name} allows {format_bytes(plan.budget or 0)}"
     if plan.device_memory is not None:
         outside = "; ".join(f"{name}, {format_bytes(n)}" for name, n in plan.outside_step.items())
         allowed += f" of the device's {format_bytes(plan.device_memory)} ({outside})"

@@ -54,8 +54,8 @@ class Budget:
 class AutoBudget:
     """What is left of the device's memory, which is found out unless ``total`` names it.
 
-    An optional one is not the user's own demand. It refuses no excess, recomputes only what a
-    rehearsal has shown to be needed and right, and raises if the step cannot be rehearsed.
+    An optional one is not the user's own demand. It refuses no excess, and raises if the step
+    cannot be rehearsed.
     """
 
     total: int | None = None

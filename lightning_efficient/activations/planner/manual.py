@@ -1,9 +1,10 @@
 """Rehearsing a step that runs its own backward passes, and steps its own optimizers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.fsdp import is_dtensor
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._shared.gradients import optimized_parameters
+from lightning_efficient._shared.graph import leaves_of
 from lightning_efficient._shared.local_fsdp import LocalFSDP
 from lightning_efficient._shared.peers import Peers
 from lightning_efficient._shared.sharding import named_parameters
@@ -113,7 +115,9 @@ class _BackwardPasses:
         if self._is_sharded:
             self._backward_sharded(partial(original, grad_tensors=grad_tensors, **options), tensors)
             return
-        leaves = list(dict.fromkeys(_leaves_of(tensors) if inputs is None else tensors_in(inputs)))
+        roots = list(tensors_in([tensors]))
+        every = chain((each for each in roots if each.is_leaf), leaves_of(*roots))
+        leaves = list(dict.fromkeys(every if inputs is None else tensors_in(inputs)))
         with ExitStack() as hooks:
             for leaf in self._parameters.intersection(leaves):
                 hooks.enter_context(leaf.register_hook(partial(drop_gradient, self._tracker, leaf)))
@@ -155,14 +159,3 @@ def drop_gradient(tracker: Tracker, parameter: Tensor, gradient: Tensor | None) 
 
 def _aliased(tensor: Tensor) -> Tensor:
     return tensor if tensor.requires_grad else tensor.detach()
-
-
-def _leaves_of(tensors: Any) -> Iterator[Tensor]:
-    roots = list(tensors_in([tensors]))
-    yield from (each for each in roots if each.grad_fn is None)
-    seen, waiting = set(), [each.grad_fn for each in roots]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [child for child, _ in node.next_functions]
-            yield from [node.variable] if hasattr(node, "variable") else []

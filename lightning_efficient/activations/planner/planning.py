@@ -81,10 +81,15 @@ class Planner:
     def note_conditions(self, trained: Hashable, needs: Hashable) -> None:
         """Forget what no longer holds once other parameters train, or others need more memory."""
         if trained != self._trained:
-            self.candidates.clear()
-        if (trained, needs) != (self._trained, self._needs):
+            self.forget()
+        elif needs != self._needs:
             self._plans.clear()
         self._trained, self._needs = trained, needs
+
+    def forget(self) -> None:
+        """The same for all that is known of the step."""
+        self.candidates.clear()
+        self._plans.clear()
 
     def plan_with_room(self, rehearse: Rehearse, batch: SplittableBatch) -> Plan | None:
         """A plan under which it does not matter how the step splits, which is slow to find out."""

@@ -43,7 +43,7 @@ class DiscardTracker:
         is_set_aside: Whether a parameter's gradient has left ``.grad`` only for a while.
 
     Attributes:
-        is_on: Whether it keeps copies: from ``start`` until ``remove``.
+        is_on: Whether it keeps copies: from ``start`` until ``stop``.
     """
 
     def __init__(
@@ -161,9 +161,13 @@ class DiscardTracker:
         self._take_back(set(self._copies))
 
     def remove(self) -> None:
-        """Do that, and count all later gradients as applied."""
+        """Do that, and stop."""
         self.take_back_unapplied()
-        self.is_on, self._successors = False, {}
+        self.stop()
+
+    def stop(self) -> None:
+        """Count all gradients as applied from now on, with those that are under way."""
+        self.is_on, self._successors, self._copies, self._cleared = False, {}, {}, set()
         while self._handles:
             self._handles.pop().remove()
 

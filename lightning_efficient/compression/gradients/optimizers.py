@@ -71,18 +71,13 @@ class OptimizerWatch:
         self._make_relative, self._levels = make_relative, levels
         self._watched: dict[Optimizer, ExitStack] = {}
         self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # with those inside wrappers
-        self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updated: set[Optimizer] | None = None  # since the latest reduction
         self._backward = -1  # the pass that it ended
         self.has_adjusted_betas = self._has_searched = False
         self._trained_meanwhile: weakref.WeakSet[OptimizerWatch] = weakref.WeakSet()  # while frozen
         _watch_all_optimizers()
         _WATCHES.add(self)
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether nothing more will be held back, so that any use of a closure is right."""
-        return self._levels.is_dense_for_good
 
     def stepped_names(self) -> set[str]:
         """The parameters whose updates will be announced."""
@@ -159,6 +154,17 @@ class OptimizerWatch:
         if names and all(names.isdisjoint(self._names_of(each)) for each in self._updated):
             # One that merely replaces another may do so on this rank alone, and only for a while.
             self.follow([optimizer], choose=not names <= self.stepped_names())
+
+    def counted(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """The closure, with one call allowed for as long as anything may be held back."""
+        if self._levels.is_dense_for_good:
+            return closure
+        refuse = self._levels.refuse if self._levels.on_refusal else None
+        is_first = optimizer not in self._stepped and refuse is None
+        self._stepped.add(optimizer)
+        return single_use(
+            optimizer, closure, _ONE_GRADIENT, first_step=is_first, only_counts=True, refuse=refuse
+        )
 
     def _have_all_stepped(self) -> bool:
         hooked = (self._hooked & {each, *innermost(each)} for each in self._watched)
@@ -282,11 +288,7 @@ def _groups_and_steppers(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any],
 def _counted(
     owner: Callable[[], OptimizerWatch | None], optimizer: Optimizer, closure: Callable[[], Any]
 ) -> Callable[[], Any]:
-    if (watch := owner()) is None or watch.is_dense:
-        return closure
-    is_first = optimizer not in watch.stepped
-    watch.stepped.add(optimizer)
-    return single_use(optimizer, closure, _ONE_GRADIENT, first_step=is_first, only_counts=True)
+    return closure if (watch := owner()) is None else watch.counted(optimizer, closure)
 
 
 def _all_optimizers() -> list[Optimizer]:

@@ -211,12 +211,22 @@ class Reduction:
             self._used.clear()
 
     def _before_update(self, parameters: Sequence[Tensor], skips: Tensor | None) -> None:
-        if not self._settings.is_lossless and (self._scaler or self.context.scaler) is None:
-            refuse_unknown_scaler(
-                "mix gradients of different scales in its residual",
-                "`compress_gradients` or `CompressionState`",
-            )
-        self.discards.before_update(parameters, skips)
+        refusal = None
+        try:
+            if not self._settings.is_lossless and (self._scaler or self.context.scaler) is None:
+                refuse_unknown_scaler(
+                    "mix gradients of different scales in its residual",
+                    "`compress_gradients` or `CompressionState`",
+                )
+            self.discards.before_update(parameters, skips)
+        except ValueError as error:
+            refusal = error
+        # Surgery may show in one shard only, and all ranks must turn dense together.
+        is_joint = self.replicas is not None and self._levels.on_refusal and self.discards.is_on
+        if is_joint and self._compressor.peers.replica.any([refusal is not None]).item():
+            refusal = refusal or ValueError("The step applies copies of cleared gradients.")
+        if refusal is not None:
+            self._levels.refuse(refusal)
 
     def _density(self) -> float:
         """The latest density, or 1 where nothing is held back."""

@@ -196,6 +196,19 @@ class CompressionState(CompressionHandle):
         """Learn how the optimizer of this index clips, unless ``max_norm`` has said so."""
         self._spikes.follow(optimizer, limit, by_value=by_value)
 
+    def turn_dense_on_refusal(self, listener: Callable[[ValueError], None]) -> None:
+        """Under "auto", go on without compression where it would raise.
+
+        DDP holds the listener for good, so that must not keep the model alive.
+        """
+        discards = self._reduction.discards
+
+        def on_refusal(error: ValueError) -> None:
+            discards.stop()
+            listener(error)
+
+        self._levels.on_refusal = on_refusal
+
     def follow_windows(self, ends_window: Callable[[], bool]) -> None:
         """Reduce a sharded model only when this says so, for a loop that sets no flag of FSDP2."""
         if self._reduction.replicas is not None:

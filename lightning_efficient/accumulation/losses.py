@@ -1,6 +1,6 @@
-"""A step's loss, and the autograd graph behind it."""
+"""The loss in what a step returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,22 +28,3 @@ def checked_loss(output: Any) -> Tensor:
             f"None, got {output!r}."
         )
     return loss
-
-
-def leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    """The tensors whose ``.grad`` the loss's backward pass will write."""
-    return (node.variable for node in _nodes(loss) if hasattr(node, "variable"))
-
-
-def kinds_of_nodes(loss: Tensor) -> set[type]:
-    """The classes in the loss's graph. The compiler makes one for each graph that it compiles."""
-    return set(map(type, _nodes(loss)))
-
-
-def _nodes(loss: Tensor) -> Iterator[Any]:
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [child for child, _ in node.next_functions]
-            yield node

@@ -1,0 +1,135 @@
+"""A budget that nobody insists on: it does the least that will do, and ends no run."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_efficient._compat import fsdp
+from lightning_efficient._shared.context import StartOver
+from lightning_efficient.activations.handle import CheckpointHandle, Examined
+from lightning_efficient.activations.planner.batches import SplittableBatch
+from lightning_efficient.activations.planner.budget import AutoBudget
+from lightning_efficient.activations.planner.plan import Plan
+from lightning_efficient.activations.planner.planning import Planner, Rehearse
+from lightning_efficient.activations.verify import OnFailure
+from lightning_efficient.activations.wrap import KEEP
+
+_SKIPPED_BATCHES = 8
+_INCOMPLETE = (
+    "{} So nothing is recomputed from now on, and one batch's gradient is not exact: it is dropped "
+    "for the layers that the backward pass had yet to reach when that showed."
+)
+
+
+class OptionalHandle(CheckpointHandle):
+    """Recomputes only what a rehearsal has shown to repeat. If a block fails, it does without.
+
+    Args:
+        trained: Lists the tensors that an optimizer steps.
+        on_failure: Is told why nothing is recomputed from now on.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        budget: AutoBudget,
+        trained: Callable[[], Iterable[Tensor]],
+        on_failure: OnFailure,
+    ) -> None:
+        super().__init__(model, None, budget, verify=True)
+        self._trained, self._on_failure = trained, on_failure
+        self._proved: set[str] = set()  # the blocks whose recomputation a rehearsal has verified
+        self._skipped = 0  # batches in a row
+        self._has_examined = self._is_dropping = False
+        self._dropping = ExitStack()
+        self.rest()
+
+    def plan_for(self, *args: Any, **kwargs: Any) -> bool:
+        """A batch that the step skips runs as it is. It raises if no rehearsal ever works."""
+        self._begin_batch(on_failure=None)
+        is_new = super().plan_for(*args, **kwargs)
+        self._skipped = self._skipped + 1 if self._plan is None else 0
+        if self._skipped > _SKIPPED_BATCHES and not self.times_planned:
+            raise ValueError("No rehearsal of the step has reached a parameter's gradient.")
+        if self._plan is None:
+            self.rest()
+        self._begin_batch(self._recover)
+        return is_new
+
+    def follow_again(self, plan: Plan, batch: Any) -> None:
+        """Spare ``plan_for`` its checks, if the caller knows that it would give this plan."""
+        self._stop_dropping()
+        self._follow(plan, SplittableBatch((batch,), self._context.splitter))
+
+    def rest(self) -> None:
+        """Have the step run as it would without this handle, until the next plan."""
+        Plan(dict.fromkeys(self.forwards, KEEP)).apply(self.forwards)
+        self._plan, self.head.is_on = None, False
+        self._context.planned_part_size = None
+
+    def remove(self) -> None:
+        """Also let go of the parameters."""
+        self._begin_batch(on_failure=None)
+        super().remove()
+        self._stop_dropping()
+
+    def _choose(
+        self, planner: Planner, rehearse: Rehearse, batch: tuple[Any, ...], examined: Examined
+    ) -> tuple[Plan | None, SplittableBatch]:
+        parts, plan = SplittableBatch(batch, splitter := self._context.splitter), None
+        if splitter is not None and not self._has_examined:
+            plan = planner.plan_with_room(rehearse, parts)
+        if plan is None:
+            self._has_examined = True
+            plan, parts = super()._choose(planner, rehearse, batch, examined)
+        if plan is None or self._proved.issuperset(plan.checkpointed_modules):
+            return plan, parts
+        try:
+            planner.verify(plan, rehearse, parts)
+        except torch.AcceleratorError:
+            raise
+        except Exception as error:
+            self._stop_recomputing(error)
+            return planner.plan_for(rehearse, parts), parts
+        self._proved.update(plan.checkpointed_modules)
+        return plan, parts
+
+    def _begin_batch(self, on_failure: OnFailure | None) -> None:
+        self._stop_dropping()
+        for forward in self.forwards.values():
+            forward.on_failure = on_failure
+
+    def _stop_recomputing(self, error: Exception) -> None:
+        if all(each.is_excluded for each in self.forwards.values()):
+            return
+        for forward in self.forwards.values():
+            forward.exclude()
+        if self._planner is not None:
+            self._planner.forget()
+        self._on_failure(error)
+
+    def _recover(self, error: Exception) -> None:
+        """The step has changed since its rehearsal, and what its forward pass saved is lost."""
+        self._stop_recomputing(error)
+        if (splitter := self._context.splitter) is not None and splitter.can_start_over():
+            raise StartOver
+        if self._is_dropping:
+            return
+        # Other ranks wait for this pass, so it must run to its end.
+        self._is_dropping = True
+        for leaf in {*self._trained(), *fsdp.sharded_by_gathered(self._model)}:
+            if leaf.requires_grad:
+                self._dropping.enter_context(leaf.register_hook(_zeros))
+        warnings.warn(_INCOMPLETE.format(str(error).split(". ")[0] + "."), stacklevel=1)
+
+    def _stop_dropping(self) -> None:
+        self._dropping.close()
+        self._is_dropping = False
+
+
+def _zeros(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
