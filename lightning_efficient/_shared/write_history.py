@@ -47,7 +47,7 @@ class HeldTensor:
     """
 
     __slots__ = (
-        *("_checksum", "_parameter", "_requires_grad"),
+        *("_checksum", "_is_result", "_parameter", "_requires_grad"),
         *("copied", "method", "place", "value", "version"),
     )
 
@@ -56,6 +56,7 @@ class HeldTensor:
     def __init__(self, tensor: Tensor, place: Place, method: Method) -> None:
         self.place, self.method, self._requires_grad = place, method, tensor.requires_grad
         self._parameter = tensor if type(tensor) is nn.Parameter else None
+        self._is_result = not tensor.is_leaf and method is not Method.REFERENCE
         self._checksum = checksum(tensor) if method is Method.CHECKSUM else None
         self.share(tensor)
         if method is Method.COPY or method is Method.TRIAL_COPY:
@@ -103,7 +104,9 @@ class HeldTensor:
             return lost
         if self._parameter is not None:
             return self.value
-        return self.value.detach().requires_grad_(self._requires_grad)
+        leaf = self.value.detach().requires_grad_(self._requires_grad)
+        # Autocast would keep a leaf and its cast, for as long as it is open around a backward pass.
+        return leaf.view_as(leaf) if self._is_result else leaf
 
     def _differs(self, original: Tensor) -> bool:
         if is_freed(original):

@@ -71,6 +71,11 @@ class OptionalHandle(CheckpointHandle):
         self._plan, self.head.is_on = None, False
         self._context.planned_part_size = None
 
+    def keep_logits_whole(self) -> None:
+        """For a step that has begun to ask for their gradient."""
+        self.head.give_up("the step asks for their gradient")
+        self._plan_anew()
+
     def remove(self) -> None:
         """Also let go of the parameters."""
         self._begin_batch(on_failure=None)
@@ -108,9 +113,12 @@ class OptionalHandle(CheckpointHandle):
             return
         for forward in self.forwards.values():
             forward.exclude()
+        self._plan_anew()
+        self._on_failure(error)
+
+    def _plan_anew(self) -> None:
         if self._planner is not None:
             self._planner.forget()
-        self._on_failure(error)
 
     def _recover(self, error: Exception) -> None:
         """The step has changed since its rehearsal, and what its forward pass saved is lost."""

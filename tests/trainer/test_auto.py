@@ -4,6 +4,7 @@ import copy
 import importlib
 import logging
 import pickle
+import random
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_efficient as le
 from benchmarks.activation_referee import peak_bytes
+from lightning_efficient._compat.torch_ops import has_dispatch_mode
 from lightning_efficient.compression import levels
 from tests.activations.models import Block, Stack, next_random_numbers, seed
 from tests.sharded import models as sharded
@@ -63,8 +65,8 @@ class Model(Hooks, L.LightningModule):
     pass
 
 
-def model_of(namespace):
-    return type("Model", (Hooks, importlib.import_module(namespace).LightningModule), {})
+def model_of(namespace, hooks=Hooks):
+    return type("Model", (hooks, importlib.import_module(namespace).LightningModule), {})
 
 
 def batches_of(count=5, length=4):
@@ -133,8 +135,8 @@ def test_a_model_that_fits_trains_bit_for_bit_as_without(namespace, window):
 
 
 class Manual(Model):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, *middle):
+        super().__init__(*middle)
         self.automatic_optimization = False
 
     def training_step(self, batch, batch_idx):
@@ -310,7 +312,10 @@ def test_a_block_that_cannot_be_recomputed_is_found_before_a_real_step():
 class RunsOut(Model):
     """From its third batch on, as if another process had taken the memory."""
 
+    is_tight, samples = True, 0
+
     def loss(self, batch):
+        self.samples += len(batch["x"]) * self.training
         loss = super().loss(batch)
         if self.is_tight and self.trainer.fit_loop.batch_idx > 1 and len(batch["x"]) > 3:
             raise torch.OutOfMemoryError("out of memory")
@@ -327,21 +332,39 @@ def recover(**settings):
     callbacks = le.auto_callbacks()
     model, actual = train(partial(make, True), callbacks, accumulate_grad_batches=3, **settings)
     torch.testing.assert_close(actual, expected)
+    assert model.samples == sum(model.sizes) == sum(len(each["x"]) for each in batches_of())
     assert le.summary(model.trainer).get("micro_batch_size", 0) <= 3
     assert ("micro_batch_size" in le.summary(model.trainer)) == model.is_tight
 
 
 @pytest.mark.slow
-def test_a_batch_that_the_step_has_changed_does_not_start_over():
+@pytest.mark.parametrize("what", ["batch", "buffer"])
+def test_a_step_that_has_changed_a_tensor_does_not_start_over(what):
     class Changes(RunsOut):
-        is_tight = True
-
         def training_step(self, batch, batch_idx):
-            batch["x"] = batch["x"] + 1
+            if what == "batch":
+                batch["x"] = batch["x"] + 1
             return self.loss(batch)
 
     with pytest.raises(torch.OutOfMemoryError, match="cannot be started over"):
-        train(Changes, le.auto_callbacks())
+        train(
+            partial(Changes, *[nn.BatchNorm1d(4 * WIDTH)] * (what == "buffer")), le.auto_callbacks()
+        )
+
+
+@pytest.mark.slow
+def test_a_retry_draws_the_same_random_numbers():
+    draws = []
+
+    class Draws(RunsOut):
+        def training_step(self, batch, batch_idx):
+            if self.trainer.fit_loop.batch_idx == 2 and not has_dispatch_mode():
+                draws.append(random.random())
+            return self.loss(batch)
+
+    train(Draws, le.auto_callbacks())
+    assert len(draws) > 2
+    assert draws[0] == draws[1]
 
 
 @pytest.mark.slow
@@ -432,6 +455,10 @@ def on_ranks(name):
     if name in NAMESPACES:
         make = partial(model_of(name), nn.BatchNorm1d(4 * WIDTH))
         compare(make, namespace=name, accumulate_grad_batches=2, max_epochs=2)
+    elif name == "past the choice of a level":
+        with patch.object(levels, "hides_dense", lambda *_: True):  # however busy the host is
+            model = compare(batches=partial(batches_of, 14))
+        assert model.trainer.callbacks[2].state._levels.is_dense_for_good
     elif name == "one rank splits":
         model = compare(memory=tight, batches=LONG, exact=False, accumulate_grad_batches=2)
         assert (max(model.sizes) < ROWS) == bool(tight)
@@ -461,7 +488,7 @@ ON_RANKS = (
     *NAMESPACES,
     *("one rank splits", "out of memory", "the step communicates", "a block communicates"),
     *("static graph", "a later hook", "the strategy's hook", "LBFGS", "manual", "own scaler"),
-    "local steps",
+    *("local steps", "past the choice of a level"),
 )
 
 
@@ -477,7 +504,7 @@ def test_a_checkpoint_of_several_ranks_resumes_with_and_without(ranks, tmp_path)
     ranks(2).run(resume, tmp_path, True)
 
 
-class Sharded(sharded.Sharded):
+class ShardedHooks(sharded.ShardedHooks):
     def __init__(self, shape, hides_count):
         super().__init__(shape)
         self.hides_count, self.sizes = hides_count, []
@@ -487,17 +514,23 @@ class Sharded(sharded.Sharded):
         labels = batch["targets" if self.hides_count else "labels"]
         return self.network({"inputs": batch["inputs"], "labels": labels})
 
+    def validation_step(self, batch, batch_idx):
+        self.log("validation", self.training_step(batch, batch_idx), batch_size=1, sync_dist=True)
+        self.sizes.pop()
 
-def on_shards(shape, memory, hides_count=False):
+
+def on_shards(shape, memory, hides_count=False, namespace=NAMESPACES[0]):
     warnings.filterwarnings("ignore", ".*leanest plan")
     batches = [sharded.batch_of(index, dist.get_rank(), 3 - index % 2) for index in range(3)]
     if hides_count:  # so that no part's share is known beforehand
         batches = [{"inputs": each["inputs"], "targets": each["labels"]} for each in batches]
 
     def fit(callbacks):
-        trainer = sharded.sharded_trainer(callbacks=callbacks, accumulate_grad_batches=2)
-        trainer.fit(model := Sharded(shape, hides_count), loader(batches))
-        return sharded.weights_of(model), model.sizes
+        settings = {"namespace": namespace, "accumulate_grad_batches": 2}
+        trainer = sharded.sharded_trainer(callbacks=callbacks, **settings)
+        model = model_of(namespace, ShardedHooks)(shape, hides_count)
+        trainer.fit(model, loader(batches), loader(batches[:2]))
+        return (sharded.weights_of(model), trainer.callback_metrics["validation"]), model.sizes
 
     (expected, whole), (actual, sizes) = fit([]), fit(le.auto_callbacks(memory))
     is_split = memory is not None and not hides_count
@@ -513,8 +546,10 @@ def on_shards(shape, memory, hides_count=False):
         (sharded.SHARDS, ["2kB"]),
         (sharded.SHARDS, ["2kB", True]),
         (sharded.HYBRID, ["2kB"]),
+        (sharded.SHARDS, [None, False, NAMESPACES[-1]]),
+        (sharded.SHARDS, ["2kB", False, NAMESPACES[-1]]),
     ],
-    ids=["fits", "split", "cannot split", "split on 2x2"],
+    ids=["fits", "split", "cannot split", "split on 2x2", "standalone", "standalone, split"],
 )
 def test_under_fsdp2(ranks, shape, settings):
     sharded.run(ranks, shape, on_shards, *settings)

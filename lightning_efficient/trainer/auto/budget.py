@@ -61,8 +61,8 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
 
     def keep_logits_whole(self, error: Exception) -> None:
         """For a step that has begun to need them."""
-        if self._handle is not None:
-            self._handle.head.give_up("the step asks for their gradient")
+        if isinstance(self._handle, OptionalHandle):
+            self._handle.keep_logits_whole()
             self._say_error(error, "logits in chunks")
 
     def _open(self, pl_module: LightningModule) -> CheckpointHandle:

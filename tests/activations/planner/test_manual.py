@@ -174,6 +174,19 @@ def test_the_run_is_the_unwrapped_one_within_the_budget(name):
     check(name)
 
 
+def test_an_autocast_around_the_backward_pass_keeps_no_input_of_a_block():
+    le.checkpoint_modules(net := network())
+    batch = torch.randn(ROWS, WIDTH)
+
+    def passes(count):
+        with torch.autocast("cpu", cache_enabled=True):
+            for _ in range(count):
+                net(batch).float().square().mean().backward()
+
+    passes(1)
+    assert peak_bytes(lambda: passes(3)) < 1.05 * peak_bytes(lambda: passes(1))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gan", "accumulate"])
 def test_under_ddp(ranks, name):
