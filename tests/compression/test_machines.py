@@ -191,6 +191,29 @@ def test_a_machine_is_one_replica_of_local_sgd(ranks, world, size, ddp):
     ranks(world).run(on_machines, size, local_steps, size, ddp)
 
 
+def waiting_updates(saved=None):
+    """Takes some steps, or resumes. Returns the state, and the change of weights that waits."""
+    ddp = DistributedDataParallel(model := models.network())
+    optimizer = models.adamw(model.parameters())
+    handle = le.compress_updates(ddp, optimizer, sync_every=2)
+    if saved is not None:
+        handle.load_state_dict(saved)
+    for step in range(0 if saved else 7):
+        models.take_step(ddp, optimizer, step)
+    (loop,) = (state := handle.state_dict())["optimizers"]
+    handle.close()
+    return state, {name: each * loop["outer_lr"] for name, each in loop["residual"].items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "size"), [(3, 1), (6, 2)])
+def test_updates_that_wait_on_two_machines_still_wait_on_three(ranks, world, size):
+    state, expected = ranks(4).run(on_machines, 2, waiting_updates)[0]
+    assert all(each.any() for each in expected.values())
+    for _, actual in ranks(world).run(on_machines, size, waiting_updates, state):
+        torch.testing.assert_close(actual, expected)
+
+
 def fit(kind, folder, checkpoint=None):
     callback = kind(**({"sync_every": 2} if kind is le.UpdateCompression else {}))
     saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, enable_version_counter=False)

@@ -13,6 +13,7 @@ from lightning_efficient.accumulation.weights.weigher import (
     Weigher,
     Weight,
     as_weight,
+    unit_of,
 )
 
 Rule: TypeAlias = Literal["divisors", "one divisor", "sums", "samples"]
@@ -63,6 +64,7 @@ class Shares:
         """Start a batch, before a step can change it."""
         self._unit, self._is_split, self._per_sample = CommonUnit(), len(parts) > 1, []
         self._rule = rule if self._is_split else "divisors"
+        self._samples = sum(part.samples for part in parts)
         if callable(self._weight):
             own = [as_weight(self._weight(part.batch)) for part in parts]
             self._given = [as_weight(self._weight(batch)) if self._is_split else own[0], *own]
@@ -83,10 +85,23 @@ class Shares:
                 others = (term.divided_by() for term in self._of_parts.terms[1:])
                 divisors = [count.value, *(each for each in others if each is not None)]
                 self._per_sample.append([float(each) / part.samples for each in divisors])
+                if count.value and (whole := self._of_whole(count, part.samples)):
+                    return output, Count(self._unit.convert(whole), self._unit.unit or 0)
         if count.value and self._rule in ("sums", "samples"):
             self._count = count
             count = Count(1.0, SUMS) if self.are_sums else Count(part.samples, SAMPLES)
         return output, Count(self._unit.convert(count), self._unit.unit or 0)
+
+    def _of_whole(self, count: Count, samples: int) -> Count | None:
+        """What the batch would count, if the parts add up because each is ``mean * len(part)``."""
+        main = next(iter(self._of_parts.terms), None)
+        if self._rule not in ("one divisor", "sums") or main is None or main.reduction != "mean":
+            return None
+        factors = list(main.factors)
+        if samples not in factors:
+            return None
+        factors[factors.index(samples)] = self._samples
+        return Count(count.value * self._samples / samples, unit_of(main.kernel, factors))
 
     def signs(self) -> set[Hashable]:
         """Which terms have divisors that are out of proportion to the parts' samples."""

@@ -203,9 +203,13 @@ def _count(terms: list[Term], peers: list[Term], loss: Tensor, samples: int | No
         ratio = min(other.coefficient / main.coefficient, 1.0)
         items, most = _known(other.divided_by()), samples or 1
         value = nonzero_or(value, where(items > most, float(most), items) * ratio)
-    # A whole number may be the batch's size, which would make a mean a sum again.
-    whole_factors = [each for each in main.factors if each > 1 and each % 1 == 0]
-    return Count(value, zlib.crc32(f"mean {main.kernel} {whole_factors}".encode()))
+    return Count(value, unit_of(main.kernel, main.factors))
+
+
+def unit_of(kernel: str, factors: Sequence[float]) -> int:
+    """That of a mean. A whole factor may be the batch's size, which would make it a sum again."""
+    whole_factors = [int(each) for each in factors if each > 1 and each % 1 == 0]
+    return zlib.crc32(f"mean {kernel} {whole_factors}".encode())
 
 
 def _known(count: Scalar | None) -> Scalar:

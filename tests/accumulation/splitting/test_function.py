@@ -371,3 +371,26 @@ def under_fsdp(shape, setting, is_scaled):
 )
 def test_a_sharded_model(ranks, shape, setting, is_scaled):
     sharded.run(ranks, shape, under_fsdp, setting, is_scaled)
+
+
+SCALED_MEANS = {
+    "times samples": lambda y: y.square().mean() * len(y),
+    "times entries": lambda y: y.square().mean() * y.numel(),
+    "over the length": lambda y: y.square().sum() / y.shape[1],
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", SCALED_MEANS)
+@pytest.mark.parametrize("shapes", [[(4, 3), (6, 7)], [(5, 3), (5, 7)], [(5, 3), (2, 7), (5, 4)]])
+def test_batches_of_other_lengths_weigh_alike_split_and_whole(name, shapes):
+    torch.manual_seed(0)
+    batches, model = [torch.randn(*shape, 5) for shape in shapes], nn.Linear(5, 5)
+
+    def gradient(size):
+        model.zero_grad()
+        accumulate(model, batches, lambda x: SCALED_MEANS[name](model(x)), micro_batch_size=size)
+        return model.weight.grad
+
+    for size in 1, 2, 3:
+        torch.testing.assert_close(gradient(size), gradient(None))

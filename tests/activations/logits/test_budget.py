@@ -86,6 +86,29 @@ def test_one_long_sequence_trains_in_a_sixth_of_its_memory(options):
     assert "in chunks" in str(plan)
 
 
+class Adapted(nn.Module):
+    """A frozen layer with LoRA."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down, self.up = nn.Linear(base.in_features, 2), nn.Linear(2, base.out_features, False)
+
+    def forward(self, x):
+        return self.base(x) + 2 * self.up(self.down(x))
+
+
+@pytest.mark.slow
+def test_a_frozen_model_with_adapters_in_its_blocks_and_its_head():
+    net = (task := Predicting()).net.requires_grad_(False)
+    net.last = Adapted(net.last)
+    for block in net.blocks:
+        block.layers[0] = Adapted(block.layers[0])
+    plan, peak = train(task, tokens((1, 1024), (1, 1024)), "24MiB")
+    assert plan.chunks_logits
+    assert peak <= 24 * MIB < plan.unwrapped_peak / 3
+
+
 @pytest.mark.slow
 def test_logits_that_fit_stay_whole_until_a_batch_is_too_long():
     assert not train(Predicting(), tokens((1, 200)), "1GB", tolerance=0)[0].chunks_logits

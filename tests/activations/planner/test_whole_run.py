@@ -1,6 +1,7 @@
 """A budget holds through validation, testing and batches that the step enlarges."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def evaluated(task, batches, held_out, *callbacks):
         found.extend(trainer.test(task, loader(held_out), verbose=False))
 
     task.figures_logged = list(task.figures(held_out[0][:2]))
-    peak = peak_bytes(run) - lasting(task)
+    peak = peak_bytes(run) - lasting(task) * trainer.world_size  # DDP adds its buckets
     return (found, Evaluating.calls), peak
 
 
@@ -73,10 +74,8 @@ RUNS = {
 }
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("size", [None, "auto"])
-@pytest.mark.parametrize("name", RUNS)
-def test_validation_and_testing_fit_with_the_same_logged_values(name, size):
+def evaluate_within_the_budget(name, size):
+    warnings.filterwarnings("ignore", ".*(sync_dist=True|DistributedSampler)")
     task, batches, held_out, budget = RUNS[name]()
     expected, plain_peak = evaluated(copy.deepcopy(task), batches, held_out)
     pieces = (
@@ -86,7 +85,20 @@ def test_validation_and_testing_fit_with_the_same_logged_values(name, size):
     actual, peak = evaluated(task, batches, held_out, *pieces)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
     assert peak <= 1.03 * pieces[0].plan.budget < plain_peak / 1.5
-    assert not any("forward" in vars(module) for module in task.modules())
+    assert not any("forward" in vars(module) for module in task.net.modules())
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [None, "auto"])
+@pytest.mark.parametrize("name", RUNS)
+def test_validation_and_testing_fit_with_the_same_logged_values(name, size):
+    evaluate_within_the_budget(name, size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["logits", "large batch"])
+def test_and_under_ddp(ranks, name):
+    ranks(2).run(evaluate_within_the_budget, name, "auto")
 
 
 def test_a_trainer_that_only_tests_keeps_to_the_device():
