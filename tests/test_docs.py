@@ -74,7 +74,7 @@ def test_the_readme_runs_as_pasted_in_an_empty_folder(tmp_path, tiny_gpt):
     (folder / "train.py").write_text(snippet)
     output = python("train.py", cwd=folder)
     assert "Blocks recomputed  0 of 3" in output
-    assert "auto_callbacks: no" not in output
+    assert re.findall(r"auto_callbacks: no (.*?)\.", output) == ["automatic gradient compression"]
     (checkpoint,) = map(torch.load, folder.glob("lightning_logs/*/checkpoints/*.ckpt"))
     assert checkpoint["global_step"] == 10
 

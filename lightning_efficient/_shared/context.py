@@ -54,6 +54,9 @@ class SplitsBatches(Protocol):
     def examine(self, step: Callable[[Any], Any], batch: Any) -> None:
         """Find out those two, if it has yet to. It changes nothing else."""
 
+    def rule_out(self, obstacle: str) -> None:
+        """Hear of such a reason from elsewhere."""
+
     def can_start_over(self) -> bool:
         """Whether the batch that is running now would begin again after ``StartOver``."""
 

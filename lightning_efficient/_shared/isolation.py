@@ -4,11 +4,14 @@ Ranks meet new batches, errors and a lack of memory at different times, so a reh
 communicated would have to be agreed on before every batch, and could not be left half way.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,6 +22,7 @@ from lightning_efficient._compat.torch_ops import name_of
 from lightning_efficient._shared.rewind import run_to_the_end
 from lightning_efficient._shared.tensors import is_plain, tensors_in
 
+_STARTS_COLLECTIVE = re.compile("reduce|gather|scatter|broadcast|to_?all|barrier|send|recv")
 _COPYING_COLLECTIVES = frozenset(
     {"allgather_", "_allgather_base_", "reduce_scatter_", "_reduce_scatter_base_", "alltoall_"}
 )
@@ -29,6 +33,24 @@ def without_other_ranks() -> Iterator[None]:
     """Answer collectives locally, and undo what is written to older tensors."""
     with IsolationMode().undoing_writes():
         yield
+
+
+@contextmanager
+def before_collectives(listener: Callable[[], None]) -> Iterator[None]:
+    """Call ``listener``, which may raise, when this thread is about to start one on any group."""
+    patches, thread = Patches(), threading.get_ident()
+    look_up = dist.ProcessGroup.__getattribute__
+
+    def watch(group: Any, name: str) -> Any:
+        if _STARTS_COLLECTIVE.search(name) and threading.get_ident() == thread:
+            listener()
+        return look_up(group, name)
+
+    try:
+        patches.replace(dist.ProcessGroup, "__getattribute__", watch)
+        yield
+    finally:
+        patches.restore()
 
 
 class IsolationMode(torch_ops.DispatchMode):

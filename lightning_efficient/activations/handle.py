@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -20,6 +20,7 @@ from lightning_efficient._shared.context import (
     unwrap,
 )
 from lightning_efficient._shared.gradients import accelerator_of
+from lightning_efficient._shared.rehearsal import NeedsIterator
 from lightning_efficient._shared.selectors import Selector
 from lightning_efficient._shared.sharding import named_parameters
 from lightning_efficient.activations.blocks import choose_blocks, count_layers
@@ -91,6 +92,7 @@ class CheckpointHandle:
         self._plan: Plan | None = None
         self._parameters: list[Tensor] = []
         self._conditions: Hashable = None
+        self._looked_for_reads: set[bool] = set()
 
     @property
     def _context(self) -> StepContext:
@@ -113,10 +115,26 @@ class CheckpointHandle:
         """How often the step has been rehearsed for a new plan."""
         return 0 if self._planner is None else self._planner.times_planned
 
-    @property
-    def can_spare_gradients(self) -> bool:
-        """Whether rehearsals have shown that the step does not look at the last step's."""
-        return self._planner is not None and self._planner.candidates.reads_gradients is False
+    @keeping_interrupts()
+    def can_spare_gradients(
+        self, step: Callable[[Any], Any], batch: Any, *, has_stepped: bool
+    ) -> bool:
+        """Whether the step leaves ``.grad`` alone, also once a batch or a step has filled that."""
+        planner, plan = self._planner, self._plan
+        if planner is None or planner.candidates.reads_gradients is not False:
+            return False
+
+        def forward(tracker: Tracker, arguments: tuple[Any, ...]) -> None:
+            with suppress(Exception, NeedsIterator):  # it may need its graph
+                self._rehearse(torch.no_grad()(step), None, tracker, arguments)
+            if tracker.trace.reads_gradients:
+                planner.candidates.reads_gradients = True
+                planner.forget()
+
+        if plan is not None and has_stepped not in self._looked_for_reads:
+            self._looked_for_reads.add(has_stepped)
+            planner.verify(plan, forward, SplittableBatch((batch,), self._context.splitter))
+        return has_stepped in self._looked_for_reads and not planner.candidates.reads_gradients
 
     @keeping_interrupts()
     def plan_for(
@@ -135,12 +153,6 @@ class CheckpointHandle:
         splitter, loop = context.splitter if batch else None, loop or TrainingLoop()
         planner, before = self._planner_under(loop, context.splitter), self.times_planned
 
-        def rehearse(tracker: Tracker, arguments: tuple[Any, ...]) -> None:
-            # A forward pass opens a loss scaler's window, so the scaler is rewound too.
-            others = [context.scaler, *referred_batches(step)]
-            tracker.trace.layers_outside_blocks = count_layers(self._model, self._blocks.values())
-            rehearse_step(self._model, step, tracker, arguments, others, manual)
-
         def examined() -> SplittableBatch:
             if splitter is not None:
                 self.head.is_on = True
@@ -152,11 +164,24 @@ class CheckpointHandle:
         if splitter is not None:
             context.forward_context = self.head.deferring
         with _failing_together(context, self._parameters) if is_joint else nullcontext():
+            rehearse = partial(self._rehearse, step, manual)
             plan, parts = self._choose(planner, rehearse, batch, examined)
         self.head.is_on = self.head.is_found
         if plan is not None:
             self._follow(plan, parts)
         return planner.times_planned > before
+
+    def _rehearse(
+        self,
+        step: Callable[..., Any],
+        manual: ManualStep | None,
+        tracker: Tracker,
+        arguments: tuple[Any, ...],
+    ) -> None:
+        # A forward pass opens a loss scaler's window, so the scaler is rewound too.
+        others = [self._context.scaler, *referred_batches(step)]
+        tracker.trace.layers_outside_blocks = count_layers(self._model, self._blocks.values())
+        rehearse_step(self._model, step, tracker, arguments, others, manual)
 
     def _choose(
         self, planner: Planner, rehearse: Rehearse, batch: tuple[Any, ...], examined: Examined

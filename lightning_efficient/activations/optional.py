@@ -19,10 +19,9 @@ from lightning_efficient.activations.verify import OnFailure
 from lightning_efficient.activations.wrap import KEEP
 
 _SKIPPED_BATCHES = 8
-_INCOMPLETE = (
-    "{} So nothing is recomputed from now on, and one batch's gradient is not exact: it is dropped "
-    "for the layers that the backward pass had yet to reach when that showed."
-)
+_DROPPED = "the layers that the backward pass had yet to reach get no gradient from this batch"
+_TOO_LATE = "the device showed that too late to keep the latest gradient exact"
+_READS_GRADIENTS = "The step reads the gradients of the step before it, which parts would replace."
 
 
 class OptionalHandle(CheckpointHandle):
@@ -38,31 +37,30 @@ class OptionalHandle(CheckpointHandle):
         model: nn.Module,
         budget: AutoBudget,
         trained: Callable[[], Iterable[Tensor]],
-        on_failure: OnFailure,
+        on_failure: Callable[[Exception], None],
     ) -> None:
         super().__init__(model, None, budget, verify=True)
         self._trained, self._on_failure = trained, on_failure
         self._proved: set[str] = set()  # the blocks whose recomputation a rehearsal has verified
         self._skipped = 0  # batches in a row
-        self._has_examined = self._is_dropping = False
+        self._has_examined = self._is_dropping = self._has_warned = False
         self._dropping = ExitStack()
         self.rest()
 
     def plan_for(self, *args: Any, **kwargs: Any) -> bool:
         """A batch that the step skips runs as it is. It raises if no rehearsal ever works."""
-        self._begin_batch(on_failure=None)
+        self._on_failure_call(None)
         is_new = super().plan_for(*args, **kwargs)
         self._skipped = self._skipped + 1 if self._plan is None else 0
         if self._skipped > _SKIPPED_BATCHES and not self.times_planned:
             raise ValueError("No rehearsal of the step has reached a parameter's gradient.")
         if self._plan is None:
             self.rest()
-        self._begin_batch(self._recover)
+        self._on_failure_call(self._recover)
         return is_new
 
     def follow_again(self, plan: Plan, batch: Any) -> None:
         """Spare ``plan_for`` its checks, if the caller knows that it would give this plan."""
-        self._stop_dropping()
         self._follow(plan, SplittableBatch((batch,), self._context.splitter))
 
     def rest(self) -> None:
@@ -78,9 +76,14 @@ class OptionalHandle(CheckpointHandle):
 
     def remove(self) -> None:
         """Also let go of the parameters."""
-        self._begin_batch(on_failure=None)
+        self._on_failure_call(None)
+        self.stop_dropping()
         super().remove()
-        self._stop_dropping()
+
+    def stop_dropping(self) -> None:
+        """Call this after each batch."""
+        self._dropping.close()
+        self._is_dropping = False
 
     def _choose(
         self, planner: Planner, rehearse: Rehearse, batch: tuple[Any, ...], examined: Examined
@@ -90,6 +93,9 @@ class OptionalHandle(CheckpointHandle):
             plan = planner.plan_with_room(rehearse, parts)
         if plan is None:
             self._has_examined = True
+            plan, parts = super()._choose(planner, rehearse, batch, examined)
+        if splitter is not None and planner.candidates.reads_gradients and not splitter.obstacle:
+            splitter.rule_out(_READS_GRADIENTS)
             plan, parts = super()._choose(planner, rehearse, batch, examined)
         if plan is None or self._proved.issuperset(plan.checkpointed_modules):
             return plan, parts
@@ -103,8 +109,7 @@ class OptionalHandle(CheckpointHandle):
         self._proved.update(plan.checkpointed_modules)
         return plan, parts
 
-    def _begin_batch(self, on_failure: OnFailure | None) -> None:
-        self._stop_dropping()
+    def _on_failure_call(self, on_failure: OnFailure | None) -> None:
         for forward in self.forwards.values():
             forward.on_failure = on_failure
 
@@ -120,23 +125,21 @@ class OptionalHandle(CheckpointHandle):
         if self._planner is not None:
             self._planner.forget()
 
-    def _recover(self, error: Exception) -> None:
+    def _recover(self, error: Exception, is_late: bool) -> None:
         """The step has changed since its rehearsal, and what its forward pass saved is lost."""
         self._stop_recomputing(error)
-        if (splitter := self._context.splitter) is not None and splitter.can_start_over():
+        splitter = self._context.splitter
+        if not is_late and splitter is not None and splitter.can_start_over():
             raise StartOver
-        if self._is_dropping:
-            return
-        # Other ranks wait for this pass, so it must run to its end.
-        self._is_dropping = True
-        for leaf in {*self._trained(), *fsdp.sharded_by_gathered(self._model)}:
-            if leaf.requires_grad:
-                self._dropping.enter_context(leaf.register_hook(_zeros))
-        warnings.warn(_INCOMPLETE.format(str(error).split(". ")[0] + "."), stacklevel=1)
-
-    def _stop_dropping(self) -> None:
-        self._dropping.close()
-        self._is_dropping = False
+        if not (is_late or self._is_dropping):  # other ranks wait for this pass, so it must go on
+            self._is_dropping = True
+            for leaf in {*self._trained(), *fsdp.sharded_by_gathered(self._model)}:
+                if leaf.requires_grad:
+                    self._dropping.enter_context(leaf.register_hook(_zeros))
+        if not self._has_warned:
+            self._has_warned, cause = True, str(error).split(". ")[0]
+            loss = _TOO_LATE if is_late else _DROPPED
+            warnings.warn(f"{cause}. Nothing is recomputed from now on, but {loss}.", stacklevel=1)
 
 
 def _zeros(gradient: Tensor | None) -> Tensor | None:

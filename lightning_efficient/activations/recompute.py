@@ -210,7 +210,7 @@ class Recomputation:
 
     def _use_dummies(self, error: Exception, on_failure: OnFailure) -> None:
         """Zeros are valid as indices too. What is computed from them does not count."""
-        on_failure(error)
+        on_failure(error, False)
         kinds = zip(self._shapes, self._kinds, strict=True)
         self._saved = [torch.zeros(x or (), dtype=dtype, device=at) for x, (dtype, at) in kinds]
         self._versions = torch_ops.versions(self._saved)

@@ -22,8 +22,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_efficient._shared.tensors import INTEGERS, is_plain
 
-OnFailure: TypeAlias = Callable[[Exception], None]
-"""Hears of a recomputation that has failed, in place of an error."""
+OnFailure: TypeAlias = Callable[[Exception, bool], None]
+"""Hears of a failed recomputation in place of an error, and whether its gradients have left."""
 
 ADVICE = (
     "The likely causes are a global, a thread-local or a context manager that has changed by the "
@@ -172,7 +172,7 @@ def check_arrived(*, wait: bool = False) -> None:
                 except RuntimeError as error:
                     if on_failure is None:
                         raise
-                    on_failure(error)
+                    on_failure(error, True)
         except Exception:
             _pending.clear()  # one fault, of a block or of the device, is reported once
             raise

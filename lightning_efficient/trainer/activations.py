@@ -211,8 +211,7 @@ class ActivationCheckpointing(Callback):
         if (key := (trainer.accumulate_grad_batches, *map(id, owners))) != self._cleared[0]:
             self._cleared = key, _when_gradients_can_go(trainer)
         cleared = self._cleared[1]
-        if self._budget is not None and cleared == "before forward" and handle.can_spare_gradients:
-            trainer.optimizers[0].zero_grad()
+        self._spare_gradients(trainer, handle, batch, batch_idx)
         loop = TrainingLoop(
             cleared,
             trainer.optimizers,
@@ -230,6 +229,18 @@ class ActivationCheckpointing(Callback):
             _report_plan(trainer, handle.plan)
         self.plan = handle.plan if handle.times_planned else None
         self._largest = max(self.plan, self._largest, key=_unwrapped_peak)
+
+    def _spare_gradients(
+        self, trainer: Trainer, handle: CheckpointHandle, batch: Any, batch_idx: int
+    ) -> None:
+        """Free them before the forward pass. The plan must know if the step reads them, too."""
+        if self._budget is None or not trainer.lightning_module.automatic_optimization:
+            return
+        step = functools.partial(_run_step, trainer, handle, batch_idx)
+        has_stepped = trainer.global_step > self._first_step
+        can_spare = handle.can_spare_gradients(step, batch, has_stepped=has_stepped)
+        if can_spare and self._cleared[1] == "before forward":
+            trainer.optimizers[0].zero_grad()
 
     def _figures(self, trainer: Trainer) -> dict[str, float]:
         if self._handle is None or self.plan is None:

@@ -4,7 +4,6 @@ import copy
 import importlib
 import logging
 import pickle
-import random
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -24,7 +23,6 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_efficient as le
 from benchmarks.activation_referee import peak_bytes
-from lightning_efficient._compat.torch_ops import has_dispatch_mode
 from lightning_efficient.compression import levels
 from tests.activations.models import Block, Stack, next_random_numbers, seed
 from tests.sharded import models as sharded
@@ -312,12 +310,17 @@ def test_a_block_that_cannot_be_recomputed_is_found_before_a_real_step():
 class RunsOut(Model):
     """From its third batch on, as if another process had taken the memory."""
 
-    is_tight, samples = True, 0
+    is_tight = True
 
-    def loss(self, batch):
-        self.samples += len(batch["x"]) * self.training
-        loss = super().loss(batch)
-        if self.is_tight and self.trainer.fit_loop.batch_idx > 1 and len(batch["x"]) > 3:
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("samples", torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        self.samples += (size := len(batch["x"]))
+        self.log("samples", float(size), on_step=False, on_epoch=True, reduce_fx="sum")
+        loss = super().training_step(batch, batch_idx)
+        if self.is_tight and batch_idx > 1 and size > 3:
             raise torch.OutOfMemoryError("out of memory")
         return loss
 
@@ -328,48 +331,46 @@ def recover(**settings):
         model.is_tight = is_tight and (not dist.is_initialized() or dist.get_rank() == 1)
         return model
 
-    _, expected = train(partial(make, False), [], accumulate_grad_batches=3, **settings)
-    callbacks = le.auto_callbacks()
-    model, actual = train(partial(make, True), callbacks, accumulate_grad_batches=3, **settings)
+    warnings.filterwarnings("ignore", ".*sync_dist=True")
+    settings |= {"accumulate_grad_batches": 3, "batches": partial(LONG, count=5)}
+    _, expected = train(partial(make, False), [], **settings)
+    model, actual = train(partial(make, True), le.auto_callbacks(4 * MIB), **settings)
     torch.testing.assert_close(actual, expected)
-    assert model.samples == sum(model.sizes) == sum(len(each["x"]) for each in batches_of())
+    assert model.sizes[:2] == [ROWS, ROWS - 1]
     assert le.summary(model.trainer).get("micro_batch_size", 0) <= 3
     assert ("micro_batch_size" in le.summary(model.trainer)) == model.is_tight
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("what", ["batch", "buffer"])
-def test_a_step_that_has_changed_a_tensor_does_not_start_over(what):
-    class Changes(RunsOut):
-        def training_step(self, batch, batch_idx):
-            if what == "batch":
-                batch["x"] = batch["x"] + 1
-            return self.loss(batch)
-
-    with pytest.raises(torch.OutOfMemoryError, match="cannot be started over"):
-        train(
-            partial(Changes, *[nn.BatchNorm1d(4 * WIDTH)] * (what == "buffer")), le.auto_callbacks()
-        )
-
-
-@pytest.mark.slow
-def test_a_retry_draws_the_same_random_numbers():
-    draws = []
-
-    class Draws(RunsOut):
-        def training_step(self, batch, batch_idx):
-            if self.trainer.fit_loop.batch_idx == 2 and not has_dispatch_mode():
-                draws.append(random.random())
-            return self.loss(batch)
-
-    train(Draws, le.auto_callbacks())
-    assert len(draws) > 2
-    assert draws[0] == draws[1]
-
-
-@pytest.mark.slow
 def test_a_batch_starts_over_in_parts_when_memory_runs_out_unforeseen():
     recover()
+
+
+@pytest.mark.slow
+def test_but_not_one_that_was_far_from_filling_it():
+    with pytest.raises(torch.OutOfMemoryError, match="smaller `device_memory`"):
+        train(RunsOut, le.auto_callbacks())
+
+
+class ReadsGradients(Model):
+    def training_step(self, batch, batch_idx):
+        earlier = self.net.blocks[0].layers[0].weight.grad.norm() if batch_idx else 0
+        return self.loss(batch) / (1 + 50 * earlier)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*leanest plan")
+@pytest.mark.parametrize(("memory", "window"), [(None, 1), (1.2 * MIB, 1), ("10kB", 2)])
+def test_a_step_that_reads_the_last_gradients_finds_them(memory, window):
+    settings = {"batches": partial(LONG, count=5), "accumulate_grad_batches": window}
+    compare(ReadsGradients, memory=memory, exact=False, **settings)
+
+
+@pytest.mark.slow
+def test_and_so_it_does_under_a_budget_of_ones_own():
+    callback = le.ActivationCheckpointing(memory_budget="80%")
+    expected, actual = (train(ReadsGradients, x, LONG)[1] for x in ([], [callback]))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -443,6 +444,15 @@ class Gathers(Model):
         return (own @ torch.cat(all_gather(own)).T).logsumexp(1).mean()
 
 
+class GathersLater(Model):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        if batch_idx == 1:
+            self.trainer.strategy.barrier()
+            self.log("all", self.all_gather(loss.detach()).sum(), batch_size=1)
+        return loss
+
+
 class Synchronizes(nn.Module):
     def forward(self, x):
         dist.all_reduce(mean := x.detach().mean())
@@ -466,6 +476,9 @@ def on_ranks(name):
         recover(ddp={"find_unused_parameters": True})
     elif name == "the step communicates":
         assert min(compare(Gathers, memory=tight, batches=LONG).sizes) == ROWS - 2
+    elif name == "it communicates later":
+        model = compare(GathersLater, memory=tight, batches=LONG, exact=False)
+        assert (model.sizes[0] < ROWS, model.sizes[-2:]) == (bool(tight), [ROWS - 1, ROWS - 2])
     elif name == "a block communicates":
         compare(partial(Model, Synchronizes()), memory=tight, batches=LONG)
     elif name == "static graph":
@@ -488,7 +501,7 @@ ON_RANKS = (
     *NAMESPACES,
     *("one rank splits", "out of memory", "the step communicates", "a block communicates"),
     *("static graph", "a later hook", "the strategy's hook", "LBFGS", "manual", "own scaler"),
-    *("local steps", "past the choice of a level"),
+    *("local steps", "past the choice of a level", "it communicates later"),
 )
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import lightning_efficient as le
+from lightning_efficient.activations.verify import check_arrived
 from lightning_efficient.compression import levels
 from tests.activations.logits.test_budget import Predicting, retaining, shifted, tokens
 from tests.activations.models import Block, Stack, ahead_of_the_device, fit, random_batches
@@ -89,7 +90,7 @@ def stops_repeating(base, kind):
         return uncuttable(256)[:1] * 5
 
     expected, _ = train(make, [], batches)
-    with pytest.warns(UserWarning, match="did not repeat.*one batch's gradient") as caught:
+    with pytest.warns(UserWarning, match="did not repeat.*get no gradient") as caught:
         actual, _ = train(make, callbacks := le.auto_callbacks(1.2 * MIB), batches)
     assert sum("did not repeat" in str(each.message) for each in caught) == 1
     assert_only_dropped(actual.gradients, expected.gradients)
@@ -119,39 +120,54 @@ def learns_late():
     class Late(L.LightningModule):
         def __init__(self):
             super().__init__()
+            torch.manual_seed(0)
             self.net = Stack(partial(Block, FollowsMode()))
 
         def training_step(self, batch, batch_idx):
             with mode("other values" if batch_idx >= LATE else None):
                 return self.net(batch["x"]).square().mean()
 
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            gradients.append({name: x.grad.cpu() for name, x in self.named_parameters()})
+            check_arrived(wait=True)  # as a save would
+
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
+            return torch.optim.SGD(self.parameters(), 0.0)
 
     warnings.filterwarnings("ignore", ".*leanest plan")
     batches = [{"x": x, "table": torch.ones(3)} for x in random_batches(*[512] * 4)]
+    gradients = []
     trainer = make_simulated_trainer(callbacks=le.auto_callbacks("10kB"))
-    with ahead_of_the_device(), pytest.warns(UserWarning, match="one batch's gradient"):
-        trainer.fit(model := Late(), loader(batches))
-    assert trainer.global_step == len(batches)
-    assert not any(each._backward_hooks for each in model.parameters())
+    with ahead_of_the_device(), pytest.warns(UserWarning, match="too late"):
+        trainer.fit(Late(), loader(batches))
+    gradients, late = [], gradients
+    make_simulated_trainer().fit(Late(), loader(batches))
+    del late[LATE], gradients[LATE]
+    torch.testing.assert_close(late, gradients)
 
 
 def test_a_device_that_reports_it_late_ends_no_run(simulated):
     simulated(1).run(learns_late)
 
 
-def test_a_step_that_comes_to_need_its_logits_gradient_gets_them_whole():
-    class Retains(Predicting):
-        def training_step(self, batch, batch_idx):
-            return (retaining if batch_idx == LATE else shifted)(self.net(batch), batch)
+class Retains(Predicting):
+    def training_step(self, batch, batch_idx):
+        return (retaining if batch_idx == LATE else shifted)(self.net(batch), batch)
 
+
+def test_a_step_that_comes_to_need_its_logits_gradient_gets_them_whole():
     batches = tokens(*[(1, 256)] * 4)
     fit(plain := Retains(), batches)
     with lines_said() as lines, pytest.warns(UserWarning, match="leanest plan"):
         fit(task := Retains(), batches, *le.auto_callbacks("18MiB"))
     assert sum("no logits in chunks" in line for line in lines) == 1
     torch.testing.assert_close(task.state_dict(), plain.state_dict())
+
+
+def test_under_a_budget_of_ones_own_that_is_an_error():
+    own = le.ActivationCheckpointing(device_memory="18MiB")
+    with pytest.raises(RuntimeError, match="Ask on every step"):
+        fit(Retains(), tokens(*[(1, 256)] * 4), *le.auto_callbacks(), own)
 
 
 class ChangesOnShards(sharded.Sharded):
@@ -187,7 +203,7 @@ def on_shards(shape, change, start, window):
     expected = run([])
     if change == "recomputation":
         batches[:] = [each | {"table": torch.ones(2)} for each in batches]
-        with pytest.warns(UserWarning, match="one batch's gradient"):
+        with pytest.warns(UserWarning, match="get no gradient"):
             assert_only_dropped(run(le.auto_callbacks("2kB")).gradients, expected.gradients)
         return
     actual = run(le.auto_callbacks("2kB"))

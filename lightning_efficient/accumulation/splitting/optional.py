@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from lightning_efficient._compat.torch_wrappers import collectives_so_far
+from lightning_efficient._shared.context import StartOver
+from lightning_efficient._shared.isolation import before_collectives
 from lightning_efficient._shared.memory import is_out_of_memory
 from lightning_efficient._shared.peers import Peers, world_group
 from lightning_efficient._shared.sharding import reshard
@@ -18,11 +20,16 @@ from lightning_efficient.accumulation.splitting.inside import NoSaving
 from lightning_efficient.accumulation.splitting.logged import Recorder
 from lightning_efficient.accumulation.splitting.part_loop import Step
 from lightning_efficient.accumulation.splitting.results import BatchResult
-from lightning_efficient.accumulation.splitting.shallow import Outline, ShallowSnapshot
-from lightning_efficient.accumulation.splitting.splitter import Rewinds, Splitter
+from lightning_efficient.accumulation.splitting.splitter import Splitter
+from lightning_efficient.accumulation.splitting.trial import is_fatal
 
 SETTINGS = Settings(None, True, "micro_batch", "auto")
 """Each batch counts alike, as it does in a loop that knows nothing of weights."""
+
+_UNFORESEEN = (
+    "By its rehearsal, this batch needed half the memory at most, so it is not tried again. To "
+    "keep more in reserve, give `auto_callbacks` a smaller `device_memory`."
+)
 
 
 class OptionalSplitter(Splitter):
@@ -34,8 +41,8 @@ class OptionalSplitter(Splitter):
 
     Attributes:
         is_split: Whether the latest batch was.
-        has_room: The coming batch is far from filling the memory. A full record of the model
-            would then be too costly for so unlikely a retry, and a shallow one is taken.
+        has_room: The coming batch is far from filling the memory. It then runs with no way back,
+            since a record of the model would cost each step more than a retry is worth.
     """
 
     def __init__(
@@ -48,7 +55,7 @@ class OptionalSplitter(Splitter):
     ) -> None:
         super().__init__(module, parameters, SETTINGS, record)
         self._before_parts, self._on_obstacle = before_parts, on_obstacle
-        self._parameters, self._outline = parameters, Outline(module)
+        self._parameters = parameters
         self.is_split = self.has_room = False
 
     @property
@@ -58,21 +65,21 @@ class OptionalSplitter(Splitter):
             return self._explained("their batches may run whole")
         return super().obstacle
 
-    def can_start_over(self) -> bool:
-        """Only a lack of memory is worth a new attempt from a shallow record."""
-        return not self._is_roomy() and super().can_start_over()
-
     def examine(self, step: Step, batch: Any) -> None:
         """Whatever goes wrong in it is an obstacle."""
         try:
             if self.obstacle is None:
                 super().examine(step, batch)
+        except torch.AcceleratorError:
+            raise
         except Exception as error:
             self._give_up(error)
 
     def run(self, step: Step, batch: Any, length: int, passes: Passes) -> BatchResult:
         """Run ``step`` on a batch, in a window of ``length`` batches."""
         if not isinstance(passes, ShardedPasses):
+            if self._is_roomy():
+                return self._run_whole(step, batch)
             return super().run(step, batch, length, passes)
         # Each part is a collective, so the ranks split together, or none does.
         own = [self._wants_parts(batch), self.obstacle is not None]
@@ -87,7 +94,7 @@ class OptionalSplitter(Splitter):
         """None if the batch must run whole, which the ranks then agree on."""
         self._before_parts()
         earlier = {x: None if x.grad is None else x.grad.clone() for x in self._parameters()}
-        snapshot, failures = super()._snapshot(batch), list[Exception]()
+        snapshot, failures = self._snapshot(batch), list[Exception]()
         passes.window.clear()
         passes.window.fix_guess(length)  # so that earlier batches' gradients stay as they are
         try:
@@ -121,15 +128,28 @@ class OptionalSplitter(Splitter):
         if isinstance(passes, ShardedPasses):
             return super()._attempt(step, batch, length, passes)
         if not self._wants_parts(batch):
-            return self._run_whole(step, batch)
+            with self._record() as logs:  # or an attempt that fails would be logged too
+                return self._run_whole(step, batch)._replace(logs=logs)
         self.is_split = True
         self._before_parts()
         try:
-            return super()._attempt(step, batch, length, passes)
+            return super()._attempt(partial(self._run_alone, step), batch, length, passes)
         except Exception as error:
-            if is_out_of_memory(error) or isinstance(error, NoSaving | torch.AcceleratorError):
+            if is_fatal(error) or isinstance(error, NoSaving):
                 raise
-            raise NoSaving(f"in parts it fails with {error!r}") from error
+            self._give_up(error)
+            raise StartOver from None
+
+    def _run_alone(self, step: Step, part: Any) -> Any:
+        """Another rank may run its batch whole, and would not join a collective a second time."""
+        if self._context.world_size == 1:
+            return step(part)
+        with before_collectives(self._stop_for_collective):
+            return step(part)
+
+    def _stop_for_collective(self) -> NoReturn:
+        self.rule_out("The step communicates with other ranks, whose batches may run whole.")
+        raise StartOver
 
     def _run_inside(self, run: Callable[..., BatchResult], whole: Part) -> BatchResult:
         if self.obstacle is not None:
@@ -140,18 +160,18 @@ class OptionalSplitter(Splitter):
         self.is_split = False
         if self.obstacle is not None and self._is_too_large(batch):
             self._on_obstacle(self.obstacle)
-        output = step(batch)
+        try:
+            output = step(batch)
+        except RuntimeError as error:
+            if self._is_roomy() and is_out_of_memory(error):
+                error.add_note(_UNFORESEEN)
+            raise
         return BatchResult(output, 1.0, Pass(None, 1.0, 1.0, output is not None), False, {})
 
     def _shrink(self, error: RuntimeError, batch: Any) -> None:
         if not self.is_split:
             self.last_size = self.last_largest = samples_in(batch) or 0
         super()._shrink(error, batch)
-
-    def _snapshot(self, batch: Any) -> Rewinds:
-        return (
-            ShallowSnapshot(self._outline, batch) if self._is_roomy() else super()._snapshot(batch)
-        )
 
     def _wants_parts(self, batch: Any) -> bool:
         return self.obstacle is None and self._is_too_large(batch) and self.can_cut(batch)
@@ -165,8 +185,9 @@ class OptionalSplitter(Splitter):
 
     def _give_up(self, error: Exception) -> None:
         is_explained = isinstance(error, CannotSplit)
-        self._obstacle = str(error) if is_explained else f"In parts, the step meets {error!r}."
-        self._on_obstacle(self._obstacle)
+        name = type(error).__name__
+        self.rule_out(str(error) if is_explained else f"In parts, the step meets {name}: {error}")
+        self._on_obstacle(self.obstacle or "")
 
 
 def _noting(failures: list[Exception], step: Step, batch: Any) -> Any:

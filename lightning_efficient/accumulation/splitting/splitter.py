@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -65,14 +65,6 @@ _WAYS_OUT = (
     "norm splits exactly in eval mode, as GroupNorm and LayerNorm do. If the batch is cut in the "
     "wrong places, pass `split=lambda batch, size: [...]`."
 )
-
-
-class Rewinds(Protocol):
-    """What a new attempt needs of a ``Snapshot``."""
-
-    def restore(self) -> bool: ...
-
-    def note_writes(self) -> bool: ...
 
 
 class Splitter:
@@ -136,6 +128,10 @@ class Splitter:
             raise CannotSplit("Another rank cannot split its batch. Its error gives the cause.")
         if finding == DOES_NOT and self._exactness is not None:
             self._exactness.give_up("does not add up over the parts of another rank's batch")
+
+    def rule_out(self, obstacle: str) -> None:
+        """Let an automatic size leave batches whole from now on, for this reason."""
+        self._obstacle = self._obstacle or obstacle
 
     def limit(self, size: int | None) -> None:
         """Let an automatic size go on from one that was found earlier, or elsewhere."""
@@ -215,7 +211,7 @@ class Splitter:
             return str(error)
         return None
 
-    def _snapshot(self, batch: Any) -> Rewinds:
+    def _snapshot(self, batch: Any) -> Snapshot:
         return Snapshot([self._module], [batch], self._writes)
 
     def _starting_over(self, attempt: Callable[[], BatchResult], batch: Any) -> BatchResult:

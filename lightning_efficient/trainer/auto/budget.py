@@ -59,11 +59,21 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
 
     on_test_start = on_validation_start
 
-    def keep_logits_whole(self, error: Exception) -> None:
-        """For a step that has begun to need them."""
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Whatever befell this batch's gradients, the next one's count."""
         if isinstance(self._handle, OptionalHandle):
-            self._handle.keep_logits_whole()
-            self._say_error(error, "logits in chunks")
+            self._handle.stop_dropping()
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def keep_logits_whole(self, error: Exception) -> bool:
+        """For a step that has begun to need them. False if they are not this piece's to keep."""
+        if not (isinstance(handle := self._handle, OptionalHandle) and handle.head.classes):
+            return False
+        handle.keep_logits_whole()
+        self._say_error(error, "logits in chunks")
+        return True
 
     def _open(self, pl_module: LightningModule) -> CheckpointHandle:
         def trained() -> list[torch.Tensor]:
@@ -84,7 +94,10 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
             self.plan = plan
             return
         with self._unless_refused():
+            had_room = self.has_room
             super()._plan(trainer, handle, batch, batch_idx)
+            if had_room and not self.has_room:
+                super()._plan(trainer, handle, batch, batch_idx)  # without the last gradients
         if self._is_aside:
             handle.rest()  # under FSDP2, wrapped blocks still pair with those of other ranks
             self.plan = None
@@ -96,6 +109,12 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
                 self._roomy.clear()
             if plan.has_room and trainer.global_step - self._first_step >= SETTLING_STEPS:
                 self._roomy[kind] = plan
+
+    def _spare_gradients(
+        self, trainer: Trainer, handle: CheckpointHandle, batch: Any, batch_idx: int
+    ) -> None:
+        if not self.has_room:
+            super()._spare_gradients(trainer, handle, batch, batch_idx)
 
     def _fits(self, batch: Any) -> bool:
         return 0 < _bytes_of(batch) <= self._fitting_bytes

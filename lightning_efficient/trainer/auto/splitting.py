@@ -157,9 +157,8 @@ class TrainerSplits:
             try:
                 return step(part, *args, **kwargs)
             except GradientPassedBy as error:
-                if not self.splitter.can_start_over():
+                if not (self.splitter.can_start_over() and self._budget.keep_logits_whole(error)):
                     raise
-                self._budget.keep_logits_whole(error)
                 raise StartOver from None
 
         self.splitter.has_room = self._budget.has_room

@@ -217,7 +217,8 @@ def test_changing_shapes_take_few_rehearsals_and_stay_within_the_budget(shapes, 
     peaks, batches = BatchPeaks(every=7), [torch.randn(*shape, WIDTH) for shape in shapes]
     fit(task, batches, callback, peaks, logger=logger, log_every_n_steps=50)
     assert len(calls) - 100 <= 25
-    assert logger.history["activations/times_planned"][99] == (len(calls) - 100) / 2
+    # Each plan takes two rehearsals, and one more looks whether the step reads `.grad`.
+    assert logger.history["activations/times_planned"][99] == (len(calls) - 100 - 1) / 2
     assert 0.8 * callback.plan.budget < max(peaks.seen) <= callback.plan.budget
 
 
