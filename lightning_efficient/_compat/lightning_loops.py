@@ -24,6 +24,11 @@ def ends_window(trainer: Trainer) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
+def skips_backward(trainer: Trainer) -> bool:
+    """In its last epoch, StochasticWeightAveraging turns off backward passes and ``zero_grad``."""
+    return trainer.fit_loop._skip_backward
+
+
 def ends_epoch(trainer: Trainer) -> bool:
     """``trainer.is_last_batch`` alone misses an epoch that ``limit_train_batches`` cuts short."""
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()

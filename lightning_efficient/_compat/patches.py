@@ -46,6 +46,7 @@ REASONS: dict[str, str] = {
     "test_step": "As with the other steps, no pair of hooks surrounds it if it raises.",
     "on_train_batch_start": "Only the strategy's hook follows all those that prepare a step.",
     "grad": "No hook shows that a rehearsed step reads the gradients of the step before it.",
+    "rank": "Loggers have no other switch for the calls that a rehearsed step makes on them.",
     "unraisablehook": "Python shows nowhere else that it has dropped a finalizer's interrupt.",
     "unshard": "No hook tells a rehearsal's activations from the weights that FSDP2 gathers.",
     "wait_for_unshard": "The same, for the second half of a gather.",
@@ -135,6 +136,10 @@ class _Wrapper:
         self.__wrapped__ = original  # by this name `inspect.signature` finds it
         self.shadowed = shadowed
         self.call: Callable[..., Any] = partial(wrapper, original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the owner has the original, since no piece would restore a patch of it."""
+        return partial, (self.__wrapped__,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)

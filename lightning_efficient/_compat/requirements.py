@@ -56,7 +56,7 @@ NEEDS: dict[Feature, dict[str, str]] = {
         "fsdp_state": "_is_root _register_root_post_backward_final_callback",
         "fsdp_group": "reduce_grads all_reduce_grads post_backward _wait_for_post_backward",
         "trainer": f"{_LOGGING} fit_loop._combined_loader fit_loop._data_fetcher "
-        "fit_loop.epoch_loop.automatic_optimization._training_step",
+        "fit_loop._skip_backward fit_loop.epoch_loop.automatic_optimization._training_step",
     },
     "Exact splitting": {
         "torch": "_ops.OpOverload utils._python_dispatch.TorchDispatchMode "

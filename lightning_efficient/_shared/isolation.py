@@ -5,6 +5,7 @@ communicated would have to be agreed on before every batch, and could not be lef
 """
 
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -189,6 +190,8 @@ def hidden_from_wrappers(model: nn.Module) -> Iterator[None]:
         patches.replace(DistributedDataParallel, "forward", _forward_without_reducer)
         for wrappers in torch_wrappers.fabric_wrappers():
             patches.replace(wrappers, torch_wrappers.IN_FABRIC_BACKWARD, True)
+        if utilities := sys.modules.get("lightning_utilities.core.rank_zero"):
+            patches.replace(utilities.rank_zero_only, "rank", 1)  # whose loggers do nothing
         for module in filter(torch_wrappers.is_lightning_module, model.modules()):
             patches.replace(module, "log", lambda *args, **kwargs: None)
         yield

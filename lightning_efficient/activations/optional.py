@@ -46,6 +46,19 @@ class OptionalHandle(CheckpointHandle):
         self._has_examined = self._is_dropping = self._has_warned = False
         self._dropping = ExitStack()
         self.rest()
+        self.after_batch()
+
+    def before_batch(self) -> None:
+        """Wrap the blocks. Between batches they are as they were, for copies and exports."""
+        for forward in self.forwards.values():
+            forward.show()
+
+    def after_batch(self) -> None:
+        """Undo that. Whatever befell this batch's gradients, the next one's count."""
+        for forward in self.forwards.values():
+            forward.hide()
+        self._dropping.close()
+        self._is_dropping = False
 
     def plan_for(self, *args: Any, **kwargs: Any) -> bool:
         """A batch that the step skips runs as it is. It raises if no rehearsal ever works."""
@@ -77,13 +90,8 @@ class OptionalHandle(CheckpointHandle):
     def remove(self) -> None:
         """Also let go of the parameters."""
         self._on_failure_call(None)
-        self.stop_dropping()
+        self.after_batch()
         super().remove()
-
-    def stop_dropping(self) -> None:
-        """Call this after each batch."""
-        self._dropping.close()
-        self._is_dropping = False
 
     def _choose(
         self, planner: Planner, rehearse: Rehearse, batch: tuple[Any, ...], examined: Examined

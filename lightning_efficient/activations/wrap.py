@@ -62,6 +62,7 @@ class CheckpointedForward:
 
     watch_input: Callable[[tuple[int, ...]], None] | None = None
     on_failure: OnFailure | None = None
+    _is_hidden = False
 
     def __init__(self, name: str, module: nn.Module) -> None:
         self.is_excluded = self.has_own_checkpoint = False
@@ -114,6 +115,18 @@ class CheckpointedForward:
         self.choose(RECOMPUTE if self._users else KEEP)
         if not self._users and vars(self._module).get("forward") is self:
             self._patches.restore()
+
+    def hide(self) -> None:
+        """Take it off the module until ``show``, unless others rely on it."""
+        if len(self._users) == 1 and vars(self._module).get("forward") is self:
+            self._patches.restore()
+            self._is_hidden = True
+
+    def show(self) -> None:
+        """Undo that."""
+        if self._is_hidden:
+            self._shadowed, self._is_hidden = vars(self._module).get("forward"), False
+            self._patches.replace(self._module, "forward", self)
 
     def choose(self, choice: Choice) -> None:
         """Set what the block recomputes."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_efficient._shared.context import context_of
+from lightning_efficient._shared.controls import Controls
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient._shared.memory import unless_out_of_memory
 from lightning_efficient._shared.rehearsal import NeedsIterator
@@ -26,7 +27,7 @@ from lightning_efficient.accumulation.splitting.groups import (
     groups_of,
 )
 from lightning_efficient.accumulation.splitting.logged import LogKey, Recorder
-from lightning_efficient.accumulation.splitting.results import PartResult
+from lightning_efficient.accumulation.splitting.results import PartResult, numbers_in
 from lightning_efficient.accumulation.splitting.shares import Rule, Shares
 from lightning_efficient.accumulation.splitting.trial import (
     SEED,
@@ -174,6 +175,7 @@ class StepCheck:
         """The parts run in turn, so that each meets the state that the last has left."""
         trial, shares = Trial(self._module, turn, jitters=jitters), Shares(self._weight)
         results, gradients, parameters = [], [], self._parameters()
+        controls = Controls(self._module)
         shares.begin(group.batch, parts)
         with (
             trial.running([part.batch for part in parts], autocasts=autocasts) as batches,
@@ -183,6 +185,7 @@ class StepCheck:
                 with self._record() as logs:
                     output, count = shares.run(partial(step, batch), part, index)
                 loss = None if output is None else checked_loss(output).reshape(())
+                logs |= numbers_in(output)
                 del output
                 gradient = None
                 if seed and loss is not None and loss.requires_grad:
@@ -195,6 +198,8 @@ class StepCheck:
             # Under FSDP2 all ranks run the same passes, so there the numbers alone decide.
             if trial.has_communicated and context_of(self._module).sharding is None:
                 raise Differs("communicates with other ranks")
+            if controls.have_settings_changed:
+                raise Differs("changes its optimizer or its scheduler")
             if name := trial.written_weight():
                 raise Differs(f"changes the parameter `{name}`")
             return Run(results, gradients, trial.buffers(), shares, trial)

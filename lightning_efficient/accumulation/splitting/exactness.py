@@ -167,7 +167,8 @@ class Exactness:
             self.log_rules[key] = rules & self.log_rules.get(key, rules) or rules
             if rules:
                 continue
-            cause = f"logs `{key.name}`, whose value cannot be had from those of parts"
+            verb = "returns" if key.is_output else "logs"
+            cause = f"{verb} `{key.name}`, whose value cannot be had from those of parts"
             if context_of(self._module).sharding is None:
                 self.give_up(cause)
             elif not self._has_warned:  # the gradient is right, and FSDP2 knows no other way

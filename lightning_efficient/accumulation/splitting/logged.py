@@ -9,11 +9,17 @@ from torch import Tensor
 
 
 class LogKey(NamedTuple):
-    """A name, how often the step has logged it before, and whether this is its ``batch_size``."""
+    """A name, and how often the step has logged it before.
+
+    Attributes:
+        is_size: This is the call's ``batch_size``.
+        is_output: The step has returned it, which needs the same rules as a log.
+    """
 
     name: str
     repeat: int
     is_size: bool = False
+    is_output: bool = False
 
 
 class Logged(NamedTuple):
@@ -92,8 +98,8 @@ def joined_logs(
             value = next(iter(left or found.values()))
             if not left or not all(math.isclose(value, x, rel_tol=1e-4) for x in left):
                 doubts.add((key, frozenset(rules.get(key, ()))))
-            # A rank whose batch ran whole may reduce the step's own types with these.
-            is_synced = key.is_size or (last.call or {}).get("sync_dist")
+            # These keep the step's own types, which a rank whose batch ran whole may send too.
+            is_synced = key.is_size or key.is_output or (last.call or {}).get("sync_dist")
             last = last._replace(value=_like(last.value, value, is_synced=bool(is_synced)))
         logs[key] = last
     return logs, doubts

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_efficient._compat.torch_wrappers import collectives_so_far
 from lightning_efficient._shared.context import StartOver
+from lightning_efficient._shared.controls import Controls
 from lightning_efficient._shared.isolation import before_collectives
 from lightning_efficient._shared.memory import is_out_of_memory
 from lightning_efficient._shared.peers import Peers, world_group
@@ -95,6 +96,7 @@ class OptionalSplitter(Splitter):
         self._before_parts()
         earlier = {x: None if x.grad is None else x.grad.clone() for x in self._parameters()}
         snapshot, failures = self._snapshot(batch), list[Exception]()
+        controls = Controls(self._module)
         passes.window.clear()
         passes.window.fix_guess(length)  # so that earlier batches' gradients stay as they are
         try:
@@ -112,6 +114,7 @@ class OptionalSplitter(Splitter):
             self._give_up(error)
         finally:
             snapshot.note_writes()
+        controls.restore()
         passes.window.reduction.discard()
         reshard(self._module)
         for parameter, gradient in earlier.items():

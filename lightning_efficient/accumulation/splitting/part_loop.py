@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._shared.context import StartOver, context_of
+from lightning_efficient._shared.controls import Controls
 from lightning_efficient.accumulation.losses import checked_loss
 from lightning_efficient.accumulation.passes import CountedStep, DDPPasses, Passes, ShardedPasses
 from lightning_efficient.accumulation.settings import Settings
@@ -20,6 +21,7 @@ from lightning_efficient.accumulation.splitting.results import (
     PartResult,
     detached,
     joined,
+    numbers_in,
     with_factors,
     with_loss,
 )
@@ -78,13 +80,17 @@ class PartLoop:
         exactness = self._exactness if len(parts) > 1 else None
         self._shares.begin(batch, parts, "divisors" if exactness is None else exactness.rule)
         is_sharded, results = isinstance(passes, ShardedPasses), list[PartResult]()
+        controls = Controls(self._module) if exactness is not None and not is_sharded else None
 
         def run_part(index: int) -> tuple[Any, Count]:
             output, count = self._run_part(step, parts, index, results)
             if end_forward is not None and output is not None:
                 end_forward()
-            if exactness is not None and exactness.has_changed and not is_sharded:
-                raise StartOver
+            if exactness is not None and controls is not None:
+                if controls.have_settings_changed or controls.has_stop_changed:
+                    exactness.give_up("changes its optimizer or its scheduler, or stops the run")
+                if exactness.has_changed or exactness.cause is not None:
+                    raise StartOver
             return output, count
 
         steps: list[CountedStep] = [partial(run_part, index) for index in range(len(parts))]
@@ -120,6 +126,8 @@ class PartLoop:
         if len(parts) > 1:
             rules = {} if exactness is None else exactness.log_rules
             logs, doubts = joined_logs(with_factors(results, totals), rules)
+            if returned := {key.name: logs.pop(key).value for key in [*logs] if key.is_output}:
+                output |= returned
             is_new = exactness is not None and exactness.note(self._shares.signs(), doubts)
             if is_new and isinstance(gradients, SummedParts):
                 self._abandoned.update(gradients.reached)
@@ -159,6 +167,8 @@ class PartLoop:
             results.append(PartResult(None, 0.0, part.samples, logs))
             return None, Count(0.0)
         checked_loss(output)
+        if len(parts) > 1 and self._exactness is not None:
+            logs |= numbers_in(output)
         divisor = 1.0 if isinstance(count.value, Tensor) else count.value  # of a lone part
         results.append(PartResult(detached(output), divisor, part.samples, logs))
         return output, count

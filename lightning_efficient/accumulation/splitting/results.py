@@ -1,15 +1,17 @@
 """Joining what the parts of a batch returned into what the whole would have."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from lightning_efficient.accumulation.losses import loss_in
 from lightning_efficient.accumulation.passes import Pass
-from lightning_efficient.accumulation.splitting.logged import LoggedPart, Logs
+from lightning_efficient.accumulation.splitting.logged import Logged, LoggedPart, LogKey, Logs
 from lightning_efficient.accumulation.splitting.shares import Shares, Totals
 from lightning_efficient.accumulation.weights.scalars import Scalar
 from lightning_efficient.accumulation.weights.weigher import Count
@@ -43,6 +45,21 @@ def detached(output: Any) -> Any:
     """A step's output, without the graph that would keep its part's memory."""
     output = dict(output) if isinstance(output, Mapping) else output
     return apply_to_collection(output, Tensor, Tensor.detach, allow_frozen=True)
+
+
+def numbers_in(output: Any) -> Logs:
+    """The single numbers that a step has returned beside its loss."""
+    logs = Logs()
+    for name, value in output.items() if isinstance(output, Mapping) else ():
+        if isinstance(value, Tensor) and not value.ndim and value.dtype is not torch.bool:
+            value, is_count = value.detach().clone(), not value.is_floating_point()
+            is_number = not value.is_complex()
+        else:
+            is_count = isinstance(value, Integral)
+            is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if is_number and name != "loss":
+            logs[LogKey(name, 0, is_output=True)] = Logged(value, "sum" if is_count else None)
+    return logs
 
 
 def with_loss(output: Any, loss: Tensor | None) -> Any:
@@ -99,6 +116,9 @@ def merged(values: Sequence[Any], weights: Sequence[float]) -> Any:
         return tuple(merged(column, weights) for column in zip(*values, strict=True))
     if isinstance(last, Tensor):
         return _merged_tensors(values, weights)
+    if isinstance(last, np.ndarray) and last.ndim:
+        is_alike = len({value.shape[1:] for value in values}) == 1
+        return np.concatenate(values) if is_alike else list(values)
     return weighted_mean(values, weights) if isinstance(last, float) else last
 
 

@@ -5,7 +5,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -24,10 +24,11 @@ BatchExtent: TypeAlias = Counter[tuple[Hashable, int | str]]
 _NEXT_SIZE = 0.85  # closer sizes than this differ too little to be worth a prediction each
 
 
-def extent_of(batch: Any) -> BatchExtent:
-    """Measure the tensors, arrays, strings and lists in a batch."""
+def extent_of(batch: Any, *, lists_samples: bool = False) -> BatchExtent:
+    """Measure what a batch holds. If it is a sequence, that is of fields unless said otherwise."""
     extent: BatchExtent = Counter()
-    _add(extent, dict(enumerate(batch)) if isinstance(batch, list) else batch, (), ())
+    has_fields = _is_sequence(batch) and not lists_samples
+    _add(extent, dict(enumerate(batch)) if has_fields else batch, (), ())
     return extent
 
 
@@ -43,10 +44,14 @@ def _add(
     elif id(value) not in path and (contents := contents_of(value)):
         # The items of a list are samples, so they count as one field: two lists of images of
         # various sizes would otherwise hardly ever cover one another.
-        if is_list := isinstance(value, list):
+        if is_list := _is_sequence(value):
             _add_shape(extent, (len(value),), (*field, "length"))
         for key, part in contents.items():
             _add(extent, part, field if is_list else (*field, key), (*path, id(value)))
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list) or type(value) is tuple  # a named tuple has fields
 
 
 def _add_shape(extent: BatchExtent, shape: Sequence[int], field: tuple[Hashable, ...]) -> None:
@@ -76,8 +81,18 @@ class SplittableBatch:
         self.arguments, self._splitter = arguments, splitter if arguments else None
 
     @functools.cached_property
+    def _lists_samples(self) -> bool:
+        """Whether the batch is a sequence of which a part has fewer items."""
+        if (splitter := self._splitter) is None or not _is_sequence(batch := self.arguments[0]):
+            return False
+        with suppress(TypeError, ValueError):  # `split` may return anything
+            return splitter.count(batch) == len(batch) and len(splitter.parts(batch, 1)[0]) == 1
+        return False
+
+    @functools.cached_property
     def _parts(self) -> dict[int | None, SplitBatch]:
-        extent = extent_of(self.arguments[0] if self.arguments else ())
+        batch = self.arguments[0] if self.arguments else ()
+        extent = extent_of(batch, lists_samples=self._lists_samples)
         return {None: SplitBatch(1, self.arguments, extent)}
 
     @property
@@ -140,7 +155,7 @@ class SplittableBatch:
             if not self._splitter.can_cut(self.arguments[0]):
                 return self._parts[None]
             parts = self._splitter.parts(self.arguments[0], size)
-            extents = list(map(extent_of, parts))
+            extents = [extent_of(each, lists_samples=self._lists_samples) for each in parts]
             largest = parts[extents.index(max(extents, key=_entries))]
             given = self.arguments if self._splitter.cuts_inside else (largest,)
             covering: BatchExtent = functools.reduce(operator.or_, extents, Counter())

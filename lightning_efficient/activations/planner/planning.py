@@ -194,6 +194,9 @@ class Planner:
             # The first way is the leanest, so that planning needs no more memory than the plan.
             way = best.way if best else Way(sizes[-1], bool(self._head.classes))
             size = way.size
+            if best is None and way in traced and len(sizes) > 1:
+                sizes = sizes[:1]  # its parts have other fields, and so tell nothing of the batch
+                continue
             if best is None or way not in traced:
                 trace = partial(self._trace, rehearsal_of(way), batch, size)
                 may_fail = size == 1 < len(sizes)  # not every step can take a single sample

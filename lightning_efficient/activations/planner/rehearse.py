@@ -126,8 +126,6 @@ def rehearse_step(
     """
     trainable = [each for each in named_parameters(model).values() if each.requires_grad]
     shards = LocalFSDP(isolation := IsolationMode(), tracker)
-    if manual is not None:
-        others = [*others, *(each.param_groups for each in manual.optimizers)]
     with (
         torch.enable_grad(),
         rehearsing([model, *others], batch, isolation, shards) as own_batch,

@@ -62,9 +62,9 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Whatever befell this batch's gradients, the next one's count."""
+        """Unwrap the blocks, and report."""
         if isinstance(self._handle, OptionalHandle):
-            self._handle.stop_dropping()
+            self._handle.after_batch()
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def keep_logits_whole(self, error: Exception) -> bool:
@@ -85,6 +85,7 @@ class AutoMemoryBudget(OptionalPiece, ActivationCheckpointing):
 
     def _plan(self, trainer: Trainer, handle: CheckpointHandle, batch: Any, batch_idx: int) -> None:
         assert isinstance(handle, OptionalHandle)
+        handle.before_batch()
         if self._is_aside:
             return
         # Most batches are like one that had room to spare, and then no detail matters.

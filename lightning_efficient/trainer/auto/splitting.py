@@ -146,7 +146,8 @@ class TrainerSplits:
     def _make_room(self) -> None:
         """Lightning would clear the last window's gradients only after the parts have run."""
         trainer, index = self._trainer, self._trainer.fit_loop.batch_idx
-        if index % trainer.accumulate_grad_batches == 0:
+        is_first = index % trainer.accumulate_grad_batches == 0
+        if is_first and not lightning_loops.skips_backward(trainer):
             self._module.optimizer_zero_grad(trainer.current_epoch, index, trainer.optimizers[0])
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
