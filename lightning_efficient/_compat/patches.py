@@ -39,7 +39,8 @@ REASONS: dict[str, str] = {
     "lightning_efficient_referred": "What a loss function refers to is rewound with the module.",
     "reduce_grads": "FSDP2 has setters for its flags, but shows nobody what the user had set.",
     "all_reduce_grads": "The same.",
-    "__getattribute__": "No hook precedes a process group's collectives, and a mode slows all ops.",
+    "__getattribute__": "No hook precedes a process group's collectives, and a mode slows all ops. "
+    "Nor does one show which attributes of a datamodule or a callback a rehearsed step uses.",
     #
     # Activations
     "forward": "Hooks cannot replace a module's call, nor keep a rehearsal from DDP's reducer.",

@@ -262,6 +262,23 @@ def without_gradient_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
             table.update(own)
 
 
+@contextmanager
+def dropping_new_gradient_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Remove the hooks that anybody registers on these meanwhile."""
+
+    def tables() -> list[Any]:
+        pairs = ((x._backward_hooks, x._post_accumulate_grad_hooks) for x in parameters)
+        return [table for pair in pairs for table in pair if table]
+
+    earlier = set().union(*tables())  # a hook's key is unique in its process
+    try:
+        yield
+    finally:
+        for table in tables():
+            for key in table.keys() - earlier:
+                del table[key]
+
+
 def unscale_and_check(tensors: Sequence[Tensor], inverse_scale: float, found: Tensor) -> None:
     """``GradScaler``'s fused kernel. The class would also own the scale and the decision to skip.
 

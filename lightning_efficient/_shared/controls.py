@@ -14,12 +14,13 @@ class Controls:
     """Their state at one moment. It is empty for a model without a Trainer."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._trainer, tables = trainer_of(model), []
+        self._trainer, tables = trainer_of(model), list[Any]()
         self._should_stop = getattr(self._trainer, "should_stop", None)
         if self._should_stop is not None:  # Fabric has a stand-in for a Trainer, without these
             configs = self._trainer.lr_scheduler_configs
             schedulers = [each.scheduler for each in configs]
-            tables += [group for each in self._trainer.optimizers for group in each.param_groups]
+            for optimizer in self._trainer.optimizers:
+                tables += optimizer.param_groups, *optimizer.param_groups
             tables += [*map(vars, schedulers), *_tables_of([*schedulers, *vars(model).values()])]
         self._tables = ContainerSnapshot(tables)
 

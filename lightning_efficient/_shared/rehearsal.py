@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from lightning_efficient._shared.controls import Controls
 from lightning_efficient._shared.isolation import IsolationMode, hidden_from_wrappers
 from lightning_efficient._shared.local_fsdp import LocalFSDP
 from lightning_efficient._shared.rewind import Snapshot, run_to_the_end
+from lightning_efficient._shared.surroundings import surroundings_rewound
 from lightning_efficient._shared.tensors import is_plain
 
 
@@ -25,24 +25,15 @@ def rehearsing(
     """
     with (
         shards.standing_in(),
-        _controls_restored(owners[0]),
         Snapshot(owners, arguments, replace=_iterator_stand_in).rewound() as stand_ins,
         _weights_restored(owners[0]),
+        surroundings_rewound(owners[0], _iterator_stand_in),
         hidden_from_wrappers(owners[0]),
         # Compiled code hides its tensors, and would be compiled again for each trial.
         torch.compiler.set_stance("force_eager"),
         isolation.undoing_writes(),
     ):
         yield stand_ins
-
-
-@contextmanager
-def _controls_restored(model: nn.Module) -> Iterator[None]:
-    controls = Controls(model)
-    try:
-        yield
-    finally:
-        run_to_the_end(controls.restore)
 
 
 @contextmanager

@@ -97,14 +97,14 @@ def rebuilt(kind: type, contents: Contents) -> Any:
 
 
 def leaves(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
-    """Everything in ``value`` that is not itself a structure."""
-    seen = set() if seen is None else seen
-    if (contents := contents_of(value)) is None:
-        yield value
-    elif id(value) not in seen:
-        seen.add(id(value))
-        for part in contents.values():
-            yield from leaves(part, seen)
+    """Everything in ``value`` that is not itself a structure, at any depth."""
+    seen, waiting = set() if seen is None else seen, [value]
+    while waiting:
+        if (contents := contents_of(value := waiting.pop())) is None:
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            waiting += reversed(contents.values())
 
 
 def mapped(

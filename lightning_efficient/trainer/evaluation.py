@@ -78,7 +78,9 @@ class Evaluation:
     def _step(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         if self._fits(batch):
             return original(batch, *args, **kwargs)
-        budget = self._share() if self._is_share else self._accounting.blank_plan(0, batch).budget
+        budget = (
+            self._share() if self._is_share else self._accounting.blank_plan(0, (batch,)).budget
+        )
         if budget is None and not self._trainer.sanity_checking:
             return original(batch, *args, **kwargs)
         samples = samples_in(batch) or 1

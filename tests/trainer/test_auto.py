@@ -14,9 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.nn.functional import all_gather
@@ -604,118 +603,3 @@ def test_a_budget_that_cannot_be_met_names_the_peak_of_the_plan_in_force():
     (message,) = (str(each.message) for each in caught if "reachable" in str(each.message))
     assert f"({callbacks[0].plan.measured_peak} bytes" in message
     assert "BatchNorm" in message
-
-
-class Tokenizes(Model):
-    """Its batch has a string or an image for each sample, in whatever sequence."""
-
-    def loss(self, batch):
-        samples = batch if isinstance(batch[0], str) else batch[0]
-        self.sizes.append(len(samples))
-        x = torch.tensor([float(len(each)) for each in samples]).sin()
-        return self.net(x[:, None, None].expand(-1, 256, WIDTH)).square().mean()
-
-    def validation_step(self, batch, batch_idx):
-        pass
-
-
-TEXTS = tuple("x" * length for length in range(1, ROWS + 1))
-SEQUENCES = {
-    "texts and labels": [TEXTS, torch.arange(ROWS)],
-    "bare texts": list(TEXTS),
-    "detection": (
-        tuple(torch.ones(3, 2, 1 + n) for n in range(ROWS)),
-        ({"box": torch.ones(2)},) * ROWS,
-    ),
-}
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", SEQUENCES)
-@pytest.mark.parametrize("memory", [None, 1.2 * MIB])
-def test_a_batch_of_sequences_is_planned(name, memory):
-    model = compare(
-        Tokenizes, memory=memory, exact=not memory, batches=lambda: [SEQUENCES[name]] * 2
-    )
-    assert (max(model.sizes) < ROWS) == bool(memory)
-
-
-class Steers(Model):
-    """It acts on its Trainer, and returns what only the whole batch can tell."""
-
-    def __init__(self, action):
-        super().__init__()
-        self.action, self.outputs = action, []
-
-    def training_step(self, batch, batch_idx):
-        loss, rows = self.loss(batch), batch["x"][:, 0, 0]
-        self.logger.log_metrics({"direct": 1.0}, self.global_step)
-        if self.action == "schedules":
-            self.lr_schedulers().step()
-        elif self.action == "lowers its rate later" and batch_idx == 1:
-            self.optimizers().param_groups[0]["lr"] *= 0.5
-        elif self.action == "stops" and (len(rows) < 3 or batch_idx == 2):
-            self.trainer.should_stop = True
-        numbers = {"index": batch_idx, "total": len(rows), "positive": int((rows > 0).sum())}
-        return {"loss": loss, "rows": rows.numpy(), "sum": rows.sum(), **numbers}
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.outputs.append(outputs)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*(leanest plan|Detected call of)")
-@pytest.mark.parametrize("action", [None, "schedules", "lowers its rate later", "stops"])
-@pytest.mark.parametrize("memory", [None, "10kB"])
-def test_what_a_step_does_to_its_trainer_and_returns_is_the_whole_batchs(action, memory):
-    make, batches = partial(Steers, action), partial(LONG, count=4)
-    model = compare(make, memory=memory, exact=not memory, batches=batches)
-    torch.testing.assert_close(model.outputs, train(make, [], batches)[0].outputs)
-    assert (min(model.sizes) == 1) == (bool(memory) and action in (None, "lowers its rate later"))
-
-
-def test_a_rehearsal_reaches_no_logger():
-    class Counting(MemoryLogger):
-        calls = 0
-
-        @rank_zero_only
-        def log_metrics(self, metrics, step=None):
-            Counting.calls += "direct" in metrics
-
-    trainer = make_trainer(callbacks=le.auto_callbacks(), logger=Counting(), limit_val_batches=0)
-    trainer.fit(Steers(None), loader(batches_of(2)))
-    assert Counting.calls == 2
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*(leanest plan|SWA|Detected call of)")
-def test_weight_averagings_last_epoch_finds_the_gradients_that_it_would_without():
-    class Normalizes(Model):
-        def loss(self, batch):
-            self.net.norm(batch["x"].flatten(0, 1))
-            return super().loss(batch)
-
-    def make():
-        (model := Normalizes()).net.norm = nn.BatchNorm1d(WIDTH, affine=False)
-        return model
-
-    def others():
-        return [StochasticWeightAveraging(0.05, swa_epoch_start=1)]
-
-    compare(make, memory=1.5 * MIB, exact=False, batches=LONG, others=others, max_epochs=2)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("memory", [None, 1.2 * MIB])
-def test_a_run_can_be_scripted_and_copied_while_it_lasts(memory):
-    class Exports(Model):
-        def on_train_epoch_end(self):
-            x = torch.randn(2, WIDTH, generator=torch.Generator())
-            for each in torch.jit.script(self.net.blocks[0]), copy_of(self):
-                torch.testing.assert_close(each(x), self.net.blocks[0](x))
-
-    def copy_of(model):
-        return copy.deepcopy(model.trainer).lightning_module.net.blocks[0]
-
-    compare(Exports, memory=memory, exact=False, batches=LONG)

@@ -79,7 +79,7 @@ class OptionalSplitter(Splitter):
     def run(self, step: Step, batch: Any, length: int, passes: Passes) -> BatchResult:
         """Run ``step`` on a batch, in a window of ``length`` batches."""
         if not isinstance(passes, ShardedPasses):
-            if self._is_roomy():
+            if self._is_roomy() or samples_in(batch) is None:  # which no new attempt could cut
                 return self._run_whole(step, batch)
             return super().run(step, batch, length, passes)
         # Each part is a collective, so the ranks split together, or none does.

@@ -205,8 +205,8 @@ class MemoryAccounting:
         cleared = self.loop_memory(parts).cleared if self._loop.cleared else "before forward"
         return LoopMemory(cleared, lasting, parts)
 
-    def blank_plan(self, unwrapped_peak: int, batch: Any) -> Plan:
-        """A plan without choices, which holds the budget for a batch with this peak."""
+    def blank_plan(self, unwrapped_peak: int, batch: tuple[Any, ...]) -> Plan:
+        """A plan without choices, which holds the budget for a step's arguments with this peak."""
         plan = Plan({}, unwrapped_peak=unwrapped_peak)
         if isinstance(self._budget, Budget):
             largest = max(unwrapped_peak, self._largest_unwrapped + self._at_start())

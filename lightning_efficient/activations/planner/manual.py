@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,11 @@ from lightning_efficient._shared.trees import mapped
 from lightning_efficient.activations.planner.tracker import Tracker
 
 _LONGEST_TURN = 8
+_MOST_STEPS = 32  # a loop that waits for its loss to fall would never end, since no weight moves
+
+
+class _SeenEnough(BaseException):
+    """Ends a rehearsal early. It is no ``Exception``, which the step might catch."""
 
 
 class ManualStep(NamedTuple):
@@ -49,11 +54,14 @@ def rehearse_manual(
     parameters = [*named_parameters(model).values(), *optimized]
     passes = _BackwardPasses(list(dict.fromkeys(parameters)), tracker, shards)
     waiting, patches = set(manual.optimizers), Patches()
+    counts = {optimizer: count(1) for optimizer in waiting}
 
     def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
         loss = None if closure is None else closure()
         tracker.note_optimizer_step()
         waiting.discard(optimizer)
+        if next(counts[optimizer]) >= _MOST_STEPS:
+            raise _SeenEnough
         return loss
 
     try:
@@ -67,6 +75,8 @@ def rehearse_manual(
             manual.later(later)(*mapped(tuple(batch), _aliased, torch.is_tensor))
             if not waiting:
                 break
+    except _SeenEnough:
+        pass
     finally:
         patches.restore()
         passes.end()
