@@ -20,8 +20,10 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from benchmarks.launch import quieten, run_on_ranks
@@ -45,12 +47,17 @@ class Case(NamedTuple):
     batch_size: int
     fused: bool = False
     scheduled: bool = True
+    sharded: bool = False
 
 
 class Model(LanguageModel):
     """Logs nothing, because showing a loss waits for the device."""
 
     case: Case
+
+    def configure_model(self) -> None:
+        for unit in (*self.network.blocks, self.network) if self.case.sharded else ():
+            fully_shard(unit, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
         return self.loss(batch)
@@ -121,11 +128,12 @@ def compare(case: Case, steps: int, device: str) -> tuple[float, float]:
             turns.wait(own)
             model, timer = copy.deepcopy(untrained), TimeTurns(turns, own, turn)
             model.case = case
+            strategy = ModelParallelStrategy(2, 1) if case.sharded else "ddp"
             L.Trainer(
                 **settings | {"callbacks": [*settings.get("callbacks", ()), timer]},
                 accelerator=device,
                 devices=dist.get_world_size() if dist.is_initialized() else 1,
-                strategy="ddp" if dist.is_initialized() else "auto",
+                strategy=strategy if dist.is_initialized() else "auto",
                 max_steps=steps // turn * turn,
                 logger=False,
                 enable_checkpointing=False,
@@ -141,9 +149,10 @@ def compare(case: Case, steps: int, device: str) -> tuple[float, float]:
     return median(first for first, _ in pairs), median(second / first for first, second in pairs)
 
 
-def compare_on_ranks(steps: int, result: Path) -> None:
+def compare_on_ranks(steps: int, sharded: bool, result: Path) -> None:
     """Without a window, so that each batch is reduced."""
-    times = compare(Case("", {}, {"callbacks": auto_callbacks()}, 4 * WINDOW), steps, "cpu")
+    case = Case("", {}, {"callbacks": auto_callbacks()}, 4 * WINDOW, sharded=sharded)
+    times = compare(case, steps, "cpu")
     if dist.get_rank() == 0:
         result.write_text(json.dumps(times))
 
@@ -151,10 +160,12 @@ def compare_on_ranks(steps: int, result: Path) -> None:
 def comparisons(steps: int, device: str) -> Iterator[tuple[str, float, float]]:
     for case in cases(device):
         yield case.name, *compare(case, steps, device)
-    if device == "cpu":
+    for kind in ("DDP", "FSDP2") if device == "cpu" else ():
         with tempfile.TemporaryDirectory() as folder:
-            run_on_ranks(2, compare_on_ranks, steps, result := Path(folder, "times.json"))
-            yield "auto_callbacks(), two DDP ranks", *json.loads(result.read_text())
+            run_on_ranks(
+                2, compare_on_ranks, steps, kind == "FSDP2", result := Path(folder, "times")
+            )
+            yield f"auto_callbacks(), two {kind} ranks", *json.loads(result.read_text())
 
 
 def cases(device: str) -> Iterator[Case]:
