@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -58,3 +59,5 @@ def _rank_main(
     join_group(rank, world_size, "127.0.0.1", port)
     function(*args)
     leave_group()
+    sys.stdout.flush()
+    os._exit(0)  # even after the barrier, gloo's threads sometimes abort an orderly exit

@@ -13,8 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lightning_efficient._compat import torch_ops
 from lightning_efficient._compat.patches import Patches
 from lightning_efficient._compat.torch_wrappers import trainer_of
-from lightning_efficient._shared.controls import Controls
 from lightning_efficient._shared.rewind import Snapshot, run_to_the_end
+from lightning_efficient._shared.schedules import optimizer_settings
 from lightning_efficient._shared.trees import ContainerSnapshot
 
 _OWN_PACKAGES = "lightning.", "pytorch_lightning.", "lightning_efficient."
@@ -31,7 +31,9 @@ def surroundings_rewound(model: nn.Module, replace: Callable[[Any, bool], Any]) 
                 met.add(id(optimizer))
                 stack.callback(run_to_the_end, _record(optimizer).restore)
 
-        stack.callback(run_to_the_end, Controls(model).restore)
+        stack.callback(run_to_the_end, optimizer_settings(model).restore)
+        if getattr(trainer, "should_stop", None) is False:
+            stack.callback(setattr, trainer, "should_stop", False)
         for known in (*getattr(trainer, "optimizers", ()), *vars(model).values()):
             if isinstance(known, Optimizer):
                 note(known)

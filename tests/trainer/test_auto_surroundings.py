@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 import lightning_efficient as le
+from lightning_efficient._compat.torch_ops import has_dispatch_mode
 from tests.trainer.test_auto import (
     BUDGET,
     LONG,
@@ -79,8 +80,8 @@ class Steers(Model):
             self.lr_schedulers().step()
         elif self.action == "lowers its rate later" and batch_idx == 1:
             self.optimizers().param_groups[0]["lr"] *= 0.5
-        elif self.action == "stops" and (len(rows) < 3 or batch_idx == 2):
-            self.trainer.should_stop = True
+        elif self.action == "stops" and (batch_idx == 2 or has_dispatch_mode()):
+            self.trainer.should_stop = True  # in every rehearsal too
         numbers = {"index": batch_idx, "total": len(rows), "positive": int((rows > 0).sum())}
         return {"loss": loss, "rows": rows.numpy(), "sum": rows.sum(), **numbers}
 
@@ -96,7 +97,7 @@ def test_what_a_step_does_to_its_trainer_and_returns_is_the_whole_batchs(action,
     make, batches = partial(Steers, action), partial(LONG, count=4)
     model = compare(make, memory=memory, exact=not memory, batches=batches)
     torch.testing.assert_close(model.outputs, train(make, [], batches)[0].outputs)
-    assert (min(model.sizes) == 1) == (bool(memory) and action in (None, "lowers its rate later"))
+    assert (min(model.sizes) == 1) == (bool(memory) and action != "schedules")
 
 
 def test_a_rehearsal_reaches_no_logger():

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_efficient._shared.context import context_of
-from lightning_efficient._shared.controls import Controls
 from lightning_efficient._shared.gradients import accelerator_of
 from lightning_efficient._shared.memory import unless_out_of_memory
 from lightning_efficient._shared.rehearsal import NeedsIterator
+from lightning_efficient._shared.schedules import optimizer_settings
 from lightning_efficient.accumulation.losses import checked_loss
 from lightning_efficient.accumulation.splitting.comparison import Comparison, Differs, Run
 from lightning_efficient.accumulation.splitting.cutting import (
@@ -175,7 +175,7 @@ class StepCheck:
         """The parts run in turn, so that each meets the state that the last has left."""
         trial, shares = Trial(self._module, turn, jitters=jitters), Shares(self._weight)
         results, gradients, parameters = [], [], self._parameters()
-        controls = Controls(self._module)
+        rates = optimizer_settings(self._module)
         shares.begin(group.batch, parts)
         with (
             trial.running([part.batch for part in parts], autocasts=autocasts) as batches,
@@ -198,7 +198,7 @@ class StepCheck:
             # Under FSDP2 all ranks run the same passes, so there the numbers alone decide.
             if trial.has_communicated and context_of(self._module).sharding is None:
                 raise Differs("communicates with other ranks")
-            if controls.have_settings_changed:
+            if not rates.is_unchanged():
                 raise Differs("changes its optimizer or its scheduler")
             if name := trial.written_weight():
                 raise Differs(f"changes the parameter `{name}`")

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from lightning_efficient._compat.torch_wrappers import collectives_so_far
 from lightning_efficient._shared.context import StartOver
-from lightning_efficient._shared.controls import Controls
 from lightning_efficient._shared.isolation import before_collectives
 from lightning_efficient._shared.memory import is_out_of_memory
 from lightning_efficient._shared.peers import Peers, world_group
+from lightning_efficient._shared.schedules import optimizer_settings
 from lightning_efficient._shared.sharding import reshard
 from lightning_efficient.accumulation.passes import Pass, Passes, ShardedPasses
 from lightning_efficient.accumulation.settings import Settings
@@ -96,7 +96,7 @@ class OptionalSplitter(Splitter):
         self._before_parts()
         earlier = {x: None if x.grad is None else x.grad.clone() for x in self._parameters()}
         snapshot, failures = self._snapshot(batch), list[Exception]()
-        controls = Controls(self._module)
+        rates = optimizer_settings(self._module)
         passes.window.clear()
         passes.window.fix_guess(length)  # so that earlier batches' gradients stay as they are
         try:
@@ -114,7 +114,7 @@ class OptionalSplitter(Splitter):
             self._give_up(error)
         finally:
             snapshot.note_writes()
-        controls.restore()
+        rates.restore()
         passes.window.reduction.discard()
         reshard(self._module)
         for parameter, gradient in earlier.items():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._shared.context import StartOver, context_of
-from lightning_efficient._shared.controls import Controls
+from lightning_efficient._shared.schedules import optimizer_settings
 from lightning_efficient.accumulation.losses import checked_loss
 from lightning_efficient.accumulation.passes import CountedStep, DDPPasses, Passes, ShardedPasses
 from lightning_efficient.accumulation.settings import Settings
@@ -80,15 +80,17 @@ class PartLoop:
         exactness = self._exactness if len(parts) > 1 else None
         self._shares.begin(batch, parts, "divisors" if exactness is None else exactness.rule)
         is_sharded, results = isinstance(passes, ShardedPasses), list[PartResult]()
-        controls = Controls(self._module) if exactness is not None and not is_sharded else None
+        rates = (
+            optimizer_settings(self._module) if exactness is not None and not is_sharded else None
+        )
 
         def run_part(index: int) -> tuple[Any, Count]:
             output, count = self._run_part(step, parts, index, results)
             if end_forward is not None and output is not None:
                 end_forward()
-            if exactness is not None and controls is not None:
-                if controls.have_settings_changed or controls.has_stop_changed:
-                    exactness.give_up("changes its optimizer or its scheduler, or stops the run")
+            if exactness is not None and rates is not None:
+                if not rates.is_unchanged():
+                    exactness.give_up("changes its optimizer or its scheduler")
                 if exactness.has_changed or exactness.cause is not None:
                     raise StartOver
             return output, count

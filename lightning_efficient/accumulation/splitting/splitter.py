@@ -14,10 +14,10 @@ from torch.nn.parameter import is_lazy
 
 from lightning_efficient._compat import torch_wrappers
 from lightning_efficient._shared.context import PartWatcher, StartOver, context_of
-from lightning_efficient._shared.controls import Controls
 from lightning_efficient._shared.memory import free_memory, is_out_of_memory
 from lightning_efficient._shared.rehearsal import NeedsIterator
 from lightning_efficient._shared.rewind import Snapshot
+from lightning_efficient._shared.schedules import optimizer_settings
 from lightning_efficient._shared.write_history import WriteHistory
 from lightning_efficient.accumulation.passes import Passes, ShardedPasses
 from lightning_efficient.accumulation.settings import Settings
@@ -216,7 +216,7 @@ class Splitter:
         return Snapshot([self._module], [batch], self._writes)
 
     def _starting_over(self, attempt: Callable[[], BatchResult], batch: Any) -> BatchResult:
-        snapshot, controls = self._snapshot(batch), Controls(self._module)
+        snapshot, rates = self._snapshot(batch), optimizer_settings(self._module)
         collectives = partial(torch_wrappers.collectives_so_far, self._context.group)
         try:
             while True:
@@ -238,7 +238,7 @@ class Splitter:
                         raise torch.OutOfMemoryError(_NO_WAY_BACK) from error
                 if not snapshot.restore():
                     raise CannotSplit(_NO_WAY_BACK)
-                controls.restore()
+                rates.restore()
                 torch.clear_autocast_cache()
                 free_memory()
         finally:
