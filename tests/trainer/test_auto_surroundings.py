@@ -132,6 +132,7 @@ def test_weight_averagings_last_epoch_finds_the_gradients_that_it_would_without(
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("memory", [None, 1.2 * MIB])
 def test_a_run_can_be_scripted_and_copied_while_it_lasts(memory):

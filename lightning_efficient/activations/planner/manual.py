@@ -117,8 +117,9 @@ class _BackwardPasses:
         create_graph: bool = False,
         *,
         inputs: Any = None,
+        **_: Any,
     ) -> None:
-        """Stands in for ``torch.autograd.backward``."""
+        """Stands in for ``torch.autograd.backward``, without the checks of newer releases."""
         if not self._tracker.trace.gradients:
             self._tracker.start_backward()
         options = {"retain_graph": retain_graph, "create_graph": create_graph}
